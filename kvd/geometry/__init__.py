@@ -1,0 +1,1 @@
+"""Models, shards, regions, layouts and plans. Pure: no I/O."""
