@@ -1,0 +1,136 @@
+"""Cuts the pool into slots of any size. Holes merge, and are listed by size class."""
+
+from kvd.native import compiled, fence, i64
+from kvd.store.tables import BINS, Tables, size_of
+
+
+@compiled
+def allocate(t: Tables, size: int, frame: int) -> int:
+    """A reserved slot of `size` granules, or 0."""
+    state = t.state[0]
+    hole = _find(t, size)
+    if not hole:
+        return 0
+    rest = i64(0)
+    if size_of(t, hole) > size:
+        rest = new_extent(t)
+        if not rest:
+            return 0
+    _unlist(t, hole)
+    if rest:
+        t.extents[rest].start = t.extents[hole].start + size
+        link_after(t, hole, rest)
+        list_hole(t, rest)
+    slot = t.extents[hole]
+    slot.frame, slot.block, slot.next = frame, 0, 0
+    t.frame_slots[frame] += 1
+    state.free -= size
+    state.reserved += size
+    return hole
+
+
+@compiled
+def free(t: Tables, extent: int) -> int:
+    """Give a slot back. Returns the hole that it became part of."""
+    state, slot = t.state[0], t.extents[extent]
+    size = size_of(t, extent)
+    if slot.filled:
+        state.stored -= size
+    else:
+        state.reserved -= size
+    state.free += size
+    t.frame_slots[slot.frame] -= 1
+    # If the process dies from here on, the next one must not take the slot for a piece.
+    slot.filled = 0
+    fence()
+    slot.frame = 0
+    before, after = i64(slot.before), i64(slot.after)
+    if after and not t.extents[after].frame:
+        _unlist(t, after)
+        _drop_extent(t, after)
+    if before and not t.extents[before].frame:
+        _unlist(t, before)
+        _drop_extent(t, extent)
+        extent = before
+    list_hole(t, extent)
+    return extent
+
+
+@compiled
+def new_extent(t: Tables) -> int:
+    state, marks = t.state[0], t.marks[0]
+    extent = state.unused_extent
+    if extent:
+        state.unused_extent = t.extents[extent].next
+    elif marks.extents < state.extent_limit:
+        extent = i64(marks.extents)
+        t.extents[extent].filled = 0
+        fence()
+        marks.extents = extent + 1
+    else:
+        return 0
+    t.extents[extent].frame = 0
+    return extent
+
+
+@compiled
+def link_after(t: Tables, before: int, extent: int) -> None:
+    after = t.extents[before].after
+    t.extents[extent].before, t.extents[extent].after = before, after
+    t.extents[before].after = t.extents[after].before = extent
+
+
+@compiled
+def list_hole(t: Tables, hole: int) -> None:
+    size_class = _size_class(size_of(t, hole))
+    first = t.bins[size_class]
+    t.extents[hole].block, t.extents[hole].next = 0, first
+    if first:
+        t.extents[first].block = hole
+    t.bins[size_class] = hole
+
+
+@compiled
+def _unlist(t: Tables, hole: int) -> None:
+    previous, following = t.extents[hole].block, t.extents[hole].next
+    if previous:
+        t.extents[previous].next = following
+    else:
+        t.bins[_size_class(size_of(t, hole))] = following
+    if following:
+        t.extents[following].block = previous
+
+
+@compiled
+def _drop_extent(t: Tables, extent: int) -> None:
+    row = t.extents[extent]
+    t.extents[row.before].after, t.extents[row.after].before = row.after, row.before
+    row.next = t.state[0].unused_extent
+    t.state[0].unused_extent = extent
+
+
+@compiled
+def _find(t: Tables, size: int) -> int:
+    own = _size_class(size)
+    # Holes of the size's own class may be too small, so only a few are tried.
+    hole = i64(t.bins[own])
+    for _ in range(8):
+        if not hole or size_of(t, hole) >= size:
+            break
+        hole = i64(t.extents[hole].next)
+    if hole and size_of(t, hole) >= size:
+        return hole
+    for larger in range(own + 1, BINS):
+        if t.bins[larger]:
+            return i64(t.bins[larger])
+    return 0
+
+
+@compiled
+def _size_class(size: int) -> int:
+    """Eight classes for each doubling."""
+    doublings = 0
+    while size >= 16:
+        size >>= 1
+        doublings += 1
+    return 8 * doublings + size

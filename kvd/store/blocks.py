@@ -1,0 +1,194 @@
+"""A block's life: pinned, given pieces, committed, and dropped whole."""
+
+import numpy as np
+
+from kvd.native import compiled, fence, i64
+from kvd.store import allocator, eviction, names
+from kvd.store.eviction import Policy
+from kvd.store.tables import Tables, size_of
+
+
+@compiled
+def pin(t: Tables, rows: np.ndarray) -> None:
+    for block in rows:
+        if block:
+            t.blocks[block].pins += 1
+
+
+@compiled
+def pin_or_create(t: Tables, policy: Policy, space: int, keys: np.ndarray, rows: np.ndarray) -> int:
+    """Pin a row for each key. Returns how many leading keys got one."""
+    for i in range(len(keys)):
+        block = names.find(t, space, keys[i])
+        while not block:
+            block = names.create(t, space, keys[i])
+            if block:
+                eviction.admit(t, policy, block)
+            elif not evict_one(t, policy):
+                return i
+        t.blocks[block].pins += 1
+        rows[i] = block
+    return len(keys)
+
+
+@compiled
+def unpin(t: Tables, policy: Policy, rows: np.ndarray) -> None:
+    for i in range(len(rows) - 1, -1, -1):
+        if rows[i]:
+            row = t.blocks[rows[i]]
+            row.pins -= 1
+            if not row.pins and not (row.first and t.names[rows[i]].space):
+                drop(t, policy, rows[i], False)
+
+
+@compiled
+def drop(t: Tables, policy: Policy, block: int, evicted: bool) -> int:
+    """Remove an unpinned block. Returns a hole that it left, or 0."""
+    eviction.forget(t, policy, block, evicted)
+    t.state[0].evictions += evicted
+    forsake(t, block)
+    hole, extent = i64(0), i64(t.blocks[block].first)
+    while extent:
+        following = i64(t.extents[extent].next)
+        hole = allocator.free(t, extent)
+        extent = following
+    t.blocks[block].first = 0
+    names.recycle(t, block)
+    return hole
+
+
+@compiled
+def forsake(t: Tables, block: int) -> None:
+    """Take a block out of the index and the usage figures. Its memory stays as it is."""
+    space, size = t.names[block].space, stored_size(t, block)
+    if space and size:
+        t.usage[space].blocks -= 1
+        t.usage[space].granules -= size
+    names.erase(t, block)
+
+
+@compiled
+def evict_one(t: Tables, policy: Policy) -> int:
+    """Returns a hole that the victim left, or 0 if every block is pinned."""
+    block = eviction.victim(t, policy)
+    return drop(t, policy, block, True) if block else 0
+
+
+@compiled
+def stored_size(t: Tables, block: int) -> int:
+    size, extent = 0, i64(t.blocks[block].first)
+    while extent:
+        if t.extents[extent].filled:
+            size += size_of(t, extent)
+        extent = i64(t.extents[extent].next)
+    return size
+
+
+@compiled
+def link(t: Tables, block: int, extent: int) -> None:
+    """Pieces are kept in the order of their frames, so that like blocks look alike."""
+    slot = t.extents[extent]
+    slot.block = block
+    previous, following = i64(0), i64(t.blocks[block].first)
+    while following and t.extents[following].frame < slot.frame:
+        previous, following = following, i64(t.extents[following].next)
+    slot.next = following
+    if previous:
+        t.extents[previous].next = extent
+    else:
+        t.blocks[block].first = extent
+
+
+@compiled
+def commit(t: Tables, rows: np.ndarray, extents: np.ndarray, word: np.uint64) -> None:
+    """Mark the layers in `word` as written, in one slot of each block."""
+    state = t.state[0]
+    for i in range(len(rows)):
+        slot = t.extents[extents[i]]
+        if not slot.block:
+            link(t, rows[i], extents[i])
+        if not slot.filled:
+            size = size_of(t, extents[i])
+            state.reserved -= size
+            state.stored += size
+            count_piece(t, rows[i], size)
+        fence()
+        slot.filled |= word
+
+
+@compiled
+def count_piece(t: Tables, block: int, size: int) -> None:
+    """Call it just before the piece is first marked as filled."""
+    space = t.names[block].space
+    if space:
+        t.usage[space].blocks += not stored_size(t, block)
+        t.usage[space].granules += size
+
+
+@compiled
+def start_writing(t: Tables, rows: np.ndarray) -> None:
+    for block in rows:
+        t.blocks[block].writers += 1
+
+
+@compiled
+def stop_writing(t: Tables, rows: np.ndarray) -> None:
+    """The last writer of a block frees the slots in which nothing was committed."""
+    for block in rows:
+        row = t.blocks[block]
+        row.writers -= 1
+        previous, extent = i64(0), i64(0 if row.writers else row.first)
+        while extent:
+            following = i64(t.extents[extent].next)
+            if t.extents[extent].filled:
+                previous = extent
+            else:
+                if previous:
+                    t.extents[previous].next = following
+                else:
+                    row.first = following
+                allocator.free(t, extent)
+            extent = following
+
+
+@compiled
+def clear(t: Tables, policy: Policy, spaces: np.ndarray, start: int, stop: int) -> int:
+    """Drop the blocks of the spaces marked true, among these rows. Returns how many."""
+    count = 0
+    for block in range(start, stop):
+        # A row without pieces is kept: it belongs to a pending lease, and holds nothing old.
+        if spaces[t.names[block].space] and t.blocks[block].first:
+            count += 1
+            if t.blocks[block].pins:
+                forsake(t, block)
+            else:
+                drop(t, policy, block, False)
+    return count
+
+
+@compiled
+def survey(t: Tables, rows: np.ndarray, ends: np.ndarray, extents: np.ndarray) -> int:
+    """List the committed pieces of blocks, and split the blocks into runs that look alike.
+
+    `ends` gets (blocks so far, pieces a block) for each run. Returns the number of runs, or -1
+    if `extents` is too short.
+    """
+    runs, listed, width = 0, 0, -1
+    for i in range(len(rows)):
+        first = listed
+        extent = i64(t.blocks[rows[i]].first)
+        while extent:
+            if t.extents[extent].filled:
+                if listed == len(extents):
+                    return -1
+                extents[listed] = extent
+                listed += 1
+            extent = i64(t.extents[extent].next)
+        alike = listed - first == width
+        for j in range(first, listed if alike else first):
+            a, b = t.extents[extents[j]], t.extents[extents[j - width]]
+            alike &= a.filled == b.filled and a.frame == b.frame and a.length == b.length
+        runs += not alike
+        width = listed - first
+        ends[runs - 1, 0], ends[runs - 1, 1] = i + 1, width
+    return runs

@@ -1,0 +1,176 @@
+"""The store as the rest of the daemon sees it: find blocks, hold them, see what they have."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from kvd.geometry.model import Space
+from kvd.geometry.piece import Piece, Shape, word_to_layers
+from kvd.store import blocks, eviction, names
+from kvd.store.catalog import Catalog
+from kvd.store.pool import Pool
+from kvd.store.recovery import recover
+from kvd.store.tables import GRANULE, MAX_IDS, new_tables
+
+_CLEAR_ROWS = 8192  # between two breaths of the event loop
+
+
+class Run(NamedTuple):
+    """Keys `start` to `stop` of a request, whose blocks all have one shape."""
+
+    start: int
+    stop: int
+    shape: Shape
+    extents: np.ndarray  # [key, piece of the shape]
+
+
+class Usage(NamedTuple):
+    """In bytes. The four states add up to the capacity."""
+
+    capacity: int
+    free: int
+    stored: int
+    reserved: int
+    quarantined: int
+
+
+class Hold:
+    """Pins blocks: none of their slots is reused until `release`. A row of 0 is no block."""
+
+    def __init__(self, store: "Store", space: Space, rows: np.ndarray) -> None:
+        self._store = store
+        self.space = space
+        self.rows = rows
+        self._released = False
+        store.catalog.keep(space, 1)
+
+    def shorten(self, count: int) -> None:
+        """Let go of all but the first `count` blocks."""
+        blocks.unpin(self._store.tables, self._store.policy, self.rows[count:])
+        self.rows = self.rows[:count]
+
+    def release(self) -> None:
+        if not self._released:
+            self._released = True
+            self.shorten(0)
+            self._store.catalog.keep(self.space, -1)
+
+    def __enter__(self) -> "Hold":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+class Store:
+    """Rows and runs are good until the next `await`, unless a `Hold` pins them.
+
+    Raises ValueError if the pool's index is damaged.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.tables = new_tables(pool.marks, pool.names, pool.extents)
+        self.policy = eviction.new_policy(len(pool.names))
+        self.catalog = Catalog(pool, lambda frame: bool(self.tables.frame_slots[frame]))
+        self.quarantined = 0  # bytes of reserved slots that a late write may still reach
+        # Each is called with the space and the packed keys of a write that has been committed.
+        self.on_commit: list[Callable[[Space, np.ndarray], None]] = []
+        self._state = self.tables.state[0]
+        self._state["capacity"] = pool.capacity // GRANULE
+        self._spare_rows = 0
+        if max(pool.marks[0].item()) > len(pool.names):
+            raise ValueError("the index is longer than its tables")
+        self.catalog.load()
+        self.expect_rows(int(pool.marks[0]["extents"]) + 1)
+        recover(self.tables, self.policy, self.catalog)
+
+    def find(self, space: Space, keys: np.ndarray) -> np.ndarray:
+        """The row of each packed key, or 0."""
+        rows = np.zeros(len(keys), np.int64)
+        if number := self.catalog.find(space):
+            names.find_all(self.tables, number, keys, rows)
+        return rows
+
+    def hold(self, space: Space, rows: np.ndarray) -> Hold:
+        blocks.pin(self.tables, rows)
+        return Hold(self, space, rows)
+
+    def hold_or_create(self, space: Space, keys: np.ndarray) -> Hold:
+        """Blocks that are not there get an empty row. If rows run out, the hold is shorter."""
+        self.catalog.add(space)
+        self.expect_rows(len(keys))
+        rows = np.zeros(len(keys), np.int64)
+        count = blocks.pin_or_create(self.tables, self.policy, self.catalog.find(space), keys, rows)
+        return Hold(self, space, rows[:count])
+
+    def survey(self, rows: np.ndarray) -> list[Run]:
+        """What the blocks hold, committed."""
+        ends = np.empty((len(rows), 2), np.int64)
+        extents = np.empty(8 * len(rows), np.int64)
+        while (count := blocks.survey(self.tables, rows, ends, extents)) < 0:
+            extents = np.empty(4 * len(extents), np.int64)
+        runs, start, listed = [], 0, 0
+        for stop, width in ends[:count].tolist():
+            own = extents[listed : listed + (stop - start) * width].reshape(stop - start, width)
+            runs.append(Run(start, stop, tuple(map(self._piece, own[0].tolist())), own))
+            start, listed = stop, listed + own.size
+        return runs
+
+    def addresses(self, extents: np.ndarray) -> np.ndarray:
+        starts = self.pool.extents["start"][extents].astype(np.int64)
+        return starts * GRANULE + self.pool.address
+
+    def use(self, rows: np.ndarray, kind: int) -> None:
+        """Tell the eviction policy about a request. `kind` is one of its constants."""
+        eviction.use(self.tables, self.policy, rows, kind)
+
+    def expect_rows(self, count: int) -> None:
+        """Make sure that both tables can grow by `count` rows."""
+        self._spare_rows -= count
+        if self._spare_rows > 0:
+            return
+        spare = []
+        for table, limit, used in zip(
+            (self.pool.names, self.pool.extents),
+            ("block_limit", "extent_limit"),
+            self.pool.marks[0].item(),
+            strict=True,
+        ):
+            self._state[limit] = self.pool.grow(table, int(self._state[limit]), used + count + 4096)
+            spare.append(int(self._state[limit]) - used - count)
+        self._spare_rows = min(spare)
+
+    async def clear(self, model_name: str | None) -> int:
+        """Drop a model's blocks, or all. Returns how many there were."""
+        spaces = [s for s in self.catalog.spaces.values() if model_name in (None, s.model_name)]
+        count = 0
+        for start in range(1, int(self.pool.marks[0]["blocks"]), _CLEAR_ROWS):
+            marked = np.zeros(MAX_IDS, np.bool_)
+            marked[[number for space in spaces if (number := self.catalog.find(space))]] = True
+            stop = min(start + _CLEAR_ROWS, int(self.pool.marks[0]["blocks"]))
+            count += blocks.clear(self.tables, self.policy, marked, start, stop)
+            await asyncio.sleep(0)
+        return count
+
+    def usage(self) -> Usage:
+        capacity, free, stored, reserved = (
+            int(self._state[name]) * GRANULE for name in ("capacity", "free", "stored", "reserved")
+        )
+        return Usage(capacity, free, stored, reserved - self.quarantined, self.quarantined)
+
+    def stored(self) -> dict[Space, tuple[int, int]]:
+        """The blocks and bytes of each space that has any."""
+        counts = {s: self.tables.usage[n].item() for n, s in self.catalog.spaces.items()}
+        return {s: (count, granules * GRANULE) for s, (count, granules) in counts.items() if count}
+
+    @property
+    def evictions(self) -> int:
+        return int(self._state["evictions"])
+
+    def _piece(self, extent: int) -> Piece:
+        filled, _, _, number, length, *_ = self.pool.extents[extent].item()
+        frame = self.catalog.frames[number]
+        return Piece(frame, word_to_layers(frame.region.layers, filled), length)

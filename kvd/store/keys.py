@@ -1,0 +1,28 @@
+"""Keys, in the fixed width that the index holds."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvd.geometry import limits
+from kvd.geometry.request import check_key_sizes
+
+_WIDTH = 32
+
+
+def pack_keys(keys: Sequence[bytes]) -> np.ndarray:
+    """uint64 [key, 5]: 32 bytes, then the key's size. A longer key is held as its SHA-256."""
+    limits.at_most(len(keys), limits.MAX_KEYS, "keys")
+    keys = keys[:]  # a protobuf field makes its items anew at every pass
+    sizes = set(map(len, keys))
+    check_key_sizes(sizes)
+    packed = np.empty((len(keys), 5), np.uint64)
+    packed[:, 4] = _WIDTH if sizes == {_WIDTH} else list(map(len, keys))
+    if sizes != {_WIDTH}:
+        keys = [
+            hashlib.sha256(key).digest() if len(key) > _WIDTH else key.ljust(_WIDTH, b"\0")
+            for key in keys
+        ]
+    packed[:, :4] = np.frombuffer(b"".join(keys), "<u8").reshape(-1, 4)
+    return packed

@@ -1,0 +1,101 @@
+"""The index, as flat arrays that compiled code works on.
+
+Python objects for a million blocks would take too much memory, pause the event loop when they are
+collected or rehashed, and have to be rebuilt one by one after a restart. Row 0 of each table means
+"none".
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvd.native import compiled, i64
+
+# Slots are whole granules, so rounding stays under 12.5% from 16 KiB on.
+GRANULE = 2048
+MAX_CAPACITY = (2**32 - 2**21) * GRANULE
+MAX_IDS = 1 << 16  # of spaces, and of frames
+
+# NAME, EXTENT and MARKS lie in the pool's file: changing them changes its format.
+NAME = np.dtype([("key", "<u8", 4), ("key_size", "<u4"), ("space", "<u4")])  # space 0: no block
+EXTENT = np.dtype(  # a slot or a hole
+    [
+        ("filled", "<u8"),  # a bit for each layer of the frame that is committed
+        ("block", "<u4"),  # in a hole: the previous hole of its bin
+        ("start", "<u4"),  # in granules
+        ("frame", "<u2"),  # 0: a hole
+        ("length", "<u2"),  # the block's tokens
+        # The rest is rebuilt at start.
+        ("before", "<u4"),
+        ("after", "<u4"),
+        ("next", "<u4"),  # the block's next piece, the bin's next hole, or the next unused row
+    ]
+)
+MARKS = np.dtype([("blocks", "<u8"), ("extents", "<u8")])  # rows below these have been used
+
+BLOCK = np.dtype(
+    [
+        ("chain", "u4"),  # the next block of its hash bucket, or the next unused row
+        ("first", "u4"),  # its first piece
+        ("pins", "u4"),
+        ("writers", "u4"),
+        ("leases", "u4"),
+        ("charge", "u4"),  # granules that it counts against the cap on leases
+    ]
+)
+STATE = np.dtype(
+    [
+        (name, "i8")
+        for name in (
+            "capacity",  # this and the next four in granules
+            "free",
+            "stored",
+            "reserved",
+            "leased",
+            "names",  # blocks in the hash table
+            "buckets",
+            "block_limit",  # rows that have memory behind them
+            "extent_limit",
+            "unused_block",
+            "unused_extent",
+            "evictions",
+        )
+    ]
+)
+USAGE = np.dtype([("blocks", "i8"), ("granules", "i8")])
+BINS = 256
+
+
+class Tables(NamedTuple):
+    marks: np.ndarray  # MARKS [1]
+    names: np.ndarray  # NAME [block]
+    extents: np.ndarray  # EXTENT [extent]
+    state: np.ndarray  # STATE [1]
+    blocks: np.ndarray  # BLOCK [block]
+    buckets: np.ndarray  # uint32: the first block of each hash bucket
+    bins: np.ndarray  # uint32: the first hole of each size class
+    frame_slots: np.ndarray  # int64 [frame]: slots that have this frame
+    usage: np.ndarray  # USAGE [space]: what is stored
+
+
+def new_tables(marks: np.ndarray, names: np.ndarray, extents: np.ndarray) -> Tables:
+    """Around the pool's own tables. Zeroed memory costs nothing until it is touched."""
+    return Tables(
+        marks,
+        names,
+        extents,
+        np.zeros(1, STATE),
+        np.zeros(len(names), BLOCK),
+        np.zeros(len(names) + 1, np.uint32),
+        np.zeros(BINS, np.uint32),
+        np.zeros(MAX_IDS, np.int64),
+        np.zeros(MAX_IDS, USAGE),
+    )
+
+
+@compiled
+def size_of(t: Tables, extent: int) -> int:
+    """In granules. Extents form a ring in address order, through row 0."""
+    after = t.extents[extent].after
+    end = i64(t.extents[after].start) if after else t.state[0].capacity
+    return end - i64(t.extents[extent].start)

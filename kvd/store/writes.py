@@ -1,0 +1,189 @@
+"""Writes: wait for rivals, reserve slots, and commit them once the bytes are there."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from kvd.geometry.model import Space
+from kvd.geometry.piece import Frame, layers_to_word
+from kvd.geometry.region import Region
+from kvd.store import blocks, room
+from kvd.store.index import Hold, Store
+from kvd.store.tables import GRANULE
+
+
+class Slots(NamedTuple):
+    """Where some layers of one frame go, for the keys from `start` on."""
+
+    start: int
+    frame: Frame
+    layers: int
+    length: int
+    extents: np.ndarray
+
+
+class Write:
+    """The right to write a region of some blocks. Nobody else writes any of it meanwhile.
+
+    `count` is the number of leading keys that are still to be stored: it falls if the pool is full.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        keys: np.ndarray,
+        hold: Hold,
+        regions: Sequence[Region],
+        active: Iterable["Write"],
+    ) -> None:
+        self._store = store
+        self._active = active
+        self._keys = keys
+        self.hold = hold
+        self.regions = regions
+        self.ended = asyncio.Event()
+        self._private: list[Slots] = []
+        blocks.start_writing(store.tables, hold.rows)
+
+    @property
+    def count(self) -> int:
+        return len(self.hold.rows)
+
+    async def reserve(
+        self,
+        start: int,
+        stop: int,
+        parts: Sequence[tuple[Frame, int]],
+        length: int,
+        private: bool = False,
+    ) -> list[Slots]:
+        """Slots for the keys from `start` to `stop`, for each (frame, layers to write).
+
+        Private slots are for a writer that may not stop when it is told to: they are new, and
+        can go into quarantine. The slots returned end at `count`.
+        """
+        store, frames = self._store, [frame for frame, _ in parts]
+        extents = np.zeros((stop - start, len(parts)), np.int64)
+        slots = [Slots(start, *part, length, extents[:, i]) for i, part in enumerate(parts)]
+        if private:
+            self._private += slots
+        fits = sum(frame.size for frame in frames) <= store.pool.capacity
+        done = start
+        while done < min(stop, self.count):
+            full = True
+            if fits:
+                store.catalog.add(self.hold.space, frames)
+                store.expect_rows(extents[done - start :].size)
+                sizes = np.array([(store.catalog.find(f), -(-f.size // GRANULE)) for f in frames])
+                rows, out = self.hold.rows[done:stop], extents[done - start :]
+                more, full = room.reserve(
+                    store.tables, store.policy, rows, sizes, length, private, out
+                )
+                done += more
+            if full and fits and (earlier := self._earlier_put()):
+                await earlier.ended.wait()
+            elif full:
+                # Later blocks are of no use without this one, so they give way to it: first half
+                # of them, then half of the rest.
+                self._shorten(done + (self.count - done) // 2 if fits else done)
+            if done < min(stop, self.count):
+                await asyncio.sleep(0)
+        return [part._replace(extents=part.extents[: max(done - start, 0)]) for part in slots]
+
+    def commit(self, written: Sequence[Slots]) -> None:
+        """The bytes are in these slots: readers may see them."""
+        for slots in written:
+            rows = self.hold.rows[slots.start : slots.start + len(slots.extents)]
+            word = np.uint64(layers_to_word(slots.frame.region.layers, slots.layers))
+            blocks.commit(self._store.tables, rows, slots.extents[: len(rows)].copy(), word)
+        if written:
+            first = min(slots.start for slots in written)
+            last = min(max(slots.start + len(slots.extents) for slots in written), self.count)
+            for listener in self._store.on_commit:
+                listener(self.hold.space, self._keys[first:last])
+
+    def quarantine(self) -> "Quarantine":
+        """Keep the private slots that are not committed out of use, past this write's end."""
+        return Quarantine(self._store, self._take_private())
+
+    def end(self) -> None:
+        if self._private:
+            room.free_all(self._store.tables, self._take_private())
+        blocks.stop_writing(self._store.tables, self.hold.rows)
+        self.ended.set()
+
+    def _earlier_put(self) -> "Write | None":
+        """A write whose end may make room. Waits go only to older ones, so they form no ring."""
+        oldest = next(write for write in self._active if write is self or not write._private)
+        return None if oldest is self else oldest
+
+    def _take_private(self) -> np.ndarray:
+        extents = np.concatenate([np.zeros(0, np.int64), *(s.extents for s in self._private)])
+        self._private = []
+        return extents[(extents != 0) & (self._store.pool.extents["block"][extents] == 0)]
+
+    def _shorten(self, count: int) -> None:
+        blocks.stop_writing(self._store.tables, self.hold.rows[count:])
+        self.hold.shorten(count)
+
+
+class Quarantine:
+    """Slots that a late write may still reach. Call `lift` once that is impossible."""
+
+    def __init__(self, store: Store, extents: np.ndarray) -> None:
+        self._store = store
+        self._extents = extents
+        frames, counts = np.unique(store.pool.extents["frame"][extents], return_counts=True)
+        self.size = sum(
+            count * -(-store.catalog.frames[frame].size // GRANULE) * GRANULE
+            for frame, count in zip(frames.tolist(), counts.tolist(), strict=True)
+        )
+        store.quarantined += self.size
+
+    def lift(self) -> None:
+        room.free_all(self._store.tables, self._extents)
+        self._store.quarantined -= self.size
+        self._extents, self.size = self._extents[:0], 0
+
+
+class Writers:
+    """The writes in flight."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._active: dict[Write, None] = {}
+
+    @asynccontextmanager
+    async def write(
+        self, space: Space, keys: np.ndarray, regions: Sequence[Region]
+    ) -> AsyncIterator[Write]:
+        """Start when no other write touches these regions of these blocks. Keys must differ.
+
+        So of two replicas, the second finds the bytes there and copies nothing, and takes over
+        if the first fails.
+        """
+        with self._store.hold_or_create(space, keys) as hold:
+            while rival := self._rival(hold, regions):
+                await rival.ended.wait()
+            write = Write(self._store, keys, hold, regions, self._active)
+            self._active[write] = None
+            try:
+                yield write
+            finally:
+                del self._active[write]
+                write.end()
+
+    def _rival(self, hold: Hold, regions: Sequence[Region]) -> Write | None:
+        suspects = [
+            write
+            for write in self._active
+            if write.hold.space == hold.space
+            and any(not (a & b).empty for a in regions for b in write.regions)
+        ]
+        if not suspects:
+            return None
+        busy = hold.rows[self._store.tables.blocks["writers"][hold.rows] != 0]
+        return next((w for w in suspects if len(busy) and np.isin(busy, w.hold.rows).any()), None)
