@@ -1,0 +1,35 @@
+"""kvd: a per-node KV-cache daemon for LLM inference. This is its client interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kvd.errors import Error, InvalidRequest, Miss, PoolFull, PullFailed, Unavailable
+from kvd.geometry.model import Group, Model
+from kvd.geometry.shard import Shard
+
+if TYPE_CHECKING:
+    from kvd.client import Cache, Client, Lease, connect, shared_empty
+
+__all__ = [
+    "Cache",
+    "Client",
+    "Error",
+    "Group",
+    "InvalidRequest",
+    "Lease",
+    "Miss",
+    "Model",
+    "PoolFull",
+    "PullFailed",
+    "Shard",
+    "Unavailable",
+    "connect",
+    "shared_empty",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The client loads torch, which the daemon does without.
+    if name in __all__:
+        return getattr(importlib.import_module("kvd.client"), name)
+    raise AttributeError(f"module 'kvd' has no attribute {name!r}")

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Daemons and engines start several times faster with their bytecode cached.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-vllm test-gpu lint stubs bench soak
+
+demo: .venv/ready
+	$(BIN)/kvd demo
+
+test: .venv/ready
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+test-vllm:
+	scripts/build-vllm.sh
+	.venv-vllm/bin/python -m pytest -q tests/vllm
+
+test-gpu:
+	scripts/test-gpu.sh
+
+lint: .venv/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	scripts/stubs.sh --check
+
+stubs:
+	scripts/stubs.sh
+
+bench: .venv/ready
+	scripts/bench-peers.sh
+
+SOAK_SECONDS ?= 600
+SOAK_SEED ?= 1
+soak: .venv/ready
+	$(BIN)/python -m tests.soak --seconds $(SOAK_SECONDS) --seed $(SOAK_SEED)
+
+# Without a GPU, torch's CPU build goes in first: it spares several GB of CUDA.
+.venv/ready: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	nvidia-smi -L >/dev/null 2>&1 || $(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e '.[demo,dev]'
+	touch $@

@@ -1,0 +1,66 @@
+"""Checks what a caller passes, as far as it must be right to be sent at all."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kvd import wire
+from kvd.errors import InvalidRequest
+from kvd.geometry import limits
+from kvd.geometry.model import Model
+from kvd.geometry.request import check_key_sizes
+from kvd.geometry.shard import Shard
+from kvd.v1 import kvd_pb2 as pb
+
+Shards = Shard | Sequence[Shard] | None
+
+
+def checked(value: Any, kind: type, name: str) -> Any:
+    if not isinstance(value, kind):
+        raise InvalidRequest(f"{name} is a {type(value).__name__}; give a {kind.__name__}")
+    return value
+
+
+def key_list(keys: Any) -> list[bytes]:
+    try:
+        listed: list[Any] = list(keys) if not isinstance(keys, bytes | str) else [None]
+    except TypeError:
+        listed = [None]
+    limits.at_most(len(listed), limits.MAX_KEYS, "keys")
+    if set(map(type, listed)) - {bytes}:
+        if not all(isinstance(key, bytes | bytearray | memoryview) for key in listed):
+            raise InvalidRequest("keys must be a list of bytes, as `model.keys` gives")
+        listed = list(map(bytes, listed))
+    check_key_sizes(set(map(len, listed)))
+    return listed
+
+
+def page_array(pages: Any) -> np.ndarray:
+    try:
+        array = np.array(pages.tolist() if hasattr(pages, "tolist") else pages)
+    except (TypeError, ValueError):
+        array = np.array(None)
+    if array.ndim != 1 or (array.size and array.dtype.kind != "i"):
+        raise InvalidRequest("pages must be one flat list of page numbers, in token order")
+    limits.at_most(len(array), limits.MAX_PAGES, "pages")
+    return array.astype(np.int64, copy=False)
+
+
+def blocks_message(model: Model, keys: Sequence[bytes], shard: Shards) -> pb.Blocks:
+    shards = [] if shard is None else shard if isinstance(shard, list | tuple) else [shard]
+    if shard is not None and not shards:
+        raise InvalidRequest("shard is an empty list; name a shard, or None for whole blocks")
+    return pb.Blocks(
+        model=wire.model_message(checked(model, Model, "model")),
+        keys=key_list(keys),
+        shards=[wire.shard_message(checked(one, Shard, "a shard")) for one in shards],
+    )
+
+
+def ticket_list(ticket: Any) -> list[str]:
+    """A ticket may come from a user's request, so it can be anything."""
+    tickets = list(ticket) if isinstance(ticket, list | tuple) else [ticket]
+    if not tickets or not all(isinstance(one, str) for one in tickets):
+        raise InvalidRequest("a ticket is a lease's `ticket` string; give one, or a list of them")
+    return [one.encode(errors="replace").decode() for one in tickets]

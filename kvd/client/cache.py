@@ -1,0 +1,84 @@
+"""A worker's attached pages."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from kvd.client.arguments import key_list, page_array
+from kvd.client.direct import Job, Path
+from kvd.client.tensors import Pages
+from kvd.connection import running_future
+from kvd.errors import Error, InvalidRequest
+from kvd.geometry.limits import whole_number
+from kvd.geometry.model import layer_numbers
+
+
+def failed(error: Error) -> "Future[Any]":
+    future = running_future()
+    future.set_exception(error)
+    return future
+
+
+class Cache:
+    """Every outcome of a put or a get, errors too, comes through its future.
+
+    A future ends only when nothing touches the pages any more. Until then, keep them as they are.
+    """
+
+    def __init__(self, pages: Pages, path: Path, on_close: Callable[["Cache"], None]) -> None:
+        self._pages: Pages | None = pages  # this keeps the tensors alive
+        self._path: Path | None = path
+        self._on_close = on_close
+        self._pid = os.getpid()
+        self.path: str = path.name
+
+    def put(
+        self,
+        keys: Sequence[bytes],
+        pages: Sequence[int],
+        *,
+        layers: Sequence[int] | None = None,
+        tail: int | None = None,
+    ) -> "Future[None]":
+        """Store this worker's region of the blocks. `pages` is flat, in token order."""
+        return self._submit(True, keys, pages, layers, tail)
+
+    def get(
+        self,
+        keys: Sequence[bytes],
+        pages: Sequence[int],
+        *,
+        layers: Sequence[int] | None = None,
+        tail: int | None = None,
+    ) -> "Future[None]":
+        """Fill pages with this worker's region of the blocks."""
+        return self._submit(False, keys, pages, layers, tail)
+
+    def close(self) -> None:
+        """Wait for the requests in flight, then detach."""
+        if (path := self._path) and os.getpid() == self._pid:
+            path.close()
+            self._pages = self._path = None
+            self._on_close(self)
+
+    def __enter__(self) -> "Cache":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(
+        self, to_pool: bool, keys: Any, pages: Any, layers: Any, tail: Any
+    ) -> "Future[None]":
+        path, attached = self._path, self._pages
+        try:
+            if not path or not attached:
+                raise InvalidRequest("the cache is closed; attach again")
+            if tail is not None:
+                tail = whole_number("tail", tail, 1, attached.space.block_tokens)
+            if layers is not None:
+                layers = layer_numbers("layers", layers)
+            return path.submit(Job(to_pool, key_list(keys), page_array(pages), layers, tail))
+        except Error as error:
+            return failed(error)

@@ -1,0 +1,130 @@
+"""A worker's connection to its node's daemon."""
+
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from kvd.client.arguments import Shards, blocks_message, checked, ticket_list
+from kvd.client.cache import Cache, failed
+from kvd.client.lease import Lease
+from kvd.client.paths import open_path
+from kvd.client.tensors import Pages
+from kvd.connection import Connection
+from kvd.errors import Error, InvalidRequest
+from kvd.geometry.model import Model
+from kvd.geometry.shard import Shard
+from kvd.v1 import kvd_pb2 as pb
+
+_WHOLE = Shard()
+
+
+class Client:
+    """Thread-safe. It outlives restarts of the daemon, and so do its caches."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._caches: set[Cache] = set()
+        self._lock = threading.Lock()
+
+    def attach(
+        self,
+        model: Model,
+        tensors: Any,
+        *,
+        layout: str,
+        shard: Shard = _WHOLE,
+        group: str | None = None,
+    ) -> Cache:
+        """Give the daemon a worker's pages of one cache group.
+
+        `tensors` is one tensor or (K, V) pair per layer, or a single one if `layout` has L.
+        """
+        self._connection.check_usable()
+        model, shard = checked(model, Model, "model"), checked(shard, Shard, "shard")
+        pages = Pages(model, group, shard, layout, tensors)
+        cache = Cache(pages, open_path(self._connection, pages), self._forget)
+        with self._lock:
+            self._caches.add(cache)
+        return cache
+
+    def lookup(self, model: Model, keys: Sequence[bytes], *, shard: Shards = None) -> int:
+        """The number of leading blocks from which the model can resume."""
+        return self._connection.call("Lookup", blocks_message(model, keys, shard)).count
+
+    def lease(
+        self,
+        model: Model,
+        keys: Sequence[bytes],
+        *,
+        shard: Shards = None,
+        ttl: float = 30.0,
+        pending: bool = False,
+    ) -> Lease:
+        """Keep the blocks that `lookup` counts; with `pending`, those yet to be put as well."""
+        if not isinstance(ttl, int | float):
+            raise InvalidRequest(f"ttl is {ttl!r}; give seconds above 0")
+        blocks = blocks_message(model, keys, shard)
+        request = pb.LeaseRequest(blocks=blocks, ttl=ttl, pending=bool(pending))
+        return Lease(self._connection, self._connection.call("Lease", request))
+
+    def pull(
+        self,
+        model: Model,
+        keys: Sequence[bytes],
+        ticket: str | Sequence[str] | None = None,
+        *,
+        shard: Shards = None,
+    ) -> "Future[Lease]":
+        """Fetch blocks into this node's pool, and lease them here.
+
+        Without a ticket, it takes what this node and the cluster's directory have.
+        """
+        try:
+            tickets = [] if ticket is None else ticket_list(ticket)
+            request = pb.PullRequest(blocks=blocks_message(model, keys, shard), tickets=tickets)
+            connection = self._connection
+            return connection.call_later("Pull", request, lambda reply: Lease(connection, reply))
+        except Error as error:
+            return failed(error)
+
+    def release(self, ticket: str | Sequence[str]) -> None:
+        """End the lease behind a ticket, on whichever node it is."""
+        failures = []
+        for one in ticket_list(ticket):
+            try:
+                self._connection.call("Release", pb.ReleaseRequest(ticket=one))
+            except Error as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def close(self) -> None:
+        """Drain and detach every cache, then disconnect."""
+        with self._lock:
+            caches = list(self._caches)
+        for cache in caches:
+            cache.close()
+        self._connection.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _forget(self, cache: Cache) -> None:
+        with self._lock:
+            self._caches.discard(cache)
+
+
+def connect(socket: "str | os.PathLike[str] | None" = None, *, timeout: float = 5.0) -> Client:
+    """Connect to the daemon at `socket`, else at KVD_SOCKET, else where it listens by default."""
+    connection = Connection(socket, timeout)
+    try:
+        connection.open_side().close()
+    except Error:
+        connection.close()
+        raise
+    return Client(connection)

@@ -1,0 +1,74 @@
+"""The path on which the daemon copies to and from the worker's own tensors."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from kvd.client.link import Link
+from kvd.client.shared import Segment, segment_of
+from kvd.client.tensors import Pages
+from kvd.connection import Connection
+from kvd.v1 import kvd_pb2 as pb
+
+
+class Job(NamedTuple):
+    """A put or a get."""
+
+    to_pool: bool
+    keys: list[bytes]
+    pages: np.ndarray
+    layers: Sequence[int] | None
+    tail: int | None
+
+    def message(self) -> pb.TransferRequest:
+        return pb.TransferRequest(
+            op=pb.TransferRequest.PUT if self.to_pool else pb.TransferRequest.GET,
+            keys=self.keys,
+            pages=self.pages.tolist(),
+            layers=self.layers,
+            tail=self.tail,
+        )
+
+
+class Path(Protocol):
+    """A way between a worker's tensors and the pool."""
+
+    name: str
+
+    def submit(self, job: Job) -> "Future[None]":
+        """Never blocks."""
+
+    def close(self) -> None:
+        """Drain, then detach."""
+
+
+def shared_link(connection: Connection, pages: Pages, staged: bool = False) -> Link:
+    """Attach tensors that all come from `shared_empty`."""
+    segments: dict[Segment, int] = {}
+
+    def locate(tensor: torch.Tensor) -> tuple[int, int]:
+        segment = segment_of(tensor)
+        if segment is None:
+            raise TypeError("the tensor is not in shared memory")
+        return segments.setdefault(segment, len(segments)), tensor.data_ptr() - segment.address
+
+    request = pages.attach_request(locate)
+    request.memories.extend(pb.Memory(memfd=index) for index in range(len(segments)))
+    request.staged = staged
+    return Link(connection, request, [segment.fd for segment in segments])
+
+
+class SharedPath:
+    name = "shared"
+
+    def __init__(self, connection: Connection, pages: Pages) -> None:
+        self._link = shared_link(connection, pages)
+
+    def submit(self, job: Job) -> "Future[None]":
+        return self._link.send(job.message())
+
+    def close(self) -> None:
+        self._link.close()

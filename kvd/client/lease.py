@@ -1,0 +1,34 @@
+"""A timed promise that some blocks stay in the pool."""
+
+from contextlib import suppress
+
+from kvd.connection import Connection
+from kvd.errors import Unavailable
+from kvd.v1 import kvd_pb2 as pb
+
+
+class Lease:
+    """`count` is as `lookup` gives. `ticket` lets its bearer read the blocks: keep it secret."""
+
+    def __init__(self, connection: Connection, reply: pb.LeaseReply) -> None:
+        self._connection = connection
+        self.count: int = reply.count
+        self.ticket: str = reply.ticket
+
+    def renew(self) -> None:
+        """Start the lease's time again. Raises `Miss` if it has ended."""
+        self._connection.call("Renew", pb.RenewRequest(ticket=self.ticket))
+
+    def release(self) -> None:
+        """End the lease. Never fails: with no daemon to tell, it has ended or soon will."""
+        with suppress(Unavailable):
+            self._connection.call("Release", pb.ReleaseRequest(ticket=self.ticket))
+
+    def __enter__(self) -> "Lease":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        return f"Lease(count={self.count})"

@@ -1,0 +1,182 @@
+"""One attachment at the daemon: its side socket and its stream of requests."""
+
+import itertools
+import logging
+import os
+import queue
+import socket
+import threading
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+
+import grpc
+
+from kvd import errors, wire
+from kvd.connection import Connection, running_future
+from kvd.v1 import kvd_pb2 as pb
+
+log = logging.getLogger("kvd")
+
+_RETRY_SECONDS = 0.25
+_sides: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_sides() -> None:
+    # A child that kept them open would hide its parent's death from the daemon.
+    for side in list(_sides):
+        side.close()
+
+
+os.register_at_fork(after_in_child=_close_sides)
+
+
+class _Session:
+    """An attachment with one run of the daemon."""
+
+    def __init__(self, parent: Connection, request: pb.AttachRequest, fds: Sequence[int]) -> None:
+        self.side = parent.open_side()
+        _sides.add(self.side)
+        # A channel of its own, so that it waits for no earlier failure's back-off.
+        self.connection = Connection(parent.path, parent.timeout)
+        self.outbox: queue.SimpleQueue[pb.TransferRequest | None] = queue.SimpleQueue()
+        try:
+            self.id = request.attachment = self._greeting()
+            for start in range(0, len(fds), wire.FDS_PER_MESSAGE):
+                socket.send_fds(self.side, [wire.SIDE_FDS], fds[start:][: wire.FDS_PER_MESSAGE])
+            self.connection.call("Attach", request, patient=True)
+            self.replies = self.connection.stub.Transfer(iter(self.outbox.get, None))
+        except BaseException as error:
+            self.side.close()
+            self.connection.close()
+            if isinstance(error, OSError):
+                raise parent.unreachable(error) from None
+            raise
+
+    def end(self, unanswered: bool) -> None:
+        """Returns when the daemon can no longer touch the pages.
+
+        With requests unanswered, only the side socket's close proves that, however long it takes.
+        """
+        self.outbox.put(None)
+        if unanswered:
+            self.side.settimeout(None)
+        with suppress(OSError):
+            self.side.shutdown(socket.SHUT_WR)
+        with suppress(ConnectionError, TimeoutError):
+            while self.side.recv(64):
+                pass
+        self.side.close()
+        self.connection.close()
+
+    def _greeting(self) -> bytes:
+        greeting = self.side.recv(64)
+        if not greeting.startswith(wire.SIDE_MAGIC) or len(greeting) < 4 + wire.ATTACHMENT_ID_BYTES:
+            raise ConnectionError("it sent no greeting")
+        if greeting[3] != wire.SIDE_VERSION:
+            raise errors.Unavailable(
+                f"the daemon speaks version {greeting[3]} of the side socket and this client "
+                f"{wire.SIDE_VERSION}; upgrade the older one"
+            )
+        return greeting[4 : 4 + wire.ATTACHMENT_ID_BYTES]
+
+
+class Link:
+    """Keeps tensors attached, through any number of the daemon's restarts."""
+
+    def __init__(self, connection: Connection, request: pb.AttachRequest, fds: Sequence[int]):
+        self._connection, self._request, self._fds = connection, request, fds
+        self._session: _Session | None = _Session(connection, request, fds)
+        self._lock = threading.Lock()
+        self._ids = itertools.count(1)
+        self._sent: dict[int, Future[None]] = {}
+        self._unsent: list[tuple[pb.TransferRequest, Future[None]]] = []
+        self._wake = threading.Event()
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="kvd-link", daemon=True)
+        self._thread.start()
+
+    def send(self, message: pb.TransferRequest) -> "Future[None]":
+        """Never blocks. The future ends only when the daemon has let go of the pages."""
+        self._connection.check_usable()
+        future = running_future()
+        with self._lock:
+            if self._closing:
+                raise errors.InvalidRequest("the cache is closed; attach again")
+            if self._session:
+                self._post(self._session, message, future)
+            else:
+                self._unsent.append((message, future))
+                self._wake.set()
+        return future
+
+    def close(self) -> None:
+        """Wait for the requests in flight, then detach."""
+        with self._lock:
+            self._closing = True
+            self._end_if_idle()
+            self._wake.set()
+        # A future's callback runs on that thread, and may close the cache.
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _post(self, session: _Session, message: pb.TransferRequest, future: "Future[None]") -> None:
+        message.attachment, message.id = session.id, next(self._ids)
+        self._sent[message.id] = future
+        session.outbox.put(message)
+
+    def _end_if_idle(self) -> None:
+        if self._closing and self._session and not self._sent:
+            self._session.replies.cancel()
+
+    def _run(self) -> None:
+        while self._session:
+            session = self._session
+            self._read(session)
+            with self._lock:
+                self._session = None
+                lost, self._sent = list(self._sent.values()), {}
+            session.end(unanswered=bool(lost))
+            _fail(lost, self._connection.unreachable("it went away during the request"))
+            self._attach_again()
+
+    def _read(self, session: _Session) -> None:
+        with suppress(grpc.RpcError):
+            for reply in session.replies:
+                with self._lock:
+                    future = self._sent.pop(reply.id)
+                    self._end_if_idle()
+                if error := wire.transfer_error(reply):
+                    future.set_exception(error)
+                else:
+                    future.set_result(None)
+
+    def _attach_again(self) -> None:
+        if not self._closing:
+            log.warning("lost kvd at %s; attaching again when it is back", self._connection.path)
+        failure: errors.Error = errors.Unavailable("the cache was closed; attach again")
+        while True:
+            self._wake.clear()
+            session = None
+            if not self._closing:
+                try:
+                    session = _Session(self._connection, self._request, self._fds)
+                except (errors.Error, OSError) as error:
+                    failure = errors.Unavailable(str(error))
+            with self._lock:
+                closing, self._session = self._closing, session
+                unsent, self._unsent = self._unsent, []
+                if session:
+                    for message, future in unsent:
+                        self._post(session, message, future)
+                    return self._end_if_idle()
+            _fail([future for _, future in unsent], failure)
+            if closing:
+                return
+            self._wake.wait(_RETRY_SECONDS)
+
+
+def _fail(futures: "list[Future[None]]", error: errors.Error) -> None:
+    for future in futures:
+        future.set_exception(type(error)(str(error)))

@@ -1,0 +1,64 @@
+"""Tensors in memory that the daemon can map."""
+
+import ctypes
+import fcntl
+import math
+import os
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from kvd import mapping
+from kvd.errors import InvalidRequest
+from kvd.geometry.limits import whole_number
+
+
+class Segment(NamedTuple):
+    address: int
+    size: int
+    fd: int
+
+
+_segments: dict[int, Segment] = {}
+
+
+def shared_empty(shape: int | Sequence[int], *, dtype: torch.dtype) -> torch.Tensor:
+    """A CPU tensor that the daemon can map. Any view of it is as good."""
+    dimensions = shape if isinstance(shape, Sequence) else [shape]
+    sizes = [whole_number("a dimension", size, 0, 1 << 48) for size in dimensions]
+    if not isinstance(dtype, torch.dtype):
+        raise InvalidRequest(f"dtype is {dtype!r}; give a torch dtype")
+    size = math.prod(sizes) * dtype.itemsize
+    if not size:
+        return torch.empty(sizes, dtype=dtype, device="cpu")
+    fd = os.memfd_create("kvd-pages", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, size)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        segment = Segment(mapping.map_shared(fd, size), size, fd)
+    except BaseException:
+        os.close(fd)
+        raise
+    _segments[segment.address] = segment
+    # The tensor's storage keeps this object alive, through all its views.
+    buffer = (ctypes.c_char * size).from_address(segment.address)
+    weakref.finalize(buffer, _release, segment).atexit = False
+    return torch.frombuffer(buffer, dtype=torch.uint8).view(dtype).view(sizes)
+
+
+def segment_of(tensor: torch.Tensor) -> Segment | None:
+    if tensor.device.type != "cpu":
+        return None
+    if segment := _segments.get(tensor.untyped_storage().data_ptr()):
+        return segment
+    # A view that went through numpy has a storage of its own.
+    inside = (s for s in list(_segments.values()) if 0 <= tensor.data_ptr() - s.address < s.size)
+    return next(inside, None)
+
+
+def _release(segment: Segment) -> None:
+    del _segments[segment.address]
+    mapping.unmap(segment.address, segment.size)
+    os.close(segment.fd)

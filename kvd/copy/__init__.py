@@ -1,0 +1,27 @@
+"""Runs plans."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Protocol, TypeVar
+
+from kvd.geometry.plan import Move
+
+T = TypeVar("T")
+
+
+class Mover(Protocol):
+    async def run(self, moves: Sequence[Move], to_pool: bool) -> None:
+        """Copy. However this ends, cancelled too, nothing touches either side any more."""
+
+
+async def drained(work: "asyncio.Future[T]", abandon: Callable[[], None] = lambda: None) -> T:
+    """Wait for work on another thread. If cancelled, ask it to stop, and wait all the same."""
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        abandon()
+        while not work.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([work])
+        raise

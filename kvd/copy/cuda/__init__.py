@@ -1,0 +1,1 @@
+"""Runs plans between a CUDA device and the pool."""

@@ -1,0 +1,1 @@
+"""The gRPC services, attachments, configuration, metrics and the process around them."""

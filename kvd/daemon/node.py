@@ -1,0 +1,29 @@
+"""The parts of a daemon, put together."""
+
+import time
+
+from kvd.copy.cpu import CpuMover
+from kvd.daemon import metrics
+from kvd.daemon.attachment import Attachment
+from kvd.daemon.memory import Memories
+from kvd.daemon.settings import Settings
+from kvd.daemon.transfers import Transfers
+from kvd.peer.cluster import Cluster
+from kvd.store.index import Store
+from kvd.store.leases import Leases
+from kvd.store.writes import Writers
+
+
+class Node:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.started = time.monotonic()
+        self.store = store
+        self.writers = Writers(store)
+        self.leases = Leases(store, int(store.pool.capacity * settings.lease_limit))
+        self.cpu = CpuMover(settings.copy_threads)
+        self.memories = Memories(settings, store.pool, self.cpu)
+        self.transfers = Transfers(store, self.writers, settings.host_layout)
+        self.cluster = Cluster(settings, store, self.writers, self.leases, metrics.transferred)
+
+    def new_attachment(self, pid: int, uid: int) -> Attachment:
+        return Attachment(pid, uid, self.memories, self.transfers)

@@ -1,0 +1,170 @@
+"""The gRPC service that workers call."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import grpc
+import numpy as np
+
+from kvd import errors, wire
+from kvd.daemon import metrics
+from kvd.daemon.attachment import Attachment
+from kvd.daemon.inline import InlineBlocks
+from kvd.daemon.node import Node
+from kvd.daemon.side import SideServer
+from kvd.daemon.status import status_of
+from kvd.geometry.model import Model
+from kvd.geometry.shard import Wants, wants_of
+from kvd.store import eviction, leases, prefix
+from kvd.store.keys import pack_keys
+from kvd.v1 import kvd_pb2 as pb
+from kvd.v1.kvd_pb2_grpc import KvdServicer
+
+log = logging.getLogger(__name__)
+
+# Past this, a stream is not read until some of its requests have ended.
+_MAX_IN_FLIGHT = 512
+
+
+def _unary(method: Callable[[Any, Any], Awaitable[Any]]) -> Callable[..., Any]:
+    """Turn kvd's errors into gRPC's."""
+
+    @functools.wraps(method)
+    async def handler(self: "Service", request: Any, context: grpc.aio.ServicerContext) -> Any:
+        try:
+            return await method(self, request)
+        except Exception as error:
+            failure = _reported(method.__name__.lower(), error)
+        await context.abort(wire.STATUS_CODES[type(failure)], wire.status_text(failure))
+
+    return handler
+
+
+def _reported(op: str, error: Exception) -> errors.Error:
+    metrics.failed(op, error)
+    if type(error) in wire.STATUS_CODES and isinstance(error, errors.Error):
+        return error
+    log.error("%s failed", op, exc_info=error)
+    return errors.Unavailable(f"the daemon failed ({error!r}); see its log, and report this")
+
+
+def _blocks_from(message: pb.Blocks) -> tuple[Model, Wants, np.ndarray]:
+    model = wire.model_from(message.model)
+    return model, wants_of(model, wire.shards_from(message)), pack_keys(message.keys)
+
+
+class Service(KvdServicer):
+    def __init__(self, node: Node, side: SideServer) -> None:
+        self._node = node
+        self._side = side
+
+    @_unary
+    async def Attach(self, request: pb.AttachRequest) -> pb.AttachReply:
+        self._side.receive(request.attachment)
+        attachment = self._side.find(request.attachment)
+        task = attachment.spawn(attachment.describe(request))
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise errors.Unavailable("the attachment closed before it was ready; attach again")
+        task.result()
+        return pb.AttachReply()
+
+    async def Transfer(self, _: Any, context: grpc.aio.ServicerContext) -> None:
+        writing = asyncio.Lock()
+        replies: set[asyncio.Task[None]] = set()
+
+        async def reply(message: pb.TransferRequest, error: Exception | None) -> None:
+            op = "put" if message.op == message.PUT else "get"
+            answer = wire.transfer_reply(message.id, _reported(op, error) if error else None)
+            # If the stream has broken, the worker learns the outcome from the side socket.
+            with suppress(Exception):
+                async with writing:
+                    await context.write(answer)
+
+        async def serve(attachment: Attachment, message: pb.TransferRequest) -> None:
+            try:
+                await attachment.transfer(message)
+            except Exception as error:
+                await reply(message, error)
+            else:
+                await reply(message, None)
+
+        while (message := await context.read()) is not grpc.aio.EOF:
+            try:
+                attachment = self._side.find(message.attachment)
+                task = attachment.spawn(serve(attachment, message))
+            except errors.Unavailable as error:
+                await reply(message, error)
+                continue
+            replies.add(task)
+            task.add_done_callback(replies.discard)
+            if len(replies) >= _MAX_IN_FLIGHT:
+                await asyncio.wait(replies, return_when=asyncio.FIRST_COMPLETED)
+        if replies:
+            await asyncio.wait(replies)
+
+    @_unary
+    async def Put(self, request: pb.PutRequest) -> pb.PutReply:
+        await InlineBlocks(request.blocks, self._node.transfers, self._node.cpu).put(request.data)
+        return pb.PutReply()
+
+    @_unary
+    async def Get(self, request: pb.GetRequest) -> pb.GetReply:
+        return await InlineBlocks(request.blocks, self._node.transfers, self._node.cpu).get()
+
+    @_unary
+    async def Lookup(self, request: pb.Blocks) -> pb.LookupReply:
+        model, wants, keys = _blocks_from(request)
+        count, rows = prefix.lookup(self._node.store, wants, keys)
+        for space, found in rows.items():
+            self._node.store.use(found[prefix.kept(space, count)], eviction.LOOKUP)
+        _count_tokens(model, count, len(keys))
+        return pb.LookupReply(count=count)
+
+    @_unary
+    async def Lease(self, request: pb.LeaseRequest) -> pb.LeaseReply:
+        model, wants, keys = _blocks_from(request.blocks)
+        ttl = request.ttl if request.HasField("ttl") else leases.DEFAULT_TTL
+        lease = self._node.leases.grant(model, wants, keys, ttl, request.pending)
+        if not request.pending:
+            _count_tokens(model, lease.count, len(keys))
+        return self._lease_reply(lease)
+
+    @_unary
+    async def Renew(self, request: pb.RenewRequest) -> pb.RenewReply:
+        if not self._node.cluster.renew(request.ticket):
+            raise errors.Miss("the lease has ended; take a new one, and renew it within its ttl")
+        return pb.RenewReply()
+
+    @_unary
+    async def Release(self, request: pb.ReleaseRequest) -> pb.ReleaseReply:
+        await self._node.cluster.release(request.ticket)
+        return pb.ReleaseReply()
+
+    @_unary
+    async def Pull(self, request: pb.PullRequest) -> pb.LeaseReply:
+        lease = await self._node.cluster.pull(request.blocks, request.tickets[:])
+        if not request.tickets:
+            _count_tokens(lease.model, lease.count, len(request.blocks.keys))
+        return self._lease_reply(lease)
+
+    @_unary
+    async def Status(self, _: pb.StatusRequest) -> pb.StatusReply:
+        return status_of(self._node, self._side)
+
+    @_unary
+    async def Clear(self, request: pb.ClearRequest) -> pb.ClearReply:
+        blocks = await self._node.store.clear(request.model if request.HasField("model") else None)
+        log.info("cleared %d blocks", blocks)
+        return pb.ClearReply(blocks=blocks)
+
+    def _lease_reply(self, lease: leases.Lease) -> pb.LeaseReply:
+        return pb.LeaseReply(count=lease.count, ticket=self._node.cluster.ticket(lease))
+
+
+def _count_tokens(model: Model, hits: int, keys: int) -> None:
+    metrics.looked_up(hits * model.block_tokens, (keys - hits) * model.block_tokens)

@@ -1,0 +1,108 @@
+"""The side socket. It brings a worker's memfds, and tells each end of the other's death."""
+
+import asyncio
+import logging
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Callable
+
+from kvd import wire
+from kvd.daemon.attachment import Attachment
+from kvd.errors import Unavailable
+from kvd.geometry.limits import MAX_TENSORS
+
+log = logging.getLogger(__name__)
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+class SideServer:
+    def __init__(
+        self, listener: socket.socket, new_attachment: Callable[[int, int], Attachment]
+    ) -> None:
+        self._listener = listener
+        self._new_attachment = new_attachment
+        self._loop = asyncio.get_running_loop()
+        self._open: dict[bytes, tuple[socket.socket, Attachment]] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        listener.setblocking(False)
+        self._accepting = asyncio.create_task(self._accept())
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [attachment for _, attachment in self._open.values() if attachment.endpoint]
+
+    def find(self, attachment_id: bytes) -> Attachment:
+        if attachment_id not in self._open:
+            raise Unavailable(
+                "the daemon does not know this attachment; it has closed, or was made with an "
+                "earlier daemon, so attach again"
+            )
+        return self._open[attachment_id][1]
+
+    def receive(self, attachment_id: bytes) -> None:
+        """Take in what the worker has sent so far."""
+        while attachment_id in self._open:
+            connection, attachment = self._open[attachment_id]
+            try:
+                data, fds, flags, _ = socket.recv_fds(
+                    connection, 16, wire.FDS_PER_MESSAGE, socket.MSG_CMSG_CLOEXEC
+                )
+            except BlockingIOError:
+                return
+            except OSError:
+                data, fds, flags = b"", [], 0
+            attachment.fds += fds
+            if flags & socket.MSG_CTRUNC:
+                log.error("a worker's memfds were lost; raise the daemon's limit on open files")
+            too_many = flags & socket.MSG_CTRUNC or len(attachment.fds) > MAX_TENSORS
+            if data != wire.SIDE_FDS or too_many:
+                self._detach(attachment_id)
+
+    async def stop(self, patience: float) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._listener.close()
+        for attachment_id in list(self._open):
+            self._detach(attachment_id, patience)
+        await asyncio.gather(*self._closing)
+
+    async def _accept(self) -> None:
+        while True:
+            try:
+                connection, _ = await self._loop.sock_accept(self._listener)
+            except OSError as error:
+                log.error("cannot accept a worker (%s); raise the limit on open files", error)
+                await asyncio.sleep(1)
+            else:
+                self._greet(connection)
+
+    def _greet(self, connection: socket.socket) -> None:
+        attachment_id = secrets.token_bytes(wire.ATTACHMENT_ID_BYTES)
+        try:
+            peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            connection.send(wire.SIDE_MAGIC + bytes([wire.SIDE_VERSION]) + attachment_id)
+        except OSError:
+            return connection.close()
+        pid, uid, _ = _CREDENTIALS.unpack(peer)
+        self._open[attachment_id] = connection, self._new_attachment(pid, uid)
+        self._loop.add_reader(connection.fileno(), self.receive, attachment_id)
+
+    def _detach(self, attachment_id: bytes, patience: float = 0.0) -> None:
+        connection, attachment = self._open.pop(attachment_id)
+        self._loop.remove_reader(connection.fileno())
+        task = asyncio.create_task(_close(connection, attachment, patience))
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+
+
+async def _close(connection: socket.socket, attachment: Attachment, patience: float) -> None:
+    # The close tells the worker that its pages are its own again, so it must come last.
+    try:
+        await attachment.close(patience)
+    except Exception:
+        log.exception("a worker's memory could not be let go; ending, so that it is")
+        os._exit(1)
+    connection.close()

@@ -1,0 +1,35 @@
+"""The daemon's state, as a message."""
+
+import time
+from collections import Counter
+from importlib.metadata import version
+
+from kvd.daemon.node import Node
+from kvd.daemon.side import SideServer
+from kvd.v1 import kvd_pb2 as pb
+
+VERSION = version("kvd")
+
+
+def status_of(node: Node, side: SideServer) -> pb.StatusReply:
+    usage, stored = node.store.usage(), node.store.stored()
+    reply = pb.StatusReply(
+        version=VERSION,
+        uptime_seconds=time.monotonic() - node.started,
+        pool=pb.StatusReply.Pool(
+            **{f"{state}_bytes": size for state, size in usage._asdict().items()},
+            leased_bytes=node.leases.leased_bytes,
+            blocks=sum(blocks for blocks, _ in stored.values()),
+        ),
+        workers=[attachment.status for attachment in side.attachments],
+    )
+    for space, (blocks, size) in stored.items():
+        reply.models.add(model=space.model_name, group=space.group_name, blocks=blocks, bytes=size)
+    leases: Counter[str] = Counter()
+    leased: Counter[str] = Counter()
+    for lease in node.leases.live.values():
+        leases[lease.model.name] += 1
+        leased[lease.model.name] += sum(len(hold.rows) for hold in lease.holds.values())
+    for name, count in leases.items():
+        reply.leases.add(model=name, count=count, blocks=leased[name])
+    return reply

@@ -1,0 +1,152 @@
+"""Puts and gets: from keys and pages to moves, and the books around them."""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kvd.copy import Mover
+from kvd.daemon import metrics
+from kvd.errors import missing, no_room
+from kvd.geometry.layout import Layout
+from kvd.geometry.piece import Frame, Shape, cover, cut, frames_of
+from kvd.geometry.plan import Move, plan_of
+from kvd.geometry.request import Request
+from kvd.store import eviction
+from kvd.store.index import Hold, Run, Store
+from kvd.store.writes import Slots, Write, Writers
+
+
+class Endpoint(NamedTuple):
+    """The worker's side of a copy."""
+
+    layout: Layout
+    mover: Mover
+    path: str
+
+
+class Transfers:
+    """With `chain`, a request is one part of a longer one: its blocks stay held in that list."""
+
+    def __init__(self, store: Store, writers: Writers, host_layout: str) -> None:
+        self._store = store
+        self._writers = writers
+        self._order = host_layout
+
+    async def put(
+        self, worker: Endpoint, keys: np.ndarray, request: Request, chain: list[Hold] | None = None
+    ) -> None:
+        started, layout, total = time.perf_counter(), worker.layout, len(keys)
+        first = _first_occurrences(keys)
+        if first is not None:
+            length = request.last_length if first[-1] == total - 1 else layout.space.block_tokens
+            keys, request = keys[first], Request(request.want, request.pages[first], length)
+        async with self._writers.write(layout.space, keys, [request.want.region]) as write:
+            if chain is None:
+                self._store.use(write.hold.rows, eviction.PUT)
+            slots = await self._reserve(write, layout, request, len(keys))
+            moves = list(self._put_moves(layout, request, slots))
+            if chain is not None:
+                chain.append(self._store.hold(layout.space, write.hold.rows))
+            await worker.mover.run(moves, to_pool=True)
+            write.commit(slots)
+            stored = write.count
+        _record("put", worker, moves, started)
+        if stored < len(keys):
+            raise no_room(stored if first is None else int(first[stored]), total)
+
+    async def get(
+        self, worker: Endpoint, keys: np.ndarray, request: Request, chain: list[Hold] | None = None
+    ) -> None:
+        started, layout, store = time.perf_counter(), worker.layout, self._store
+        rows = store.find(layout.space, keys)
+        moves, loaded = [], 0
+        for run, length in self._runs(layout, rows, request, len(keys)):
+            found = cover(layout.space, run.shape, request.want, length)
+            if found.missing or not run.shape:
+                break
+            for index, part in found.parts:
+                plan = plan_of(layout, run.shape[index].frame, part, False)
+                slots = store.addresses(run.extents[:, index])
+                moves.append(Move(plan, slots, request.pages[run.start : run.stop]))
+            loaded = run.stop
+        with store.hold(layout.space, rows[:loaded]) as hold:
+            if chain is None:
+                store.use(hold.rows, eviction.GET)
+            else:
+                chain.append(store.hold(layout.space, hold.rows))
+            await worker.mover.run(moves, to_pool=False)
+        _record("get", worker, moves, started)
+        if loaded < len(keys):
+            raise missing(loaded, len(keys))
+
+    def end_chain(self, chain: list[Hold], to_pool: bool) -> None:
+        if chain:
+            rows = np.concatenate([hold.rows for hold in chain])
+            self._store.use(rows, eviction.PUT if to_pool else eviction.GET)
+        while chain:
+            chain.pop().release()
+
+    async def _reserve(
+        self, write: Write, layout: Layout, request: Request, keys: int
+    ) -> list[Slots]:
+        """Slots for the layers that pieces do not cover yet."""
+        frames = frames_of(layout.space, layout.region, self._order, layout.want.packing)
+        slots = []
+        for run, length in list(self._runs(layout, write.hold.rows, request, keys)):
+            layers = _missing_layers(frames, run.shape, request, length)
+            parts = [(frame, frame.region.layers & layers) for frame in frames]
+            if layers and run.start < write.count:
+                parts = [part for part in parts if part[1]]
+                slots += await write.reserve(run.start, run.stop, parts, length)
+        return slots
+
+    def _put_moves(self, layout: Layout, request: Request, slots: list[Slots]) -> Iterator[Move]:
+        for start, frame, layers, length, extents in slots:
+            part = cut(layout.space, frame.region._replace(layers=layers), length)
+            if not part.empty:
+                pages = request.pages[start : start + len(extents)]
+                yield Move(
+                    plan_of(layout, frame, part, True), self._store.addresses(extents), pages
+                )
+
+    def _runs(
+        self, layout: Layout, rows: np.ndarray, request: Request, keys: int
+    ) -> Iterator[tuple[Run, int]]:
+        """Runs of like blocks, each with its blocks' length. A short last block is its own run."""
+        full = layout.space.block_tokens
+        for run in self._store.survey(rows):
+            if run.stop < keys or request.last_length == full:
+                yield run, full
+                continue
+            if run.start < keys - 1:
+                yield run._replace(stop=keys - 1, extents=run.extents[:-1]), full
+            yield run._replace(start=keys - 1, extents=run.extents[-1:]), request.last_length
+
+
+def _missing_layers(frames: tuple[Frame, ...], shape: Shape, request: Request, length: int) -> int:
+    space, region = frames[0].space, request.want.region
+    layers = 0
+    if cut(space, region, length).empty:
+        # A rank with no token of a short block still leaves a piece: it tells the block's length.
+        for piece in shape:
+            layers |= piece.layers if piece.frame in frames and piece.length >= length else 0
+        return region.layers & ~layers
+    for part in cover(space, shape, request.want, length).missing:
+        layers |= part.layers
+    return layers
+
+
+def _first_occurrences(keys: np.ndarray) -> np.ndarray | None:
+    """Where each key first stands, or None if all differ. Two copies must not share a slot."""
+    words = np.sort(keys[:, 0] ^ keys[:, 3] * np.uint64(3))
+    if not (words[1:] == words[:-1]).any():
+        return None
+    first = np.unique(keys.view("V40").ravel(), return_index=True)[1]
+    return np.sort(first) if len(first) < len(keys) else None
+
+
+def _record(op: str, worker: Endpoint, moves: list[Move], started: float) -> None:
+    size = sum(move.size for move in moves)
+    metrics.transferred(op, worker.path, size, time.perf_counter() - started)

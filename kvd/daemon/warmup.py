@@ -1,0 +1,26 @@
+"""Compiles the store's loops before the socket appears, so that no request waits for that."""
+
+import numpy as np
+
+from kvd.geometry.model import Model, space_of
+from kvd.geometry.piece import frames_of
+from kvd.geometry.shard import wants_of
+from kvd.store.index import Store
+from kvd.store.keys import pack_keys
+from kvd.store.leases import Leases
+from kvd.store.pool import Pool
+from kvd.store.writes import Writers
+
+
+async def warm_up() -> None:
+    """Take one block through its whole life, in a store of its own."""
+    store = Store(Pool(1 << 20))
+    model = Model("warm-up", block_tokens=1, layers=1, kv_heads=1, head_dim=1, dtype="uint8")
+    space, keys = space_of(model, None), pack_keys([b"key"])
+    (frame,) = frames_of(space, space.whole, "HND", None)
+    async with Writers(store).write(space, keys, [space.whole]) as write:
+        write.commit(await write.reserve(0, 1, [(frame, space.whole.layers)], 1, private=True))
+    leases = Leases(store, store.pool.capacity)
+    leases.release(leases.grant(model, wants_of(model, ()), keys).id)
+    store.hold(space, np.zeros(1, np.int64)).release()
+    await store.clear(None)

@@ -1,0 +1,1 @@
+"""Other nodes: tickets, the NIXL agent, pulls and the directory."""

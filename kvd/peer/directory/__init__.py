@@ -1,0 +1,1 @@
+"""Which nodes hold which blocks, as hints in Valkey or Redis."""

@@ -1,0 +1,1 @@
+"""Generated from proto/kvd/v1 by `make stubs`."""

@@ -1,0 +1,349 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Model(_message.Message):
+    __slots__ = ("name", "block_tokens", "groups", "key_scheme")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    KEY_SCHEME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    block_tokens: int
+    groups: _containers.RepeatedCompositeFieldContainer[Group]
+    key_scheme: int
+    def __init__(self, name: _Optional[str] = ..., block_tokens: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., key_scheme: _Optional[int] = ...) -> None: ...
+
+class Group(_message.Message):
+    __slots__ = ("name", "layers", "kv_heads", "head_dim", "dtype", "planes", "window", "state", "encoding")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    KV_HEADS_FIELD_NUMBER: _ClassVar[int]
+    HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    PLANES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    planes: int
+    window: int
+    state: bool
+    encoding: str
+    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., dtype: _Optional[str] = ..., planes: _Optional[int] = ..., window: _Optional[int] = ..., state: bool = ..., encoding: _Optional[str] = ...) -> None: ...
+
+class Shard(_message.Message):
+    __slots__ = ("tp_rank", "tp_size", "layers", "dcp_rank", "dcp_size", "pcp_rank", "pcp_size", "interleave")
+    TP_RANK_FIELD_NUMBER: _ClassVar[int]
+    TP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    DCP_RANK_FIELD_NUMBER: _ClassVar[int]
+    DCP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PCP_RANK_FIELD_NUMBER: _ClassVar[int]
+    PCP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    INTERLEAVE_FIELD_NUMBER: _ClassVar[int]
+    tp_rank: int
+    tp_size: int
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    dcp_rank: int
+    dcp_size: int
+    pcp_rank: int
+    pcp_size: int
+    interleave: int
+    def __init__(self, tp_rank: _Optional[int] = ..., tp_size: _Optional[int] = ..., layers: _Optional[_Iterable[int]] = ..., dcp_rank: _Optional[int] = ..., dcp_size: _Optional[int] = ..., pcp_rank: _Optional[int] = ..., pcp_size: _Optional[int] = ..., interleave: _Optional[int] = ...) -> None: ...
+
+class AttachRequest(_message.Message):
+    __slots__ = ("attachment", "model", "group", "shard", "layout", "memories", "tensors", "values", "staged")
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    MEMORIES_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    STAGED_FIELD_NUMBER: _ClassVar[int]
+    attachment: bytes
+    model: Model
+    group: str
+    shard: Shard
+    layout: str
+    memories: _containers.RepeatedCompositeFieldContainer[Memory]
+    tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
+    values: _containers.RepeatedCompositeFieldContainer[Tensor]
+    staged: bool
+    def __init__(self, attachment: _Optional[bytes] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., group: _Optional[str] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., layout: _Optional[str] = ..., memories: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., staged: bool = ...) -> None: ...
+
+class Memory(_message.Message):
+    __slots__ = ("memfd",)
+    MEMFD_FIELD_NUMBER: _ClassVar[int]
+    memfd: int
+    def __init__(self, memfd: _Optional[int] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("memory", "offset", "shape", "strides", "dtype")
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    STRIDES_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    memory: int
+    offset: int
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    strides: _containers.RepeatedScalarFieldContainer[int]
+    dtype: str
+    def __init__(self, memory: _Optional[int] = ..., offset: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ...) -> None: ...
+
+class AttachReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TransferRequest(_message.Message):
+    __slots__ = ("attachment", "id", "op", "keys", "pages", "layers", "tail", "more")
+    class Op(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        OP_UNSPECIFIED: _ClassVar[TransferRequest.Op]
+        PUT: _ClassVar[TransferRequest.Op]
+        GET: _ClassVar[TransferRequest.Op]
+    OP_UNSPECIFIED: TransferRequest.Op
+    PUT: TransferRequest.Op
+    GET: TransferRequest.Op
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    TAIL_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    attachment: bytes
+    id: int
+    op: TransferRequest.Op
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    tail: int
+    more: bool
+    def __init__(self, attachment: _Optional[bytes] = ..., id: _Optional[int] = ..., op: _Optional[_Union[TransferRequest.Op, str]] = ..., keys: _Optional[_Iterable[bytes]] = ..., pages: _Optional[_Iterable[int]] = ..., layers: _Optional[_Iterable[int]] = ..., tail: _Optional[int] = ..., more: bool = ...) -> None: ...
+
+class TransferReply(_message.Message):
+    __slots__ = ("id", "result", "count", "message")
+    class Result(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        DONE: _ClassVar[TransferReply.Result]
+        INVALID: _ClassVar[TransferReply.Result]
+        MISS: _ClassVar[TransferReply.Result]
+        POOL_FULL: _ClassVar[TransferReply.Result]
+        UNAVAILABLE: _ClassVar[TransferReply.Result]
+    DONE: TransferReply.Result
+    INVALID: TransferReply.Result
+    MISS: TransferReply.Result
+    POOL_FULL: TransferReply.Result
+    UNAVAILABLE: TransferReply.Result
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    result: TransferReply.Result
+    count: int
+    message: str
+    def __init__(self, id: _Optional[int] = ..., result: _Optional[_Union[TransferReply.Result, str]] = ..., count: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+
+class Inline(_message.Message):
+    __slots__ = ("model", "group", "shard", "keys", "layout", "tail")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    TAIL_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    group: str
+    shard: Shard
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    layout: str
+    tail: int
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., group: _Optional[str] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., layout: _Optional[str] = ..., tail: _Optional[int] = ...) -> None: ...
+
+class PutRequest(_message.Message):
+    __slots__ = ("blocks", "data")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    blocks: Inline
+    data: bytes
+    def __init__(self, blocks: _Optional[_Union[Inline, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class PutReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetRequest(_message.Message):
+    __slots__ = ("blocks",)
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    blocks: Inline
+    def __init__(self, blocks: _Optional[_Union[Inline, _Mapping]] = ...) -> None: ...
+
+class GetReply(_message.Message):
+    __slots__ = ("loaded", "data")
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    loaded: int
+    data: bytes
+    def __init__(self, loaded: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Blocks(_message.Message):
+    __slots__ = ("model", "keys", "shards")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    shards: _containers.RepeatedCompositeFieldContainer[Shard]
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ...) -> None: ...
+
+class LookupReply(_message.Message):
+    __slots__ = ("count",)
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    def __init__(self, count: _Optional[int] = ...) -> None: ...
+
+class LeaseRequest(_message.Message):
+    __slots__ = ("blocks", "ttl", "pending")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    TTL_FIELD_NUMBER: _ClassVar[int]
+    PENDING_FIELD_NUMBER: _ClassVar[int]
+    blocks: Blocks
+    ttl: float
+    pending: bool
+    def __init__(self, blocks: _Optional[_Union[Blocks, _Mapping]] = ..., ttl: _Optional[float] = ..., pending: bool = ...) -> None: ...
+
+class LeaseReply(_message.Message):
+    __slots__ = ("count", "ticket")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    ticket: str
+    def __init__(self, count: _Optional[int] = ..., ticket: _Optional[str] = ...) -> None: ...
+
+class RenewRequest(_message.Message):
+    __slots__ = ("ticket",)
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    def __init__(self, ticket: _Optional[str] = ...) -> None: ...
+
+class RenewReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReleaseRequest(_message.Message):
+    __slots__ = ("ticket",)
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    def __init__(self, ticket: _Optional[str] = ...) -> None: ...
+
+class ReleaseReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class PullRequest(_message.Message):
+    __slots__ = ("blocks", "tickets")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    blocks: Blocks
+    tickets: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, blocks: _Optional[_Union[Blocks, _Mapping]] = ..., tickets: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusReply(_message.Message):
+    __slots__ = ("version", "uptime_seconds", "pool", "models", "workers", "leases")
+    class Pool(_message.Message):
+        __slots__ = ("capacity_bytes", "free_bytes", "stored_bytes", "reserved_bytes", "quarantined_bytes", "leased_bytes", "blocks")
+        CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+        FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        QUARANTINED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        LEASED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        capacity_bytes: int
+        free_bytes: int
+        stored_bytes: int
+        reserved_bytes: int
+        quarantined_bytes: int
+        leased_bytes: int
+        blocks: int
+        def __init__(self, capacity_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., quarantined_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., blocks: _Optional[int] = ...) -> None: ...
+    class Stored(_message.Message):
+        __slots__ = ("model", "group", "blocks", "bytes")
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        GROUP_FIELD_NUMBER: _ClassVar[int]
+        BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        group: str
+        blocks: int
+        bytes: int
+        def __init__(self, model: _Optional[str] = ..., group: _Optional[str] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+    class Worker(_message.Message):
+        __slots__ = ("pid", "uid", "model", "group", "shard", "layout", "path")
+        PID_FIELD_NUMBER: _ClassVar[int]
+        UID_FIELD_NUMBER: _ClassVar[int]
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        GROUP_FIELD_NUMBER: _ClassVar[int]
+        SHARD_FIELD_NUMBER: _ClassVar[int]
+        LAYOUT_FIELD_NUMBER: _ClassVar[int]
+        PATH_FIELD_NUMBER: _ClassVar[int]
+        pid: int
+        uid: int
+        model: str
+        group: str
+        shard: Shard
+        layout: str
+        path: str
+        def __init__(self, pid: _Optional[int] = ..., uid: _Optional[int] = ..., model: _Optional[str] = ..., group: _Optional[str] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., layout: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+    class Leases(_message.Message):
+        __slots__ = ("model", "count", "blocks")
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        COUNT_FIELD_NUMBER: _ClassVar[int]
+        BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        count: int
+        blocks: int
+        def __init__(self, model: _Optional[str] = ..., count: _Optional[int] = ..., blocks: _Optional[int] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    uptime_seconds: float
+    pool: StatusReply.Pool
+    models: _containers.RepeatedCompositeFieldContainer[StatusReply.Stored]
+    workers: _containers.RepeatedCompositeFieldContainer[StatusReply.Worker]
+    leases: _containers.RepeatedCompositeFieldContainer[StatusReply.Leases]
+    def __init__(self, version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., pool: _Optional[_Union[StatusReply.Pool, _Mapping]] = ..., models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[StatusReply.Worker, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[StatusReply.Leases, _Mapping]]] = ...) -> None: ...
+
+class ClearRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class ClearReply(_message.Message):
+    __slots__ = ("blocks",)
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    def __init__(self, blocks: _Optional[int] = ...) -> None: ...

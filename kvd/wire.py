@@ -1,0 +1,146 @@
+"""Models, shards and errors, to and from the protocol's messages."""
+
+from functools import lru_cache
+
+import grpc
+
+from kvd import errors
+from kvd.geometry import limits
+from kvd.geometry.model import DEFAULT_GROUP, Group, Model, dtype_name, model_under
+from kvd.geometry.shard import Shard
+from kvd.v1 import kvd_pb2 as pb
+
+SIDE_MAGIC = b"kvd"
+SIDE_VERSION = 1
+SIDE_FDS = b"F"
+ATTACHMENT_ID_BYTES = 16
+FDS_PER_MESSAGE = 250  # the kernel takes 253
+
+# gRPC's default of 4 MiB is less than one block of a 70B model.
+MAX_MESSAGE_BYTES = 256 << 20
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+]
+
+STATUS_CODES: dict[type[errors.Error], grpc.StatusCode] = {
+    errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.Miss: grpc.StatusCode.NOT_FOUND,
+    errors.PoolFull: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.PullFailed: grpc.StatusCode.ABORTED,
+    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+@lru_cache(256)
+def model_message(model: Model) -> pb.Model:
+    groups = [
+        pb.Group(
+            name=name,
+            layers=group.layers,
+            kv_heads=group.kv_heads,
+            head_dim=group.head_dim,
+            dtype=dtype_name(group.dtype),
+            planes=group.planes,
+            window=group.window,
+            state=group.state,
+            encoding=group.encoding,
+        )
+        for name, group in model.groups.items()
+    ]
+    return pb.Model(
+        name=model.name,
+        block_tokens=model.block_tokens,
+        groups=groups,
+        key_scheme=model._key_scheme,
+    )
+
+
+def model_from(message: pb.Model) -> Model:
+    return _parse_model(message.SerializeToString())
+
+
+@lru_cache(256)
+def _parse_model(data: bytes) -> Model:
+    message = pb.Model.FromString(data)
+    limits.at_most(len(message.groups), limits.MAX_GROUPS, "groups")
+    limits.at_most(
+        max((len(g.layers) for g in message.groups), default=0), limits.MAX_LAYERS, "layers"
+    )
+    groups = {
+        group.name or DEFAULT_GROUP: Group(
+            layers=group.layers,
+            kv_heads=group.kv_heads,
+            head_dim=group.head_dim,
+            dtype=group.dtype,
+            planes=group.planes or 2,
+            window=group.window or None,
+            state=group.state,
+            encoding=group.encoding,
+        )
+        for group in message.groups
+    }
+    if len(groups) < len(message.groups):
+        raise errors.InvalidRequest("two groups have the same name; give each its own")
+    return model_under(message.key_scheme or 1, message.name, message.block_tokens, groups)
+
+
+def shard_message(shard: Shard) -> pb.Shard:
+    return pb.Shard(
+        tp_rank=shard.tp[0],
+        tp_size=shard.tp[1],
+        layers=shard.layers,
+        dcp_rank=shard.dcp[0],
+        dcp_size=shard.dcp[1],
+        pcp_rank=shard.pcp[0],
+        pcp_size=shard.pcp[1],
+        interleave=shard.interleave,
+    )
+
+
+def shard_from(message: pb.Shard) -> Shard:
+    limits.at_most(len(message.layers), limits.MAX_LAYERS, "layers")
+    return Shard(
+        tp=(message.tp_rank, message.tp_size or 1),
+        layers=tuple(message.layers) or None,
+        dcp=(message.dcp_rank, message.dcp_size or 1),
+        pcp=(message.pcp_rank, message.pcp_size or 1),
+        interleave=message.interleave or 1,
+    )
+
+
+def shards_from(message: pb.Blocks) -> tuple[Shard, ...]:
+    limits.at_most(len(message.shards), limits.MAX_SHARDS, "shards")
+    return tuple(shard_from(shard) for shard in message.shards)
+
+
+def transfer_reply(request_id: int, error: errors.Error | None) -> pb.TransferReply:
+    reply = pb.TransferReply(id=request_id, message=str(error or ""))
+    if isinstance(error, errors.Miss):
+        reply.result, reply.count = reply.MISS, error.loaded
+    elif isinstance(error, errors.PoolFull):
+        reply.result, reply.count = reply.POOL_FULL, error.stored
+    elif isinstance(error, errors.InvalidRequest):
+        reply.result = reply.INVALID
+    elif error:
+        reply.result = reply.UNAVAILABLE
+    return reply
+
+
+def transfer_error(reply: pb.TransferReply) -> errors.Error | None:
+    match reply.result:
+        case reply.DONE:
+            return None
+        case reply.MISS:
+            return errors.Miss(reply.message, reply.count)
+        case reply.POOL_FULL:
+            return errors.PoolFull(reply.message, reply.count)
+        case reply.INVALID:
+            return errors.InvalidRequest(reply.message)
+    return errors.Unavailable(reply.message)
+
+
+def status_text(error: errors.Error) -> str:
+    """A message that fits gRPC's 8 KiB of trailers, whatever input it quotes."""
+    text = str(error)
+    return text if len(text) <= 600 else f"{text[:300]} ... {text[-300:]}"
