@@ -1,0 +1,1 @@
+"""Benchmarks of the vLLM connector: `python -m kvd.bench.vllm`."""

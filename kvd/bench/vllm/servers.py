@@ -1,0 +1,129 @@
+"""`vllm serve` processes on loopback, and a client for them."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+
+# What vLLM needs to run on a CPU without binding cores, and to stay on loopback.
+CPU_ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+}
+PATIENCE = 600
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def post(url: str, body: dict[str, Any] | None = None) -> Any:
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(url, json.dumps(body or {}).encode(), headers)
+    with _OPENER.open(request, timeout=PATIENCE) as response:
+        return json.loads(response.read() or "null")
+
+
+class Process:
+    """A command and its children, which all end with the `with` block."""
+
+    def __init__(self, command: list[Any], log: Path, env: dict[str, str] | None = None) -> None:
+        self.log = log
+        with log.open("wb") as file:
+            self._process = subprocess.Popen(
+                list(map(str, command)),
+                env=os.environ | (env or {}),
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+
+    def wait_for(self, address: str | int) -> None:
+        """Until it listens at that Unix socket, or loopback port."""
+        deadline = time.monotonic() + PATIENCE
+        is_path = isinstance(address, str)
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with socket.socket(socket.AF_UNIX if is_path else socket.AF_INET) as probe:
+                if not probe.connect_ex(
+                    address if isinstance(address, str) else ("127.0.0.1", address)
+                ):
+                    return
+            time.sleep(0.1)
+        raise RuntimeError(f"{self._process.args!r} did not start:\n{self.log.read_text()[-6000:]}")
+
+    def __enter__(self) -> Any:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+class Server(Process):
+    """It starts in the background, so that several start at once. Call `ready` before use."""
+
+    def __init__(
+        self,
+        model: Any,
+        connector: dict[str, Any] | None,
+        log: Path,
+        flags: list[Any],
+        env: dict[str, str] | None = None,
+    ) -> None:
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+        command += ["--host", "127.0.0.1", "--port", self.port]
+        if connector:
+            command += ["--kv-transfer-config", json.dumps(connector)]
+        own = {
+            "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+        }
+        super().__init__(command, log, own | (env or {}))
+
+    def ready(self) -> "Server":
+        self.wait_for(self.port)
+        return self
+
+    def complete(self, tokens: list[int], count: int, **fields: Any) -> dict[str, Any]:
+        return post(f"{self.url}/v1/completions", completion(tokens, count) | fields)
+
+    def forget(self) -> None:
+        """Empty the engine's own prefix cache."""
+        post(f"{self.url}/reset_prefix_cache")
+
+    def metric(self, name: str, **labels: str) -> float:
+        with _OPENER.open(f"{self.url}/metrics", timeout=PATIENCE) as page:
+            families = text_string_to_metric_families(page.read().decode())
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+
+def completion(tokens: list[int], count: int) -> dict[str, Any]:
+    greedy = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    return {"prompt": tokens, "max_tokens": count, **greedy}

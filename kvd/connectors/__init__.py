@@ -1,0 +1,1 @@
+"""Engine adapters, built on the public client."""

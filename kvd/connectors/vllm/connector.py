@@ -1,0 +1,222 @@
+"""The class that vLLM calls. Each hook hands over to the scheduler's half or the worker's."""
+
+from typing import Any
+
+import torch
+import vllm.config
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.platforms import current_platform
+
+from kvd.connectors.vllm import releases
+from kvd.connectors.vllm.allocation import SharedZeros
+from kvd.connectors.vllm.identity import model_name
+from kvd.connectors.vllm.messages import Rank, Step
+from kvd.connectors.vllm.metrics import PromMetrics, Stats
+from kvd.connectors.vllm.pages import layer_notes, position_of, read_pages
+from kvd.connectors.vllm.plan import make_plan
+from kvd.connectors.vllm.scheduler import Scheduler
+from kvd.connectors.vllm.settings import (
+    Settings,
+    check_engine,
+    explain_failure_policy,
+    log,
+    recompute_failed_loads,
+)
+from kvd.connectors.vllm.worker import Worker
+
+
+class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = Settings.of(vllm_config.kv_transfer_config)
+        check_engine(vllm_config)
+        self._groups = releases.cache_groups(kv_cache_config)
+        if role == base.KVConnectorRole.SCHEDULER:
+            recompute_failed_loads(vllm_config.kv_transfer_config)
+        # The scheduler's half exists once the ranks have described their pages.
+        self._scheduler: Scheduler | None = None
+        self._pool: Any = None
+        self._worker: Worker | None = None
+        self._rank: Rank | None = None
+        self._failed_blocks: set[int] = set()
+
+    # What vLLM asks before it allocates.
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
+        """None: every layout is only strides, so a sibling's demand stands."""
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        access = base.KVCacheAccess
+        return access.LEGACY_IPC if current_platform.is_cuda_alike() else access.IN_PROCESS
+
+    @property
+    def prefer_cross_layer_blocks(self) -> bool:
+        """A device copies a block in longer runs that way. CPU attention cannot use it."""
+        is_uniform = len(self._groups) == 1
+        return releases.HAS_CROSS_LAYER_HOOKS and is_uniform and not current_platform.is_cpu()
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return self._kv_transfer_config.kv_role == "kv_producer"
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    def get_mem_pool_context(self) -> SharedZeros | None:
+        return SharedZeros() if current_platform.is_cpu() else None
+
+    # The worker's hooks.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        config = self._vllm_config
+        layers = config.compilation_config.static_forward_context
+        pages = read_pages(self._groups, kv_caches, layers, position_of(config))
+        number = parallel_state.get_world_group().rank_in_group
+        notes = layer_notes(self._groups, layers)
+        self._rank = Rank(number, self._settings.node(), [p.part for p in pages], notes)
+        zeroes = getattr(self._kv_cache_config, "needs_kv_cache_zeroing", False)
+        self._worker = Worker(self._settings, number, pages, zeroes)
+        if number == 0 and (outer := vllm.config.get_current_vllm_config_or_none()):
+            explain_failure_policy(outer.kv_transfer_config)
+
+    def register_cross_layers_kv_cache(self, kv_cache: torch.Tensor, attn_backend: Any) -> None:
+        self.register_kv_caches(
+            releases.layers_of_cross_layer_tensor(kv_cache, attn_backend, self._kv_cache_config)
+        )
+
+    def get_handshake_metadata(self) -> Rank | None:
+        return self._rank
+
+    def unregister_kv_caches(self) -> None:
+        if self._worker:
+            self._worker.detach()
+
+    def restore_kv_caches(self) -> None:
+        if self._worker:
+            self._worker.attach()
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        if self._worker:
+            self._worker.start_loads(self._get_connector_metadata())
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Loads end before their request runs."""
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """All layers are saved at once, after the forward pass."""
+
+    def wait_for_save(self) -> None:
+        if self._worker:
+            self._worker.start_saves(self._get_connector_metadata())
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        ended = self._worker.ended_loads() if self._worker else {}
+        failed = {request_id for request_id, spoilt in ended.items() if spoilt}
+        return base.KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        """Older releases call this and the next in place of `get_transfer_results`."""
+        ended = self._worker.ended_loads() if self._worker else {}
+        self._failed_blocks.update(*ended.values())
+        return None, set(ended)
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        blocks, self._failed_blocks = self._failed_blocks, set()
+        return blocks
+
+    def build_connector_worker_meta(self) -> Any:
+        return self._worker.report() if self._worker else None
+
+    # The scheduler's hooks.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._pool = gpu_block_pool
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
+        ranks = [rank for rank in metadata.values() if isinstance(rank, Rank)]
+        if self._scheduler is not None:  # vLLM repeats the handshake after a checkpoint
+            return
+        if not ranks:
+            log.warning("kvd: the enclosing connector drops kvd's handshake, so nothing is cached")
+            return
+        config, settings = self._vllm_config, self._settings
+        snapshots = config.cache_config.enable_prefix_caching
+        plan = make_plan(model_name(config, settings.revision), ranks, settings, snapshots)
+        self._scheduler = Scheduler(config, self._kv_cache_config, settings, plan, self._pool)
+        log.info("kvd: model %s, in blocks of %d tokens", plan.model.name, plan.model.block_tokens)
+        if not snapshots and any(table.state for table in plan.tables.values()):
+            log.warning("kvd: without prefix caching, recurrent state is handed off but not reused")
+
+    def on_new_request(self, request: Any) -> None:
+        if self._scheduler:
+            self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens) if self._scheduler else 0
+        return tokens, bool(tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(range(len(self._groups)))
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict:
+        return {base.CacheHitSource.HOST: num_external_tokens} if num_external_tokens else {}
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if self._scheduler:
+            self._scheduler.admit(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        if not self._scheduler:
+            return Step()
+        manager = getattr(self, "_kv_cache_manager", None)
+        return self._scheduler.next_step(scheduler_output, manager and manager.get_blocks)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if self._scheduler:
+            self._scheduler.update(
+                connector_output.kv_connector_worker_meta,
+                connector_output.finished_recving or set(),
+                getattr(connector_output, "failed_recving", set()),
+            )
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.finish(request) if self._scheduler else None
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: Any
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished(request, block_ids)
+
+    def has_pending_push_work(self) -> bool:
+        return bool(self._scheduler and self._scheduler.busy)
+
+    def reset_cache(self) -> bool:
+        return self._scheduler.reset() if self._scheduler else True
+
+    # Both halves'.
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if not self._scheduler or not (counts := +self._scheduler.counts):
+            return None
+        self._scheduler.counts.clear()
+        return Stats(dict(counts))
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *args: Any) -> PromMetrics:
+        return PromMetrics(*args)
+
+    def shutdown(self) -> None:
+        for half in self._scheduler, self._worker:
+            if half:
+                half.close()
+        self._scheduler = self._worker = None

@@ -1,0 +1,157 @@
+"""The leases that an engine holds on one node's daemon. No method waits for the daemon."""
+
+import contextlib
+import time
+from collections import deque
+from concurrent.futures import Future
+from functools import partial
+
+import kvd
+from kvd.connectors.vllm.background import Background, Connection, Trouble
+from kvd.connectors.vllm.messages import Answer, Order
+from kvd.connectors.vllm.settings import Settings, log
+
+TTL = 60.0
+RENEW_EVERY = TTL / 4
+# A pull may rightly be slow, so a daemon that is quiet for this long is asked for a sign of life.
+PROBE_AFTER = 0.05
+# A pull from a live daemon that takes longer is given up, and the request computes.
+PULL_LIMIT = 20.0
+
+
+class Leases:
+    def __init__(self, settings: Settings, model: kvd.Model, shards: list[kvd.Shard] | None):
+        self._model, self._shards, self._timeout = model, shards, settings.timeout
+        self._connection = Connection(settings.socket)
+        self._calls = Background("kvd-leases")
+        # Ending a ticket reaches another node, whose silence must not look like this one's.
+        self._peer_calls = Background("kvd-tickets")
+        self._trouble = Trouble("lookups")
+        self._arrived: deque[Answer] = deque()
+        # The engine's thread has these:
+        self._asked: dict[int, float] = {}
+        self._probed = self._renewed = time.monotonic()
+        self._probe = self._calls.submit(self._connect)
+        # And the background threads these:
+        self._was_absent = False
+        self._held: dict[int, tuple[Order, Future]] = {}
+
+    @property
+    def stalled(self) -> bool:
+        return not self._probe.done() and time.monotonic() - self._probed > self._timeout
+
+    def submit(self, order: Order) -> None:
+        if order.verb in ("find", "promise"):
+            self._asked[order.number] = time.monotonic()
+            if self.stalled:
+                return
+        self._calls.submit(getattr(self, f"_{order.verb}"), order)
+
+    def answers(self) -> list[Answer]:
+        """One for each `find` and `promise`, in time. Call it every step: it also renews."""
+        answers = []
+        while self._arrived:
+            answer = self._arrived.popleft()
+            if self._asked.pop(answer.number, None) is not None:
+                answers.append(answer)
+        now = time.monotonic()
+        if self._asked:
+            stalled = self.stalled
+            for number in [n for n, at in self._asked.items() if stalled or now - at > PULL_LIMIT]:
+                del self._asked[number]
+                answers.append(Answer(number, None if stalled else 0))
+                self.submit(Order("release", number))
+            if stalled:
+                self._trouble.note(TimeoutError(f"the daemon is silent for {self._timeout} s"))
+        oldest = next(iter(self._asked.values()), now)
+        if self._probe.done() and now - max(oldest, self._probed) > PROBE_AFTER:
+            self._probed, self._probe = now, self._calls.submit(self._ping)
+        if now - self._renewed > RENEW_EVERY:
+            self._renewed = now
+            self._calls.submit(self._renew)
+        return answers
+
+    def close(self) -> None:
+        self._calls.submit(self._connection.close)
+        self._calls.stop()
+        self._peer_calls.stop()
+
+    def _connect(self) -> None:
+        try:
+            self._connection.client()
+        except kvd.Error as error:
+            self._trouble.note(error)
+
+    def _ping(self) -> None:
+        self._connection.client().lookup(self._model, [])
+
+    def _find(self, order: Order) -> None:
+        try:
+            if self._was_absent:  # a blocking call finds a daemon that has only just come back
+                self._ping()
+            future = self._connection.client().pull(
+                self._model, order.keys, list(order.tickets) or None, shard=self._shards
+            )
+        except Exception as error:
+            future = Future()
+            future.set_exception(error)
+        self._hold(order, future)
+
+    def _promise(self, order: Order) -> None:
+        """Lease blocks that are yet to be saved, for the sake of the ticket."""
+        future: Future = Future()
+        try:
+            future.set_result(
+                self._connection.client().lease(
+                    self._model, order.keys, shard=self._shards, ttl=TTL, pending=True
+                )
+            )
+        except Exception as error:
+            future.set_exception(error)
+        self._hold(order, future)
+
+    def _settle(self, order: Order) -> None:
+        """Leave a promise that was kept to its reader. End a broken one, lest the reader wait."""
+        promise, future = self._held.pop(order.number, (None, None))
+        if promise is None or future is None:
+            return
+        stored = self._connection.client().lookup(self._model, promise.keys, shard=self._shards)
+        if stored == len(promise.keys):
+            future.result().renew()
+        else:
+            log.warning("kvd: a hand-off was not saved in full, so decode will compute it")
+            future.result().release()
+
+    def _release(self, order: Order) -> None:
+        if held := self._held.pop(order.number, None):
+            held[1].add_done_callback(lambda done: self._calls.submit(self._end, done))
+        for ticket in order.tickets:
+            self._peer_calls.submit(self._connection.client().release, ticket)
+
+    def _end(self, future: Future) -> None:
+        if not future.exception():
+            future.result().release()
+
+    def _renew(self) -> None:
+        for _, future in self._held.values():
+            if future.done() and not future.exception():
+                with contextlib.suppress(kvd.Error):  # it has lapsed, and its load may miss
+                    future.result().renew()
+
+    def _hold(self, order: Order, future: Future) -> None:
+        self._held[order.number] = order, future
+        future.add_done_callback(partial(self._answer, order))
+
+    def _answer(self, order: Order, future: Future) -> None:
+        error = future.exception()
+        self._was_absent = isinstance(error, kvd.Unavailable)
+        if error is None:
+            lease = future.result()
+            ticket = lease.ticket if order.verb == "promise" else None
+            self._arrived.append(Answer(order.number, lease.count, ticket))
+        else:
+            self._arrived.append(Answer(order.number, None if self._was_absent else 0))
+        if error and order.tickets:
+            log.warning("kvd: a hand-off failed, so decode looks in its own cache: %s", error)
+        else:
+            self._trouble.note(error)

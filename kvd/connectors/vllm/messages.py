@@ -1,0 +1,111 @@
+"""What the scheduler's half of the connector and the workers' halves tell each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+import kvd
+
+
+class Kind(NamedTuple):
+    """Layers of one kind form one `kvd.Group`, however vLLM has dealt them into block tables."""
+
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    planes: int = 1
+    window: int | None = None
+    state: bool = False
+    encoding: str = ""
+
+
+class Part(NamedTuple):
+    """One rank's layers of one kind in one block table."""
+
+    table: int  # the index of vLLM's KV cache group
+    span: int  # the tokens that one block of that table stands for, over all ranks
+    kind: Kind
+    shard: kvd.Shard
+
+
+@dataclass
+class Rank(KVConnectorHandshakeMetadata):
+    """What a worker says of itself at start."""
+
+    number: int
+    node: str
+    parts: list[Part]
+    notes: dict[str, tuple]  # by layer name: what else gives its bytes their meaning
+
+
+class Table(NamedTuple):
+    span: int
+    window: int | None
+    state: bool
+
+
+class Node(NamedTuple):
+    leader: int  # the rank that takes this node's leases, unless the scheduler runs there
+    shards: list[kvd.Shard] | None  # None: the whole model
+
+
+class Plan(NamedTuple):
+    """The scheduler's answer to all the ranks."""
+
+    model: kvd.Model
+    groups: dict[Kind, str]
+    tables: dict[int, Table]
+    nodes: dict[str, Node]
+    scheduler_node: str
+
+
+class Copy(NamedTuple):
+    """One put or get, for each part of a table."""
+
+    table: int
+    keys: list[bytes]
+    blocks: list[int]
+    tail: int | None = None
+
+
+class Load(NamedTuple):
+    copies: list[Copy]  # none: it cannot be done, and is to be reported as failed
+    blocks: list[int]  # the request's blocks that it fills
+
+
+class Order(NamedTuple):
+    """Work for each node's `Leases`, which has a method for every verb."""
+
+    verb: Literal["find", "promise", "settle", "release"]
+    number: int
+    keys: Sequence[bytes] = ()
+    tickets: Sequence[str] = ()
+
+
+class Answer(NamedTuple):
+    number: int
+    blocks: int | None  # None: the daemon is absent or stalled
+    ticket: str | None = None
+
+
+@dataclass
+class Step(KVConnectorMetadata):
+    plan: Plan | None = None
+    orders: list[Order] = field(default_factory=list)
+    loads: dict[str, Load] = field(default_factory=dict)
+    saves: dict[int, list[Copy]] = field(default_factory=dict)
+
+
+@dataclass
+class Report(KVConnectorWorkerMetadata):
+    answers: list[Answer]
+    saves: list[tuple[int, bool]]  # one (number, success) from each rank
+
+    def aggregate(self, other: "Report") -> "Report":
+        return Report(self.answers + other.answers, self.saves + other.saves)

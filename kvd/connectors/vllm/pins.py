@@ -1,0 +1,55 @@
+"""Keeps the engine from reusing pages that a copy may still touch."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+
+class Pins:
+    """References in vLLM's block pool.
+
+    Unlike a delayed free at a request's end, they also outlast preemption, an abort and a sliding
+    window, and no worker ever has to wait for a copy before it runs its next step.
+    """
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+        self._held: dict[Hashable, list[Any]] = {}
+        self.count = 0
+        # Half of the pages are always left to the requests that go on without the cache.
+        self.cap = pool.num_gpu_blocks // 2
+        self._reset_pool = pool.reset_prefix_cache
+        pool.reset_prefix_cache = self._reset_prefix_cache
+
+    def hold(self, owner: Hashable, block_ids: Iterable[int]) -> None:
+        blocks = [self._pool.blocks[number] for number in dict.fromkeys(block_ids)]
+        self._pool.touch(blocks)
+        self._keep(owner, blocks)
+
+    def borrow(self, owner: Hashable, count: int) -> list[int] | None:
+        """Free pages to write into, or None if there are too few."""
+        if count > self._pool.get_num_free_blocks():
+            return None
+        blocks = self._pool.get_new_blocks(count) if count else []
+        self._keep(owner, blocks)
+        return [block.block_id for block in blocks]
+
+    def release(self, owner: Hashable) -> None:
+        blocks = self._held.pop(owner, [])
+        self.count -= len(blocks)
+        self._pool.free_blocks(reversed(blocks))  # as vLLM does: a prefix's end is evicted first
+
+    def _keep(self, owner: Hashable, blocks: list[Any]) -> None:
+        self._held[owner] = blocks
+        self.count += len(blocks)
+
+    def _reset_prefix_cache(self) -> bool:
+        """vLLM will not reset, or sleep, while any page is referenced, and asks no connector first.
+
+        A reset only forgets hashes, and hands out no page, so the pins can step aside for it.
+        """
+        blocks = [block for held in self._held.values() for block in held]
+        self._pool.free_blocks(blocks)
+        try:
+            return self._reset_pool()
+        finally:
+            self._pool.touch(blocks)

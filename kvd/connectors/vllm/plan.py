@@ -1,0 +1,63 @@
+"""Joins the ranks' descriptions into one `kvd.Model`, the same however they split it."""
+
+import math
+from collections.abc import Sequence
+
+import kvd
+from kvd.connectors.vllm.identity import digest
+from kvd.connectors.vllm.messages import Kind, Node, Part, Plan, Rank, Table
+from kvd.connectors.vllm.settings import Settings, refuse
+
+DEFAULT_BLOCK_TOKENS = 128
+
+
+def make_plan(
+    name: str, ranks: Sequence[Rank], settings: Settings, keeps_boundary_states: bool
+) -> Plan:
+    parts = [part for rank in ranks for part in rank.parts]
+    layers: dict[Kind, dict[int, int]] = {}
+    for part in parts:
+        for layer in part.shard.layers or ():
+            if layers.setdefault(part.kind, {}).setdefault(layer, part.table) != part.table:
+                refuse(f"two caches of one kind in layer {layer}")
+    names = {kind: f"group{index}" for index, kind in enumerate(sorted(layers, key=repr))}
+    groups = {names[k]: kvd.Group(layers=sorted(layers[k]), **k._asdict()) for k in layers}
+    model = kvd.Model(
+        f"{name}#{digest(_notes(ranks)).hex()[:16]}",
+        block_tokens=_block_tokens(parts, settings, keeps_boundary_states),
+        groups=groups,
+    )
+    tables = {p.table: Table(p.span, p.kind.window, p.kind.state) for p in parts}
+    return Plan(model, names, tables, _nodes(ranks), settings.node())
+
+
+def _notes(ranks: Sequence[Rank]) -> dict[str, tuple]:
+    """Where a scale is kept per head, the largest stands for the layer under any TP."""
+    notes: dict[str, tuple] = {}
+    for rank in ranks:
+        for layer, values in rank.notes.items():
+            notes[layer] = tuple(map(max, notes.get(layer, values), values))
+    return notes
+
+
+def _block_tokens(parts: list[Part], settings: Settings, keeps_boundary_states: bool) -> int:
+    # Without prefix caching, a state's one block spans the whole context, and sets no grid.
+    sizes = [part.span for part in parts if keeps_boundary_states or not part.kind.state]
+    sizes += [part.shard.dcp[1] * part.shard.interleave for part in parts]
+    if any(part.kind.state for part in parts) and math.lcm(*sizes) > DEFAULT_BLOCK_TOKENS:
+        # vLLM keeps few states, at the ends of its own blocks: a coarser grid would miss them.
+        return math.lcm(settings.block_tokens or 1, *sizes)
+    return math.lcm(settings.block_tokens or DEFAULT_BLOCK_TOKENS, *sizes)
+
+
+def _nodes(ranks: Sequence[Rank]) -> dict[str, Node]:
+    members: dict[str, list[Rank]] = {}
+    for rank in ranks:
+        members.setdefault(rank.node, []).append(rank)
+    return {
+        node: Node(
+            min(rank.number for rank in here),
+            [part.shard for rank in here for part in rank.parts] if len(members) > 1 else None,
+        )
+        for node, here in members.items()
+    }

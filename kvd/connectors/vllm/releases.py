@@ -1,0 +1,84 @@
+"""The parts of vLLM's interface that differ between its releases."""
+
+from typing import Any, NamedTuple
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from kvd.connectors.vllm.settings import refuse
+
+# Up to 0.28, a connector may ask for one tensor with all layers in it. Later it is a layout.
+HAS_CROSS_LAYER_HOOKS = hasattr(base.KVConnectorBase_V1, "prefer_cross_layer_blocks")
+# Without this, failed loads are reported by block, which only works for a single cache group.
+HAS_TRANSFER_RESULTS = hasattr(base, "KVConnectorTransferResults")
+
+ATTENTION_SPECS = {"AttentionSpec", "FullAttentionSpec", "MLAAttentionSpec"}
+
+
+class CacheGroup(NamedTuple):
+    """The layers of one rank that share a block table."""
+
+    specs: dict[str, Any]
+    block_size: int
+    window: int | None = None
+    state: bool = False
+    dcp_sharded: bool = True
+
+
+def cache_groups(kv_cache_config: Any) -> list[CacheGroup]:
+    groups = kv_cache_config.kv_cache_groups
+    if not groups:
+        refuse("a model that has no KV cache")
+    if len(groups) > 1 and not HAS_TRANSFER_RESULTS:
+        refuse("a hybrid model on this vLLM release", "upgrade vLLM to 0.35")
+    return [_group(g) if hasattr(g, "kv_cache_specs") else _older_group(g) for g in groups]
+
+
+def _group(group: Any) -> CacheGroup:
+    manager, params = group.manager_cls.__name__, group.manager_config.params
+    specs = {type(spec).__name__ for spec in group.distinct_specs}
+    found = CacheGroup(group.kv_cache_specs, group.block_size, dcp_sharded=group.dcp_sharded)
+    if group.enable_kv_transfer and not group.host_resident:
+        if manager == "MambaManager" and specs == {"MambaSpec"}:
+            return found._replace(state=True)
+        if manager == "FullAttentionManager" and specs <= ATTENTION_SPECS:
+            return found
+        if (
+            manager == "SlidingWindowManager"
+            and specs <= ATTENTION_SPECS
+            and group.prefix_cacheable
+        ):
+            return found._replace(window=params.sliding_window + params.extra_retained_tokens)
+    refuse(f"layers of {', '.join(sorted(specs))} under {manager}")
+
+
+def _older_group(group: Any) -> CacheGroup:
+    spec = group.kv_cache_spec
+    if type(spec).__name__ not in ATTENTION_SPECS:
+        refuse(f"layers of {type(spec).__name__} on this vLLM release", "upgrade vLLM to 0.35")
+    return CacheGroup(dict.fromkeys(group.layer_names, spec), spec.block_size)
+
+
+def layers_of_cross_layer_tensor(
+    tensor: torch.Tensor, backend: Any, kv_cache_config: Any
+) -> dict[str, torch.Tensor]:
+    """Views of each layer. vLLM hands the tensor over with its axes in memory order."""
+    try:
+        order = backend.get_kv_cache_stride_order(include_num_layers_dimension=True)
+    except NotImplementedError:
+        order = range(tensor.ndim)
+    layers = tensor.permute([list(order).index(axis) for axis in range(tensor.ndim)])
+    return {
+        name: layer
+        for layer, entry in zip(layers, kv_cache_config.kv_cache_tensors, strict=True)
+        for name in entry.shared_by
+    }
+
+
+def lookahead_tokens(config: Any) -> int:
+    """How many of the tokens after it a draft layer's KV depends on."""
+    if hasattr(config, "num_hash_lookahead_tokens"):
+        return config.num_hash_lookahead_tokens
+    if config.speculative_config is not None:
+        refuse("speculative decoding on this vLLM release", "upgrade vLLM to 0.35")
+    return 0

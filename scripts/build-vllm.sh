@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# Builds .venv-vllm: the real vLLM engine on an x86 CPU, with kvd installed beside it.
+#
+# vLLM's own CPU build needs oneDNN's source and a CPU Triton. This takes the PyPI wheel and adds
+# the few CPU kernels that the tests need. The scheduler and the connector hooks are untouched.
+# Needs g++ 12 or newer. A finished build is reused until this script or its helper changes.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+VLLM=0.35.0
+OLDER_VLLM=0.28.0 # the last release with cross-layer blocks; the tests import it, and never run it
+TORCH=2.13.0
+venv=$PWD/.venv-vllm
+pip=("$venv/bin/python" -m pip --quiet)
+unset PYTHONDONTWRITEBYTECODE
+
+build_engine() {
+    rm -rf "$venv"
+    "${PYTHON:-python3}" -m venv "$venv"
+    work=$(mktemp -d)
+    trap 'rm -rf "$work"' EXIT
+    "${pip[@]}" install "torch==$TORCH" setuptools-rust setuptools-scm wheel
+    VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$VLLM "${pip[@]}" download --dest "$work" \
+        --no-binary vllm --no-deps --no-build-isolation "vllm==$VLLM"
+    tar -xf "$work/vllm-$VLLM.tar.gz" -C "$work"
+    local source=$work/vllm-$VLLM
+    "${pip[@]}" install --no-compile --no-deps "vllm==$VLLM"
+
+    "$venv/bin/python" scripts/vllm_cpu_kernels.py "$source" &
+    local kernels=$!
+    # xgrammar would bring Triton, and nixl's CUDA 13 build is not needed.
+    grep -v '^xgrammar' "$source/requirements/common.txt" >"$work/requirements.txt"
+    "${pip[@]}" install --no-compile -r "$work/requirements.txt" "torch==$TORCH" numba==0.65.0 \
+        apache-tvm-ffi pytest pytest-timeout
+    "${pip[@]}" install --no-compile --no-deps xgrammar==0.2.9 nixl==1.5.1 nixl-cu12==1.5.1
+    "${pip[@]}" install --no-compile --no-deps --target "$venv/older" "vllm==$OLDER_VLLM"
+    find "$venv/older" -name '*.so' -delete
+    wait "$kernels"
+}
+
+install_kvd() {
+    # Everything that kvd needs but nixl, which is there already without its CUDA 13 build.
+    local needs
+    mapfile -t needs < <(sed -n '/^dependencies = \[/,/^]/s/^  "\(.*\)",$/\1/p' pyproject.toml | grep -v '^nixl')
+    "${pip[@]}" install --no-compile --no-warn-conflicts "${needs[@]}"
+    "${pip[@]}" install --no-deps --editable .
+}
+
+# step NAME FILE...: runs the function NAME unless it has succeeded with these files as they are.
+step() {
+    local stamp=$venv/$1.done wanted
+    wanted=$({ pwd; cat "${@:2}"; } | sha256sum)
+    if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
+        echo "build-vllm: $1"
+        "$1"
+        echo "$wanted" >"$stamp"
+    fi
+}
+
+step build_engine scripts/build-vllm.sh scripts/vllm_cpu_kernels.py
+step install_kvd pyproject.toml

@@ -1,0 +1,59 @@
+"""These tests run the real engine, in the environment that scripts/build-vllm.sh builds."""
+
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+
+from kvd.bench.vllm.servers import CPU_ENVIRONMENT
+from tests.vllm import models
+from tests.vllm.engines import Engine, kvd_config
+
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # vLLM starts twice as fast with its bytecode
+os.environ.update(CPU_ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+
+_seeds = itertools.count()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    """The directory of a family's small model."""
+    root = tmp_path_factory.mktemp("models")
+
+    def of(family):
+        if not (root / family).exists():
+            models.build(family).save_pretrained(root / family)
+        return root / family
+
+    return of
+
+
+@pytest.fixture(scope="session")
+def start_engine(weights, tmp_path_factory):
+    """An engine starts in the background. Its first call waits for it."""
+
+    def start(connector, family="gqa", **args):
+        log = tmp_path_factory.mktemp("engine") / "log"
+        return Engine(args.pop("model", None) or weights(family), connector, log, **args)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def plain(start_engine, daemon):
+    """TP1 with pages of 128 tokens, on the shared daemon. Tests must not reset its connector."""
+    with start_engine(kvd_config(daemon.socket)) as engine:
+        yield engine
+
+
+@pytest.fixture
+def prompt():
+    """Makes prompts that no other test has."""
+    return lambda length=600: models.prompt(next(_seeds), length)

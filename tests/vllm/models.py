@@ -1,0 +1,80 @@
+"""Small models with seeded random weights, and transformers as the oracle for their tokens."""
+
+import random
+from functools import cache
+
+import torch
+import transformers as hf
+
+VOCAB = 768
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 384,
+    "intermediate_size": 384,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 2048,
+    # Large weights make attention sharp, so that each token depends on all of the KV.
+    "initializer_range": 0.1,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+FAMILIES = {
+    "gqa": (hf.LlamaConfig, {"head_dim": 64}),
+    "mla": (
+        hf.DeepseekV2Config,
+        {
+            "num_key_value_heads": 6,
+            "first_k_dense_replace": 4,
+            "q_lora_rank": None,
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+        },
+    ),
+    "window": (
+        hf.Gemma3TextConfig,
+        {
+            "head_dim": 64,
+            "query_pre_attn_scalar": 4,
+            "sliding_window": 160,
+            "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+        },
+    ),
+    "mamba": (
+        hf.GraniteMoeHybridConfig,
+        {
+            "layer_types": ["mamba", "attention", "mamba", "attention"],
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 384,
+            "attention_multiplier": 0.125,
+            "position_embedding_type": "rope",
+            "mamba_n_heads": 12,
+            "mamba_d_head": 64,
+            "mamba_d_state": 32,
+            "mamba_chunk_size": 32,
+        },
+    ),
+}
+
+
+@cache
+def build(family):
+    config, changes = FAMILIES[family]
+    torch.manual_seed(7)
+    return hf.AutoModelForCausalLM.from_config(config(**COMMON | changes)).eval()
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(3, VOCAB), k=length)
+
+
+def greedy(tokens, count=8, family="gqa"):
+    with torch.inference_mode():
+        output = build(family).generate(
+            torch.tensor([tokens]), max_new_tokens=count, do_sample=False, eos_token_id=[]
+        )
+    return output[0, len(tokens) :].tolist()
