@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Daemons and engines start several times faster with their bytecode cached.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-vllm test-gpu lint stubs bench soak
+.PHONY: demo test test-vllm test-gpu test-systemd lint stubs bench soak
 
 demo: .venv/ready
 	$(BIN)/kvd demo
@@ -17,6 +17,9 @@ test-vllm:
 
 test-gpu:
 	scripts/test-gpu.sh
+
+test-systemd:
+	scripts/test-systemd.sh
 
 lint: .venv/ready
 	$(BIN)/ruff check

@@ -45,7 +45,8 @@ class Transfers:
         async with self._writers.write(layout.space, keys, [request.want.region]) as write:
             if chain is None:
                 self._store.use(write.hold.rows, eviction.PUT)
-            slots = await self._reserve(write, layout, request, len(keys))
+            async with self._writers.turn(write):
+                slots = await self._reserve(write, layout, request, len(keys))
             moves = list(self._put_moves(layout, request, slots))
             if chain is not None:
                 chain.append(self._store.hold(layout.space, write.hold.rows))

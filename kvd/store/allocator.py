@@ -1,6 +1,7 @@
 """Cuts the pool into slots of any size. Holes merge, and are listed by size class."""
 
 from kvd.native import compiled, fence, i64
+from kvd.store import seal
 from kvd.store.tables import BINS, Tables, size_of
 
 
@@ -40,9 +41,7 @@ def free(t: Tables, extent: int) -> int:
         state.reserved -= size
     state.free += size
     t.frame_slots[slot.frame] -= 1
-    # If the process dies from here on, the next one must not take the slot for a piece.
-    slot.filled = 0
-    fence()
+    seal.empty(t, extent)
     slot.frame = 0
     before, after = i64(slot.before), i64(slot.after)
     if after and not t.extents[after].frame:

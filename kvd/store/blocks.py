@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kvd.native import compiled, fence, i64
-from kvd.store import allocator, eviction, names
+from kvd.native import compiled, i64
+from kvd.store import allocator, eviction, names, seal
 from kvd.store.eviction import Policy
 from kvd.store.tables import Tables, size_of
 
@@ -112,8 +112,7 @@ def commit(t: Tables, rows: np.ndarray, extents: np.ndarray, word: np.uint64) ->
             state.reserved -= size
             state.stored += size
             count_piece(t, rows[i], size)
-        fence()
-        slot.filled |= word
+        seal.fill(t, extents[i], word)
 
 
 @compiled

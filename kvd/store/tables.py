@@ -25,6 +25,8 @@ EXTENT = np.dtype(  # a slot or a hole
         ("start", "<u4"),  # in granules
         ("frame", "<u2"),  # 0: a hole
         ("length", "<u2"),  # the block's tokens
+        ("seal", "<u2"),  # two checksums: see seal.py
+        ("next_seal", "<u2"),
         # The rest is rebuilt at start.
         ("before", "<u4"),
         ("after", "<u4"),

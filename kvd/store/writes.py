@@ -45,6 +45,7 @@ class Write:
         self.hold = hold
         self.regions = regions
         self.ended = asyncio.Event()
+        self.copying = False  # it has its slots, and will end without waiting for anyone
         self._private: list[Slots] = []
         blocks.start_writing(store.tables, hold.rows)
 
@@ -83,8 +84,8 @@ class Write:
                     store.tables, store.policy, rows, sizes, length, private, out
                 )
                 done += more
-            if full and fits and (earlier := self._earlier_put()):
-                await earlier.ended.wait()
+            if full and fits and (other := next((w for w in self._active if w.copying), None)):
+                await other.ended.wait()
             elif full:
                 # Later blocks are of no use without this one, so they give way to it: first half
                 # of them, then half of the rest.
@@ -114,11 +115,6 @@ class Write:
             room.free_all(self._store.tables, self._take_private())
         blocks.stop_writing(self._store.tables, self.hold.rows)
         self.ended.set()
-
-    def _earlier_put(self) -> "Write | None":
-        """A write whose end may make room. Waits go only to older ones, so they form no ring."""
-        oldest = next(write for write in self._active if write is self or not write._private)
-        return None if oldest is self else oldest
 
     def _take_private(self) -> np.ndarray:
         extents = np.concatenate([np.zeros(0, np.int64), *(s.extents for s in self._private)])
@@ -155,6 +151,7 @@ class Writers:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._active: dict[Write, None] = {}
+        self._turn = asyncio.Lock()
 
     @asynccontextmanager
     async def write(
@@ -175,6 +172,16 @@ class Writers:
             finally:
                 del self._active[write]
                 write.end()
+
+    @asynccontextmanager
+    async def turn(self, write: Write) -> AsyncIterator[None]:
+        """A local put reserves within this, and copies after it.
+
+        So a burst larger than the pool goes through in order, where all at once would fail.
+        """
+        async with self._turn:
+            yield
+        write.copying = True
 
     def _rival(self, hold: Hold, regions: Sequence[Region]) -> Write | None:
         suspects = [
