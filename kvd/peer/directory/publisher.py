@@ -1,0 +1,75 @@
+"""Sends the store's changes to the directory, in batches, one at a time."""
+
+import asyncio
+import math
+import time
+
+import numpy as np
+
+from kvd.geometry.model import Space
+from kvd.peer.directory import metrics
+from kvd.peer.directory.hints import Changes, Member, joined
+from kvd.peer.directory.ledger import WINDOW, Ledger
+from kvd.peer.directory.link import Link
+from kvd.peer.directory.server import Server
+from kvd.store.index import Store
+
+_LEASE_SECONDS = 10  # a node that is silent for longer is not offered to readers
+_STEP_ROWS = 256  # between two breaths of the event loop
+_BATCH_STEPS = 8
+
+
+class Publisher:
+    """It sets `work` when there is something to send."""
+
+    def __init__(self, store: Store, address: str, ttl: int, work: asyncio.Event) -> None:
+        self._ledger = Ledger(store)
+        self._ttl = ttl
+        self._work = work
+        self._unsent: Changes | None = None
+        self._ticked = time.monotonic()
+        self.member = Member(address, math.ceil(min(_LEASE_SECONDS, ttl)), ttl)
+        store.on_commit.append(self._committed)
+        metrics.BACKLOG.set_function(lambda: self._ledger.backlog)
+
+    async def send(self, link: Link, server: Server, heartbeat: bool, seconds: float) -> None:
+        """Send one batch. If that fails, the next call sends the same one."""
+        if heartbeat:
+            before, self._ticked = self._ticked, time.monotonic()
+            self._ledger.tick((self._ticked - before) / (self._ttl / 2))
+        if self._unsent is None:
+            self._unsent = await self._gather()
+        else:
+            self._work.set()
+        batch = self._unsent
+        if not heartbeat and not len(batch.names):
+            self._unsent = None
+            return
+        lost = await link.run(self.member.publish(server, batch, heartbeat), seconds)
+        self._unsent = None
+        added = int(batch.records["add"].sum())
+        metrics.HINTS.labels("add").inc(added)
+        metrics.HINTS.labels("withdraw").inc(len(batch.names) - added)
+        if lost:
+            await self._refill(np.isin(np.arange(server.partitions), lost))
+
+    def _committed(self, space: Space, keys: np.ndarray) -> None:
+        self._ledger.committed(space, keys)
+        self._work.set()
+
+    async def _gather(self) -> Changes:
+        steps: list[Changes] = []
+        while (step := self._ledger.take(_STEP_ROWS)) is not None:
+            steps.append(step)
+            if len(steps) == _BATCH_STEPS:
+                self._work.set()
+                break
+            await asyncio.sleep(0)
+        return joined(steps)
+
+    async def _refill(self, partitions: np.ndarray) -> None:
+        metrics.REFILLS.inc()
+        for start in range(0, self._ledger.used, WINDOW):
+            self._ledger.lost(start, partitions)
+            await asyncio.sleep(0)
+        self._work.set()

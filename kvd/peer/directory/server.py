@@ -1,0 +1,102 @@
+"""A connection to a server or a cluster, which runs the script in many partitions at once."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
+from redis.exceptions import ClusterDownError, NoScriptError, ResponseError
+
+from kvd.peer.directory.script import BUCKET_BITS, PREFIX, SCRIPT
+
+# A batch takes one command for each, and a cluster has no use for more primaries than this.
+_CLUSTER_PARTITIONS = 64
+_SHA = hashlib.sha1(SCRIPT, usedforsecurity=False).hexdigest()
+
+Call = tuple[int, np.ndarray, Sequence[Any]]  # a partition, names in it, and the script's arguments
+
+
+class Server:
+    def __init__(self, client: Any, partitions: int) -> None:
+        self._client = client
+        self.partitions = partitions
+        self._prefixes = _prefixes(partitions)
+
+    @classmethod
+    async def connect(cls, endpoint: dict[str, Any]) -> "Server":
+        """The server says whether it is part of a cluster. Callers set the time limits."""
+        options = {**endpoint, "protocol": 2, "retry": Retry(NoBackoff(), 0)}
+        client: Any = Redis(**options)
+        try:
+            state = await client.execute_command("CLUSTER INFO")
+        except ResponseError:
+            return cls(client, 1)
+        finally:
+            await client.aclose()  # it connects again when it is used
+        # Learning a cluster's slots is costly, so it is not tried while that is of no use.
+        if state["cluster_state"] != "ok":
+            raise ClusterDownError("the cluster's state is not ok")
+        server = cls(RedisCluster(**options), _CLUSTER_PARTITIONS)
+        try:
+            await server._client.initialize()
+        except BaseException:
+            await server.close()
+            raise
+        return server
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    def deal(self, names: np.ndarray) -> list[np.ndarray]:
+        """For each partition, the places of its names, in order."""
+        homes = partitions_of(names, self.partitions)
+        ends = np.cumsum(np.bincount(homes, minlength=self.partitions))
+        return np.split(np.argsort(homes, kind="stable"), ends[:-1])
+
+    async def run(self, calls: Sequence[Call]) -> list[Any]:
+        """The script's replies, in one round trip; in two where a server does not know it yet."""
+        commands = []
+        for partition, names, arguments in calls:
+            prefix = self._prefixes[partition]
+            buckets = (names >> np.uint64(64 - BUCKET_BITS)).tolist()
+            keys = [prefix + b"nodes", *[b"%b%x" % (prefix, bucket) for bucket in buckets]]
+            commands.append((len(keys), *keys, *arguments))
+        replies = await self._send("EVALSHA", _SHA, commands)
+        if unknown := [i for i, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
+            again = await self._send("EVAL", SCRIPT, [commands[i] for i in unknown])
+            for i, reply in zip(unknown, again, strict=True):
+                replies[i] = reply
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise reply
+        return replies
+
+    async def _send(self, verb: str, script: str | bytes, commands: Sequence[Any]) -> list[Any]:
+        pipeline = self._client.pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(verb, script, *command)
+        return await pipeline.execute(raise_on_error=False)
+
+
+def partitions_of(names: np.ndarray, partitions: int) -> np.ndarray:
+    return (names >> np.uint64(64 - BUCKET_BITS)).astype(np.int64) % partitions
+
+
+@cache
+def _prefixes(partitions: int) -> list[bytes]:
+    """Hash tags whose slots are evenly spaced, so that primaries share the partitions evenly."""
+    step = REDIS_CLUSTER_HASH_SLOTS // partitions
+    tags: dict[int, bytes] = {}
+    numbers = itertools.count()
+    while len(tags) < partitions:
+        tag = b"%x" % next(numbers)
+        partition, offset = divmod(key_slot(tag), step)
+        if abs(offset - step // 2) <= step // 16:
+            tags.setdefault(partition, tag)
+    return [b"%b{%b}" % (PREFIX, tags[partition]) for partition in range(partitions)]

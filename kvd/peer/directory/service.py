@@ -1,0 +1,158 @@
+"""The directory as the rest of the daemon sees it."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+
+import numpy as np
+from redis.exceptions import AuthenticationError
+
+from kvd.geometry.shard import Wants
+from kvd.peer.directory import metrics
+from kvd.peer.directory.hints import ping
+from kvd.peer.directory.link import Link
+from kvd.peer.directory.publisher import Publisher
+from kvd.peer.directory.search import search
+from kvd.peer.directory.settings import DirectorySettings, endpoint_of, redacted
+from kvd.store import prefix
+from kvd.store.index import Store
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 2.0
+_PAUSE_SECONDS = 0.05  # between batches, in which the ranks and layers of a put gather
+_RETRY_SECONDS = (0.1, 2.0)  # the first wait after a failure, and the longest
+_CONNECT_SECONDS = 3.0
+_BRIEF_SECONDS = 0.5  # for which the directory may hold up the daemon's start or stop
+_LOOKUPS_AT_ONCE = 16
+
+
+class Directory:
+    """`address` is where other nodes reach this one. If it is empty, this node only reads."""
+
+    def __init__(self, settings: DirectorySettings, store: Store, address: str) -> None:
+        endpoint_of(settings)  # a bad setting stops the daemon, unlike a directory that is down
+        self._settings = settings
+        self._store = store
+        self._address = address
+        self._name = redacted(settings.directory)
+        self._link = Link(settings)
+        self._work = asyncio.Event()
+        self._tried = asyncio.Event()
+        self._turns = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+        self._up = False
+        self._complaint = ""
+        self._task: asyncio.Task[None] | None = None
+        self._publisher = (
+            Publisher(store, address, settings.directory_ttl, self._work) if address else None
+        )
+
+    async def start(self) -> None:
+        """It works whether or not the directory is there."""
+        self._task = asyncio.create_task(self._keep_in_touch())
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._tried.wait(), _BRIEF_SECONDS)
+
+    async def stop(self) -> None:
+        """Take this node off the rosters, so that readers do not try it."""
+        while self._task and not self._task.done():
+            self._task.cancel()  # again if need be: before Python 3.12, wait_for can swallow one
+            await asyncio.wait([self._task], timeout=_PAUSE_SECONDS)
+        if self._publisher and self._up and (server := self._link.server):
+            with contextlib.suppress(Exception):
+                await self._link.run(self._publisher.member.leave(server), _BRIEF_SECONDS)
+        self._up = False
+        await self._link.close()
+
+    async def locate(self, wants: Wants, keys: np.ndarray) -> list[str]:
+        """Addresses of other nodes that may lengthen this node's prefix of a chain, best first.
+
+        It never raises, and takes at most `directory_timeout`.
+        """
+        store = self._store
+        rows = {space: store.find(space, keys) for space in wants}
+        complete = {s: prefix.whole_blocks(store, s, rows[s], wants[s]) for s in wants}
+        if prefix.resumable(complete, len(keys)) == len(keys):
+            return []
+        server = self._link.server
+        if not (self._up and server):
+            metrics.LOOKUPS.labels("skipped").inc()
+            return []
+        begun = {space: store.tables.blocks["first"][rows[space]] != 0 for space in wants}
+
+        async def in_turn() -> list[str]:
+            async with self._turns:
+                return await search(server, keys, complete, begun, self._address)
+
+        started = time.monotonic()
+        try:
+            sources = await self._link.run(in_turn(), self._settings.directory_timeout)
+        except Exception as error:
+            metrics.LOOKUPS.labels("failed").inc()
+            if self._up:
+                self._failed(error)
+                self._work.set()
+            return []
+        metrics.LOOKUP_SECONDS.observe(time.monotonic() - started)
+        metrics.LOOKUPS.labels("found" if sources else "none").inc()
+        return sources
+
+    async def _keep_in_touch(self) -> None:
+        """Publish, send heartbeats, and connect again after a failure."""
+        period = min(_HEARTBEAT_SECONDS, self._settings.directory_ttl / 8)
+        due, retry = 0.0, _RETRY_SECONDS[0]
+        while True:
+            started = time.monotonic()
+            if heartbeat := started >= due or not self._up:
+                due = started + period
+            self._work.clear()
+            try:
+                await self._exchange(heartbeat)
+            except Exception as error:
+                self._failed(error)
+                await self._link.disconnect()
+                await asyncio.sleep(retry * random.uniform(0.5, 1))
+                retry = min(2 * retry, _RETRY_SECONDS[1])
+                continue
+            retry = _RETRY_SECONDS[0]
+            # A slow directory gets fewer batches: a thousand nodes may be filling it at once.
+            await asyncio.sleep(min(max(_PAUSE_SECONDS, 2 * (time.monotonic() - started)), period))
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._work.wait(), due - time.monotonic())
+
+    async def _exchange(self, heartbeat: bool) -> None:
+        link, seconds = self._link, self._settings.directory_timeout
+        server = link.server or await link.connect(_CONNECT_SECONDS + seconds)
+        if self._publisher:
+            await self._publisher.send(link, server, heartbeat, seconds)
+        elif heartbeat:
+            await link.run(ping(server), seconds)
+        if heartbeat and not self._up:
+            log.info("using the directory at %s", self._name)
+            self._up, self._complaint = True, ""
+            metrics.UP.set(1)
+            self._tried.set()
+
+    def _failed(self, error: Exception) -> None:
+        """Lookups leave the directory alone until a heartbeat gets through."""
+        self._up = False
+        metrics.UP.set(0)
+        self._tried.set()
+        if type(error).__name__ != self._complaint:
+            self._complaint = type(error).__name__
+            log.warning(
+                "no hits from other nodes until the directory at %s works: %s",
+                self._name,
+                _explain(error),
+            )
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, asyncio.TimeoutError):
+        return "it did not answer in time; check its load, or raise directory_timeout"
+    if isinstance(error, AuthenticationError):
+        return "it refused the user or the password; check the URL and directory_password_file"
+    # A server that does not know AUTH quotes the password back.
+    return f"{type(error).__name__}: {str(error).partition(', with args')[0][:300]!r}"
