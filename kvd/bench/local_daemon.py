@@ -1,0 +1,52 @@
+"""A daemon of the benchmark's own, so that it disturbs no real one."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from kvd.errors import Unavailable
+
+
+class LocalDaemon(NamedTuple):
+    socket: str
+    pid: int
+
+
+def free_address() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@contextmanager
+def local_daemon(env: Mapping[str, str] | None = None, **flags: object) -> Iterator[LocalDaemon]:
+    """Keywords are flags of `kvd serve`."""
+    # An operator's KVD_POOL_FILE or KVD_DIRECTORY must not reach it.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("KVD_")}
+    with tempfile.TemporaryDirectory(prefix="kvd-") as folder:
+        path, log = Path(folder, "kvd.sock"), Path(folder, "log")
+        flags = {"socket": path, "metrics_listen": "off", **flags}
+        arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "kvd", "serve", *arguments],
+                env={**inherited, **(env or {})},
+                stdout=output,
+                stderr=output,
+            )
+        try:
+            while not path.exists():
+                if process.poll() is not None:
+                    raise Unavailable(f"the daemon did not start:\n{log.read_text()}")
+                time.sleep(0.02)
+            yield LocalDaemon(str(path), process.pid)
+        finally:
+            process.kill()
+            process.wait()
