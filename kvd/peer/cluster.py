@@ -1,48 +1,183 @@
 """What the local service asks of tickets and other nodes."""
 
+import logging
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
 
 from kvd import wire
-from kvd.errors import PullFailed
-from kvd.geometry.shard import wants_of
-from kvd.peer.settings import PeerSettings
+from kvd.errors import InvalidRequest, PoolFull, PullFailed
+from kvd.geometry import limits
+from kvd.geometry.model import Model
+from kvd.geometry.shard import Wants, wants_of
+from kvd.peer import metrics
+from kvd.peer.access import Access
+from kvd.peer.addresses import Address, parse_address
+from kvd.peer.agents import Agents
+from kvd.peer.dialer import Dialer
+from kvd.peer.fetcher import Fetcher
+from kvd.peer.port import Port
+from kvd.peer.pull import Pull
+from kvd.peer.sources import OwnLease, Remote, Source
+from kvd.peer.suspects import Suspects
+from kvd.peer.tickets import Issuer, lease_ended, parse_ticket
+from kvd.peer.ucx import Ucx
+from kvd.store import eviction, prefix
 from kvd.store.index import Store
 from kvd.store.keys import pack_keys
 from kvd.store.leases import Lease, Leases
 from kvd.store.writes import Writers
 from kvd.v1 import kvd_pb2 as pb
 
+log = logging.getLogger(__name__)
+
+_MAX_TICKETS = 256
+# Seconds. A hint is worth less waiting than a ticket, and a release ends within a client's timeout.
+_HINT_PATIENCE = 1.0
+_RELEASE_PATIENCE = 3.0
+
 
 class Cluster:
+    """`settings` has the fields of PeerSettings and of DirectorySettings."""
+
     def __init__(
         self,
-        settings: PeerSettings,
+        settings: Any,
         store: Store,
         writers: Writers,
         leases: Leases,
         transferred: Callable[[str, str, int, float], None],
     ) -> None:
+        self._store = store
         self._leases = leases
+        self._transferred = transferred
+        self._timeout: float = settings.peer_timeout
+        self._access = access = Access(settings)
+        self._issuer = Issuer(leases, access.advertised)
+        self._dialer = Dialer(access)
+        self._agents = Agents(Ucx(settings.peer_data_ports), store.pool)
+        self._fetcher = Fetcher(store, writers, self._agents, settings.peer_max_pulls)
+        self._suspects = Suspects(lambda address: self._release_at(address, ""))
+        self._port: Port | None = None
+        self._directory = None
+        if settings.directory:
+            from kvd.peer.directory.service import Directory
+
+            self._directory = Directory(settings, store, str(access.advertised or ""))
 
     async def start(self) -> None:
-        pass
+        access = self._access
+        if access.listen and access.advertised:
+            shared = self._directory is not None
+            port = Port(access, self._store, self._issuer, self._agents, self._timeout, shared)
+            await port.start()
+            self._port = port
+            # On RDMA, registering the pool takes long, and no pull should wait for that.
+            own = access.advertised if access.listen.host.is_unspecified else access.listen
+            try:
+                with self._agents.towards(own.host).in_use() as agent:
+                    await agent.metadata()
+            except PullFailed as error:
+                await port.stop()
+                raise InvalidRequest(f"peer_listen needs a NIXL agent, but {error}") from None
+        if self._directory:
+            await self._directory.start()
 
     async def stop(self) -> None:
-        pass
+        if self._directory:
+            await self._directory.stop()
+        if self._port:
+            await self._port.stop()
+        await self._suspects.stop()
+        await self._dialer.stop()
+        await self._agents.stop(self._timeout)
 
     def ticket(self, lease: Lease) -> str:
-        return lease.id.hex()
+        return self._issuer.ticket(lease)
 
     def renew(self, ticket: str) -> bool:
         """False if the lease has ended."""
-        return self._leases.renew(bytes.fromhex(ticket))
+        lease = self._issuer.lease(ticket)
+        return lease is not None and self._leases.renew(lease.id)
 
     async def release(self, ticket: str) -> None:
-        self._leases.release(bytes.fromhex(ticket))
+        address = parse_ticket(ticket).address
+        if address in (None, self._access.advertised):
+            self._issuer.release(ticket)
+        elif address:
+            await self._release_at(address, ticket)
 
     async def pull(self, blocks: pb.Blocks, tickets: Sequence[str]) -> Lease:
-        if any(bytes.fromhex(ticket) not in self._leases.live for ticket in tickets):
-            raise PullFailed("the ticket's lease has ended; recompute the blocks")
+        limits.at_most(len(tickets), _MAX_TICKETS, "tickets")
         model = wire.model_from(blocks.model)
-        wants = wants_of(model, wire.shards_from(blocks))
-        return self._leases.grant(model, wants, pack_keys(blocks.keys))
+        wants, keys = wants_of(model, wire.shards_from(blocks)), pack_keys(blocks.keys)
+        if not tickets:
+            return await self._pull_hinted(model, wants, keys)
+        sources = [self._source(ticket) for ticket in dict.fromkeys(tickets)]
+        pull = Pull(self._store, model, wants, keys, sources)
+        async with pull:
+            await pull.hear_all()
+            await self._fetch(pull)
+            return self._leases.grant(model, wants, keys, kind=eviction.HANDOFF)
+
+    def _source(self, ticket: str) -> Source:
+        address = parse_ticket(ticket).address
+        if lease := self._issuer.lease(ticket):
+            return OwnLease(self._store, lease)
+        if not address:
+            raise PullFailed(
+                "the ticket's lease has ended, or is on another node that has no peer port; "
+                "recompute the blocks, and start sources with peer_listen"
+            )
+        if address == self._access.advertised:
+            raise lease_ended()
+        return Remote(self._dialer, address, ticket, self._timeout)
+
+    async def _pull_hinted(self, model: Model, wants: Wants, keys: np.ndarray) -> Lease:
+        local = prefix.lookup(self._store, wants, keys)[0] if self._directory else len(keys)
+        sources = await self._hinted(wants, keys) if local < len(keys) else []
+        if not sources:
+            return self._leases.grant(model, wants, keys)
+        async with Pull(self._store, model, wants, keys, sources) as pull:
+            with suppress(PullFailed, PoolFull):
+                await pull.hear_some(min(self._timeout, _HINT_PATIENCE))
+                await self._fetch(pull)
+            for source in sources:
+                if source.failure:
+                    metrics.FALLBACKS.inc()
+                    log.info("%s", source.failure)
+                if source.slow:
+                    self._suspects.add(source.address)
+            # Blocks from afar must not turn a lease that would have fitted into an error.
+            while len(keys) > local:
+                with suppress(PoolFull):
+                    return self._leases.grant(model, wants, keys)
+                keys = keys[: local + (len(keys) - local) * 3 // 4]
+            return self._leases.grant(model, wants, keys)
+
+    async def _hinted(self, wants: Wants, keys: np.ndarray) -> list[Remote]:
+        sources = []
+        for text in await self._directory.locate(wants, keys) if self._directory else ():
+            with suppress(ValueError):
+                address = parse_address(text)
+                if address != self._access.advertised and self._suspects.trusts(address):
+                    sources.append(Remote(self._dialer, address, "", self._timeout))
+        return sources
+
+    async def _fetch(self, pull: Pull) -> None:
+        started = time.perf_counter()
+        try:
+            await pull.fetch(self._fetcher)
+        finally:
+            if pull.moved:
+                self._transferred("pull", "nixl", pull.moved, time.perf_counter() - started)
+
+    async def _release_at(self, address: Address, ticket: str) -> None:
+        request, timeout = pb.ReleaseRequest(ticket=ticket), min(self._timeout, _RELEASE_PATIENCE)
+        try:
+            await self._dialer.call(address, lambda stub: stub.Release(request, timeout=timeout))
+        except PullFailed as error:
+            raise PullFailed(f"the lease at {address} is left to expire: {error}") from None

@@ -1,0 +1,101 @@
+"""Other nodes' addresses: how they are written, which are allowed, and the way to them."""
+
+import ctypes
+import ipaddress
+import re
+import socket
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvd.errors import InvalidRequest, PullFailed
+
+Host = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+class Address(NamedTuple):
+    host: Host
+    port: int
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if self.host.version == 6 else self.host
+        return f"{host}:{self.port}"
+
+
+def split_address(text: str) -> tuple[str, int]:
+    """Raises ValueError unless it is HOST:PORT."""
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", text, re.ASCII)
+    if not match or not 0 < int(match[3]) < 1 << 16:
+        raise ValueError("not HOST:PORT")
+    return match[1] or match[2], int(match[3])
+
+
+def parse_address(text: str) -> Address:
+    """Raises ValueError unless it is IP:PORT. No name is looked up: the text may be a stranger's."""
+    name, port = split_address(text)
+    host = ipaddress.ip_address(name)
+    return Address(getattr(host, "ipv4_mapped", None) or host, port)
+
+
+def resolve(setting: str, text: str) -> Address:
+    """An address that the operator gave, which may have a name."""
+    try:
+        name, port = split_address(text)
+        found = min(socket.getaddrinfo(name, port, type=socket.SOCK_STREAM))
+    except (ValueError, OSError) as error:
+        raise InvalidRequest(
+            f"{setting} is {text!r} ({error}); write it as 10.0.0.5:7477 or [fd00::5]:7477"
+        ) from None
+    return Address(ipaddress.ip_address(found[4][0]), port)
+
+
+class AllowList:
+    def __init__(self, networks: Sequence[str]) -> None:
+        try:
+            self._networks = [ipaddress.ip_network(n.strip(), strict=False) for n in networks]
+        except ValueError as error:
+            raise InvalidRequest(f"peer_allow: {error}; give networks, as 10.0.0.0/16") from None
+
+    @property
+    def only_loopback(self) -> bool:
+        return all(network.is_loopback for network in self._networks)
+
+    def check(self, host: Host, whose: str) -> None:
+        if not any(host in network for network in self._networks):
+            raise PullFailed(
+                f"{host} is not on {whose} allow-list; add it to peer_allow there if it is a node"
+            )
+
+
+class _Interface(ctypes.Structure):
+    """The start of libc's struct ifaddrs."""
+
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("flags", ctypes.c_uint),
+        ("address", ctypes.c_void_p),
+    )
+
+
+def interface_towards(peer: Host) -> str:
+    """The network interface by which this node reaches a peer. Raises OSError if none does."""
+    family = socket.AF_INET if peer.version == 4 else socket.AF_INET6
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((str(peer), 1))  # this chooses a route, and sends nothing
+        own = ipaddress.ip_address(probe.getsockname()[0]).packed
+    libc, first = ctypes.CDLL(None), ctypes.c_void_p()
+    libc.getifaddrs(ctypes.byref(first))
+    try:
+        following = first.value
+        while following:
+            entry = _Interface.from_address(following)
+            if (
+                entry.address
+                and ctypes.c_ushort.from_address(entry.address).value == family
+                and ctypes.string_at(entry.address + (4 if len(own) == 4 else 8), len(own)) == own
+            ):
+                return entry.name.decode().partition(":")[0]
+            following = entry.next
+    finally:
+        libc.freeifaddrs(first)
+    raise OSError(f"no interface leads to {peer}")

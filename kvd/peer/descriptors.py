@@ -1,0 +1,59 @@
+"""From slots to the batches of descriptors that NIXL writes."""
+
+from collections.abc import Iterable, Iterator
+from threading import Lock
+from typing import NamedTuple
+
+import numpy as np
+from cachetools import LRUCache, cached
+
+from kvd.geometry.layout import slot_layout
+from kvd.geometry.piece import Frame, cut
+from kvd.geometry.plan import Move, merged, plan_of, runs_of
+
+# Completions are the only sign of progress, so a batch must land in time on a slow link too.
+_BATCH_BYTES = 4 << 20
+_BATCH_RUNS = 512
+_RUNS_AT_ONCE = 1 << 15
+
+
+class Copy(NamedTuple):
+    """All that `target` holds of blocks of `length` tokens, from own slots to a reader's."""
+
+    frame: Frame
+    target: Frame
+    length: int
+    slots: np.ndarray  # int64 [key, 2]: the two addresses
+
+
+def batches_of(copies: Iterable[Copy]) -> Iterator[np.ndarray]:
+    """Rows of (own address, reader's address, bytes). Runs that touch on both sides are one."""
+    for frame, target, length, slots in copies:
+        template = _runs_of_one(frame, target, length)
+        step = max(_RUNS_AT_ONCE // len(template), 1)
+        for start in range(0, len(slots), step):
+            some = slots[start : start + step]
+            runs = np.tile(template, (len(some), 1, 1))
+            runs[..., :2] += some[:, None]
+            yield from _split(merged(runs.reshape(-1, 3)))
+
+
+@cached(LRUCache(32 << 20, lambda runs: runs.nbytes + 512), lambda *key: key, Lock())
+def _runs_of_one(frame: Frame, target: Frame, length: int) -> np.ndarray:
+    plan = plan_of(slot_layout(frame), target, cut(frame.space, target.region, length), True)
+    runs = runs_of(Move(plan, np.zeros(1, np.int64), np.zeros((1, 1), np.int64)))
+    return merged(runs[runs[:, 1].argsort()])
+
+
+def _split(runs: np.ndarray) -> Iterator[np.ndarray]:
+    parts = -(-runs[:, 2] // _BATCH_BYTES)
+    runs = np.repeat(runs, parts, axis=0)
+    offsets = (np.arange(len(runs)) - np.repeat(np.cumsum(parts) - parts, parts)) * _BATCH_BYTES
+    runs[:, :2] += offsets[:, None]
+    runs[:, 2] = np.minimum(runs[:, 2] - offsets, _BATCH_BYTES)
+    ends, start = np.cumsum(runs[:, 2]), 0
+    while start < len(runs):
+        full = ends[start] - runs[start, 2] + _BATCH_BYTES
+        stop = min(int(ends.searchsorted(full, "right")), start + _BATCH_RUNS)
+        yield runs[start:stop]
+        start = stop

@@ -1,0 +1,122 @@
+"""One NIXL agent's blocking calls. They all run on one thread, which is not the event loop's."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from cachetools import LRUCache
+
+from kvd.peer.ucx import bindings
+
+_SLICE = 0.005  # seconds that a call may poll for, before another transfer has the thread
+_NAP = 0.0001
+_IN_FLIGHT = 4  # batches of one transfer
+_FORGET_AFTER = 300.0  # readers' agents come and go, and nothing tells the source
+
+
+@dataclass
+class Link:
+    """A connection to a reader's agent."""
+
+    name: str
+    used: float
+    proven: float = -float("inf")  # when something last arrived through it
+    transfers: int = 0
+
+
+@dataclass
+class Transfer:
+    link: Link
+    batches: Iterator[np.ndarray]  # rows of (own address, reader's address, bytes)
+    handles: deque[int] = field(default_factory=deque)
+
+
+class Engine:
+    def __init__(self, agent: Any) -> None:
+        self._agent = agent
+        self._nixl = bindings()
+        self._links: dict[bytes, Link] = {}
+        self._handles: set[int] = set()
+        self._greetings: LRUCache[bytes, bool] = LRUCache(4096)
+        self.metadata: bytes = agent.getLocalMD()
+
+    def link(self, metadata: bytes) -> Link:
+        now = time.monotonic()
+        if metadata not in self._links:
+            for known, link in list(self._links.items()):
+                if not link.transfers and now - link.used > _FORGET_AFTER:
+                    self._disconnect(self._links.pop(known))
+            self._links[metadata] = Link(self._agent.loadRemoteMD(metadata).decode(), now)
+        self._links[metadata].used = now
+        return self._links[metadata]
+
+    def greet(self, metadata: bytes, words: str) -> None:
+        link = self.link(metadata)
+        try:
+            self._agent.genNotif(link.name, words)
+        except Exception:
+            if link.transfers:
+                raise
+            # The network failed while the link was idle, and may be back.
+            self._disconnect(link)
+            self._agent.loadRemoteMD(metadata)
+            self._agent.genNotif(link.name, words)
+
+    def was_greeted(self, words: str) -> bool:
+        for _ in _slice():
+            for notifications in self._agent.getNotifs({}).values():
+                self._greetings.update(dict.fromkeys(notifications, True))
+            if self._greetings.pop(words.encode(), False):
+                return True
+            time.sleep(_NAP)
+        return False
+
+    def advance(self, transfer: Transfer) -> bool:
+        """Post batches and poll them, for a moment. True once all have landed."""
+        handles = transfer.handles
+        for _ in _slice():
+            if len(handles) < _IN_FLIGHT and (batch := next(transfer.batches, None)) is not None:
+                handles.append(self._post(transfer.link, batch))
+            elif not handles:
+                return True
+            elif self._agent.getXferStatus(handles[0]) == self._nixl.NIXL_SUCCESS:
+                self._handles.remove(handles[0])
+                self._agent.releaseXferReq(handles.popleft())
+                transfer.link.proven = transfer.link.used = time.monotonic()
+            else:
+                time.sleep(_NAP)
+        return False
+
+    def destroy(self) -> None:
+        """After this, nothing reads or writes the pool through the agent."""
+        while self._handles:
+            with suppress(Exception):
+                self._agent.releaseXferReq(self._handles.pop())
+        self._agent = None  # the only reference
+
+    def _post(self, link: Link, batch: np.ndarray) -> int:
+        nixl, lists = self._nixl, []
+        for side in (0, 1):
+            descriptors = np.zeros((len(batch), 3), np.uint64)
+            descriptors[:, 0], descriptors[:, 1] = batch[:, side], batch[:, 2]
+            lists.append(nixl.nixlXferDList(nixl.DRAM_SEG, descriptors))
+        # This refuses an address outside the memory that either side has registered.
+        handle = self._agent.createXferReq(nixl.NIXL_WRITE, *lists, link.name)
+        self._handles.add(handle)
+        self._agent.postXferReq(handle)
+        return handle
+
+    def _disconnect(self, link: Link) -> None:
+        with suppress(Exception):  # NIXL drops a failed peer by itself
+            self._agent.invalidateRemoteMD(link.name)
+
+
+def _slice() -> Iterator[None]:
+    end = time.monotonic() + _SLICE
+    yield
+    while time.monotonic() < end:
+        yield

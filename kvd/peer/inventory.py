@@ -1,0 +1,80 @@
+"""What a node has of a list of blocks."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kvd.geometry.model import Space
+from kvd.geometry.piece import Shape, is_whole
+from kvd.geometry.shard import Want
+from kvd.store import blocks
+from kvd.store.index import Hold, Store
+
+STEP = 2048  # keys between two breaths of the event loop
+
+
+class Holding(NamedTuple):
+    shape: Shape = ()
+    growing: bool = False  # a pending lease expects more of the block
+
+
+class Inventory(NamedTuple):
+    """Most blocks look alike, so each key has only a number: its place among the holdings."""
+
+    holdings: list[Holding]
+    kinds: np.ndarray  # uint32 [key]
+
+    @property
+    def growing(self) -> np.ndarray:
+        return np.array([holding.growing for holding in self.holdings], np.bool_)[self.kinds]
+
+
+async def hold_found(store: Store, space: Space, keys: np.ndarray) -> Hold:
+    """Pin those of the blocks that are there."""
+    hold = store.hold(space, np.zeros(len(keys), np.int64))
+    try:
+        for start in range(0, len(keys), STEP):
+            if start:
+                await asyncio.sleep(0)
+            rows = store.find(space, keys[start : start + STEP])
+            blocks.pin(store.tables, rows)
+            hold.rows[start : start + STEP] = rows
+    except BaseException:
+        hold.release()
+        raise
+    return hold
+
+
+async def take_inventory(
+    store: Store, space: Space, rows: np.ndarray, expected: tuple[Want, ...] = ()
+) -> Inventory:
+    """The rows must be held. Blocks that lack something `expected` are growing."""
+    numbers = {Holding(): 0}
+    kinds = np.zeros(len(rows), np.uint32)
+    for start in range(0, len(rows), STEP):
+        if start:
+            await asyncio.sleep(0)
+        for run in store.survey(rows[start : start + STEP]):
+            holding = Holding(
+                run.shape, bool(expected) and not is_whole(space, run.shape, expected)
+            )
+            kinds[start + run.start : start + run.stop] = numbers.setdefault(holding, len(numbers))
+    kinds[rows == 0] = 0
+    return Inventory(list(numbers), kinds)
+
+
+async def stretches(
+    inventories: Sequence[Inventory],
+) -> AsyncIterator[tuple[slice, list[Holding]]]:
+    """Stretches of keys over which no inventory changes, with what each has there."""
+    kinds = np.stack([inventory.kinds for inventory in inventories])
+    changes = np.flatnonzero((kinds[:, 1:] != kinds[:, :-1]).any(axis=0)) + 1
+    start = 0
+    for number, stop in enumerate([*changes.tolist(), kinds.shape[1]]):
+        if number % 16 == 15:
+            await asyncio.sleep(0)
+        if stop:
+            yield slice(start, stop), [i.holdings[i.kinds[start]] for i in inventories]
+        start = stop

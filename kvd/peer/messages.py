@@ -1,0 +1,131 @@
+"""Geometry to and from the peer protocol. All that is read is checked: another node wrote it."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from kvd.errors import PullFailed
+from kvd.geometry import limits
+from kvd.geometry.model import Space
+from kvd.geometry.piece import PIECE_LAYERS, Frame, Piece
+from kvd.geometry.region import Region
+from kvd.geometry.shard import Packing
+from kvd.peer.inventory import Holding, Inventory
+from kvd.v1 import peer_pb2 as pb
+
+# The versions that this release speaks. Keep the one before a new one for as long as fleets mix.
+OLDEST_VERSION = NEWEST_VERSION = 1
+
+_MAX_PIECES = 1 << 16  # in all the shapes of a group
+
+
+def malformed(what: str) -> PullFailed:
+    return PullFailed(f"the other node sent {what}; check that it is a kvd, and report this")
+
+
+def agree_version(oldest: int, newest: int) -> int:
+    version = min(newest, NEWEST_VERSION)
+    if version < max(oldest, OLDEST_VERSION):
+        raise PullFailed(
+            f"one node speaks versions {oldest} to {newest} of the peer protocol, and the other "
+            f"{OLDEST_VERSION} to {NEWEST_VERSION}; upgrade the older kvd"
+        )
+    return version
+
+
+def array_from(data: bytes, dtype: str, what: str) -> np.ndarray:
+    if len(data) % np.dtype(dtype).itemsize:
+        raise malformed(f"{what} that are cut short")
+    return np.frombuffer(data, dtype)
+
+
+def keys_from(data: bytes) -> np.ndarray:
+    keys = array_from(data, "(5,)<u8", "keys").copy()
+    sizes = keys[:, 4]
+    if len(keys) > limits.MAX_KEYS or ((sizes < 1) | (sizes > limits.MAX_KEY_BYTES)).any():
+        raise malformed("too many keys, or one of a wrong size")
+    return keys
+
+
+def region_message(region: Region) -> pb.Region:
+    layers, heads, tokens = map(_set_bytes, region)
+    return pb.Region(layers=layers, heads=heads, tokens=tokens)
+
+
+def region_from(message: pb.Region, within: Region) -> Region:
+    region = Region(*map(_set_from, (message.layers, message.heads, message.tokens)))
+    if region.empty or region & within != region:
+        raise malformed("a region that is empty or out of bounds")
+    return region
+
+
+def piece_message(piece: Piece) -> pb.Piece:
+    frame = piece.frame
+    return pb.Piece(
+        frame=region_message(frame.region),
+        order=frame.order,
+        packing=pb.Piece.Packing(**frame.packing._asdict()) if frame.packing else None,
+        layers=_set_bytes(piece.layers),
+        length=piece.length,
+    )
+
+
+def piece_from(space: Space, message: pb.Piece) -> Piece:
+    region, packing = region_from(message.frame, space.whole), None
+    if message.HasField("packing"):
+        given = message.packing
+        packing = Packing(given.ranks, given.interleave, given.page_tokens)
+    frame = Frame(space, region, message.order, packing)
+    piece = Piece(frame, _set_from(message.layers), message.length)
+    if (
+        frame.order not in ("HND", "NHD")
+        or region.layers.bit_count() > PIECE_LAYERS
+        or not piece.layers
+        or piece.layers & ~region.layers
+        or not 1 <= piece.length <= space.block_tokens
+    ):
+        raise malformed("a piece that does not fit the model")
+    packed = bool(space.group.encoding) and not space.group.state
+    if packing:
+        fits = packed and min(packing) > 0 and not region.tokens.bit_count() % packing.page_tokens
+    else:
+        fits = not packed or piece.region.empty
+    if not fits:
+        raise malformed("a piece whose packing does not fit the model")
+    return piece
+
+
+def offer_message(version: int, inventories: Mapping[Space, Inventory]) -> pb.Offer:
+    offer = pb.Offer(version=version)
+    for holdings, kinds in inventories.values():
+        group = offer.groups.add(kinds=kinds.astype("<u4").tobytes())
+        for shape, growing in holdings:
+            group.shapes.add(pieces=map(piece_message, shape), growing=growing)
+    return offer
+
+
+def offer_from(offer: pb.Offer, spaces: Sequence[Space], keys: int) -> dict[Space, Inventory]:
+    agree_version(offer.version, offer.version)
+    if len(offer.groups) != len(spaces):
+        raise malformed("an offer of other groups")
+    inventories = {}
+    for space, group in zip(spaces, offer.groups, strict=True):
+        kinds = array_from(group.kinds, "<u4", "blocks")
+        if len(kinds) != keys or (kinds >= len(group.shapes)).any():
+            raise malformed("an offer of other blocks")
+        if len(group.shapes) > keys + 1 or sum(len(s.pieces) for s in group.shapes) > _MAX_PIECES:
+            raise malformed("an offer of too many pieces")
+        holdings = [
+            Holding(tuple(piece_from(space, piece) for piece in shape.pieces), shape.growing)
+            for shape in group.shapes
+        ]
+        inventories[space] = Inventory(holdings, kinds)
+    return inventories
+
+
+def _set_bytes(bitset: int) -> bytes:
+    return bitset.to_bytes((bitset.bit_length() + 7) // 8, "little")
+
+
+def _set_from(data: bytes) -> int:
+    return int.from_bytes(data[: limits.MAX_BLOCK_TOKENS], "little")

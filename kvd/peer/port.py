@@ -1,0 +1,113 @@
+"""The peer port: lets in the nodes that may read, and starts a session for each pull."""
+
+import logging
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+
+from kvd import errors, wire
+from kvd.peer import messages, metrics
+from kvd.peer.access import Access
+from kvd.peer.addresses import Host, parse_address
+from kvd.peer.agents import Agents
+from kvd.peer.line import Line
+from kvd.peer.session import Session
+from kvd.peer.settings import MAX_TIMEOUT, MIN_TIMEOUT
+from kvd.peer.tickets import Issuer, lease_ended
+from kvd.store.index import Store
+from kvd.store.leases import Lease
+from kvd.v1 import kvd_pb2, peer_pb2_grpc
+from kvd.v1 import peer_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", 32 << 20),
+    # By default a second daemon on the same port would silently get half of the calls.
+    ("grpc.so_reuseport", 0),
+]
+
+
+class Port(peer_pb2_grpc.PeerServicer):
+    """With `shared`, a node that is let in may read any block whose key it knows."""
+
+    def __init__(
+        self,
+        access: Access,
+        store: Store,
+        issuer: Issuer,
+        agents: Agents,
+        timeout: float,
+        shared: bool,
+    ) -> None:
+        self._access = access
+        self._store = store
+        self._issuer = issuer
+        self._agents = agents
+        self._timeout = timeout
+        self._shared = shared
+        self._server = grpc.aio.server(options=_OPTIONS)
+
+    async def start(self) -> None:
+        peer_pb2_grpc.add_PeerServicer_to_server(self, self._server)
+        address = str(self._access.listen)
+        try:
+            if self._access.tls:
+                self._server.add_secure_port(address, self._access.server_credentials())
+            else:
+                self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise errors.InvalidRequest(
+                f"peer_listen {address} is in use, or is no address of this node; choose another"
+            ) from None
+        await self._server.start()
+        log.info("serving peers on %s, %s TLS", address, "with" if self._access.tls else "without")
+
+    async def stop(self) -> None:
+        await self._server.stop(None)
+
+    async def Read(self, _: Any, context: grpc.aio.ServicerContext) -> None:
+        line = Line(context, self._timeout)
+        try:
+            reader = self._admit(context)
+            if not (first := await line.receive()):
+                return
+            request = first.open
+            version = messages.agree_version(request.oldest_version, request.newest_version)
+            if not MIN_TIMEOUT <= request.timeout <= MAX_TIMEOUT:
+                raise messages.malformed("a time-out that is out of range")
+            line.timeout = request.timeout
+            session = Session(self._store, self._agents, line, reader)
+            await session.serve(request, version, self._lease(request.ticket))
+        except errors.Error as error:
+            metrics.FAILED_READS.inc()
+            log.info("a pull by %s failed: %s", unquote(context.peer()), wire.status_text(error))
+            await line.send(pb.FromSource(failure=wire.status_text(error)))
+
+    async def Release(
+        self, request: kvd_pb2.ReleaseRequest, context: grpc.aio.ServicerContext
+    ) -> kvd_pb2.ReleaseReply:
+        try:
+            self._admit(context)
+        except errors.PullFailed as error:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
+        self._issuer.release(request.ticket)
+        return kvd_pb2.ReleaseReply()
+
+    def _admit(self, context: grpc.aio.ServicerContext) -> Host:
+        """Serving a reader means dialling its agent, so the allow-list holds for readers too."""
+        try:
+            reader = parse_address(unquote(context.peer()).partition(":")[2]).host
+        except ValueError:
+            raise errors.PullFailed("the reader has no plain IP address; give it one") from None
+        self._access.allowed.check(reader, "the source's")
+        return reader
+
+    def _lease(self, ticket: str) -> Lease | None:
+        if not ticket and not self._shared:
+            raise errors.PullFailed("the source has no directory, so it serves only tickets")
+        lease = self._issuer.lease(ticket)
+        if ticket and not lease:
+            raise lease_ended()
+        return lease

@@ -1,0 +1,127 @@
+"""Serves one pull of another node."""
+
+import asyncio
+import hashlib
+from contextlib import closing
+
+import numpy as np
+
+from kvd import wire
+from kvd.errors import PullFailed
+from kvd.geometry.model import Space, space_of
+from kvd.geometry.piece import Piece
+from kvd.peer import messages, metrics
+from kvd.peer.addresses import Host
+from kvd.peer.agents import Agents
+from kvd.peer.descriptors import Copy, batches_of
+from kvd.peer.inventory import STEP
+from kvd.peer.line import Line, first_to_end
+from kvd.peer.messages import malformed
+from kvd.peer.needs import travelling_bytes
+from kvd.peer.offer import Offer
+from kvd.store import eviction
+from kvd.store.index import Store
+from kvd.store.leases import Lease
+from kvd.v1 import peer_pb2 as pb
+
+
+class Session:
+    def __init__(self, store: Store, agents: Agents, line: Line, reader: Host) -> None:
+        self._store = store
+        self._agents = agents
+        self._line = line
+        self._reader = reader
+        self._inbox: asyncio.Queue[pb.FromReader] = asyncio.Queue(1)
+        self._sent: dict[Space, np.ndarray] = {}  # bool [key]
+
+    async def serve(self, request: pb.Open, version: int, lease: Lease | None) -> None:
+        model, keys = wire.model_from(request.model), messages.keys_from(request.keys)
+        if len(set(request.groups)) < len(request.groups):
+            raise malformed("a group twice")
+        spaces = [space_of(model, name) for name in request.groups]
+        with closing(Offer(self._store, lease, model, keys)) as offer:
+            try:
+                await first_to_end(
+                    self._listen(),
+                    self._line.beat(pb.FromSource()),
+                    self._make_offers(offer, spaces, version),
+                    self._serve_writes(offer),
+                )
+            finally:
+                kind = eviction.HANDOFF if lease else eviction.PULL
+                for space, sent in self._sent.items():
+                    self._store.use(offer.rows[space][sent], kind)
+
+    async def _listen(self) -> None:
+        while message := await self._line.receive():
+            if self._inbox.full():
+                raise malformed("a request before the last was answered")
+            self._inbox.put_nowait(message)
+
+    async def _make_offers(self, offer: Offer, spaces: list[Space], version: int) -> None:
+        await offer.pin(spaces)
+        async for inventories in offer.inventories():
+            await self._line.send(pb.FromSource(offer=messages.offer_message(version, inventories)))
+        await asyncio.Future()
+
+    async def _serve_writes(self, offer: Offer) -> None:
+        while True:
+            write = (await self._inbox.get()).write
+            if not write.metadata or hashlib.sha256(write.metadata).digest() != write.checksum:
+                raise malformed("NIXL metadata that is corrupt")
+            copies = []
+            for message in write.copies:
+                copies.append(self._checked(offer, message))
+                await asyncio.sleep(0)
+            await self._write(write.metadata, copies, offer)
+            size = sum(travelling_bytes(c.target, c.length) * len(c.slots) for c in copies)
+            metrics.SERVED_BYTES.inc(size)
+            await self._line.send(pb.FromSource(written=size))
+
+    async def _write(self, metadata: bytes, copies: list[Copy], offer: Offer) -> None:
+        with self._agents.towards(self._reader).in_use() as agent:
+            try:
+                await agent.write(metadata, batches_of(copies), self._confirm, self._line.timeout)
+            except BaseException:
+                # NIXL may go on reading, and must not find the slots' next owners there.
+                holds = [self._store.hold(space, rows) for space, rows in offer.rows.items()]
+                agent.destroyed.add_done_callback(lambda _: [hold.release() for hold in holds])
+                agent.retire()
+                raise
+
+    async def _confirm(self, words: str) -> None:
+        await self._line.send(pb.FromSource(greeting=words))
+        if (await self._inbox.get()).greeted != words:
+            raise malformed("no answer to a greeting")
+
+    def _checked(self, offer: Offer, message: pb.Write.Copy) -> Copy:
+        if message.group >= len(offer.rows):
+            raise malformed("a group that was not offered")
+        space, rows = list(offer.rows.items())[message.group]
+        piece = messages.piece_from(space, message.piece)
+        frame = piece.frame
+        region = messages.region_from(message.region, frame.region._replace(layers=piece.layers))
+        target = frame._replace(region=region)
+        if frame.packing and region.tokens != frame.region.tokens:
+            raise malformed("a region that cuts packed pages")
+        keys = messages.array_from(message.keys, "<u4", "keys")
+        slots = messages.array_from(message.slots, "<i8", "slots")
+        if not 0 < len(keys) == len(slots) <= STEP or not travelling_bytes(target, piece.length):
+            raise malformed("a copy that is empty or too long")
+        if keys.max() >= len(rows) or slots.min() < 0 or slots.max() >= 1 << 62:
+            raise malformed("a key or an address out of range")
+        own = self._store.addresses(self._extents(rows[keys], piece))
+        self._sent.setdefault(space, np.zeros(len(rows), np.bool_))[keys] = True
+        return Copy(frame, target, piece.length, np.column_stack([own, slots]))
+
+    def _extents(self, rows: np.ndarray, wanted: Piece) -> np.ndarray:
+        """The slot of each block that has this piece. It may have gained layers since the offer."""
+        extents = []
+        for run in self._store.survey(rows):
+            for index, piece in enumerate(run.shape):
+                if piece._replace(layers=piece.layers & wanted.layers) == wanted:
+                    extents.append(run.extents[:, index])
+                    break
+            else:
+                raise PullFailed("a block was asked for that the source did not offer; report this")
+        return np.concatenate(extents)

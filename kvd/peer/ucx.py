@@ -1,0 +1,105 @@
+"""Loads NIXL, and makes agents whose UCX back end is set up for a daemon."""
+
+import importlib.machinery
+import importlib.util
+import os
+import re
+import secrets
+import socket
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kvd.errors import InvalidRequest
+
+# The operator's own variables win over these.
+_DEFAULTS = {
+    # Shared-memory transports write straight into the reader's process, and destroying its agent
+    # would not stop them.
+    "UCX_TLS": "^sm",
+    # One unreachable peer would block the whole agent for two minutes.
+    "UCX_TCP_CONN_NB": "y",
+    # A dropped link becomes an error in about four seconds.
+    "UCX_TCP_USER_TIMEOUT": "3s",
+    "UCX_TCP_KEEPIDLE": "2s",
+    "UCX_TCP_KEEPINTVL": "1s",
+    "UCX_TCP_KEEPCNT": "3",
+    "UCX_KEEPALIVE_INTERVAL": "1s",
+}
+_DEVICES, _PORTS = "UCX_NET_DEVICES", "UCX_TCP_PORT_RANGE"
+_MIN_PORTS = 8  # an agent that replaces another needs a port while the old one drains
+_IDLE_MICROSECONDS = 100_000  # the progress thread's sleep; with NIXL's own 0, it burns a core
+
+
+@cache
+def bindings() -> Any:
+    """NIXL's C++ API. Its Python package is passed over, since that may import torch."""
+    problem = "it is not installed"
+    for package in ("nixl_cu13", "nixl_cu12", "nixl_rocm"):
+        try:
+            home = importlib.util.find_spec(package)
+            folders = list(home.submodule_search_locations or ()) if home else []
+            spec = importlib.machinery.PathFinder.find_spec(f"{package}._bindings", folders)
+            if spec and spec.loader:
+                module = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(module)
+                return module
+        except ImportError as error:
+            problem = str(error)
+    raise ImportError(f"nixl cannot be loaded: {problem}; run `pip install nixl`")
+
+
+class Ucx:
+    """UCX reads its settings from the environment, so make only one of these in a process."""
+
+    def __init__(self, data_ports: str) -> None:
+        if data_ports and len(_port_range(data_ports)) < _MIN_PORTS:
+            raise InvalidRequest(
+                f"peer_data_ports is {data_ports!r}; give {_MIN_PORTS} ports or more, as 7480-7511"
+            )
+        self._own_devices = os.environ.get(_DEVICES)
+        defaults = _DEFAULTS | {_DEVICES: "lo"} | ({_PORTS: data_ports} if data_ports else {})
+        for name, value in defaults.items():
+            os.environ.setdefault(name, value)
+        # NIXL fails if it cannot look for its file in the home folder, as under ProtectHome.
+        if not os.access(os.environ.get("HOME", "/"), os.X_OK):
+            os.environ["HOME"] = "/"
+
+    def new_agent(self, interface: str, address: int, size: int) -> Any:
+        """An agent with this memory registered, which listens on one interface and on RDMA."""
+        nixl = bindings()
+        rdma = Path("/sys/class/infiniband").glob("*/ports/*") if interface != "lo" else ()
+        devices = [interface, *(f"{port.parents[1].name}:{port.name}" for port in rdma)]
+        os.environ[_DEVICES] = self._own_devices or ",".join(devices)
+        _check_ports(len(socket.if_nameindex()) if self._own_devices else 1)
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
+        config.syncMode = nixl.NIXL_THREAD_SYNC_NONE
+        # A peer refuses a name that it has seen before.
+        agent = nixl.nixlAgent(f"kvd-{secrets.token_hex(12)}", config)
+        agent.createBackend("UCX", {})
+        agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [(address, size, 0, "")]))
+        return agent
+
+
+def _port_range(text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text)
+    first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    return range(first, last + 1) if first > 0 and last < 1 << 16 else range(0)
+
+
+def _check_ports(needed: int) -> None:
+    """UCX spins for ever if its range is used up."""
+    ports = _port_range(os.environ.get(_PORTS, ""))
+    needed = min(needed, (len(ports) + 1) // 2)
+    for port in ports:
+        with socket.socket() as probe:
+            try:
+                probe.bind(("", port))
+            except OSError:
+                continue
+        needed -= 1
+        if not needed:
+            return
+    if ports:
+        raise OSError(f"the ports {ports[0]}-{ports[-1]} are in use; widen peer_data_ports")
