@@ -1,23 +1,44 @@
 """The `kvd` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import io
+import os
+import signal
 import sys
+from importlib.metadata import version
 
-from kvd.cli import serve
+from kvd.cli import bench, clear, demo, serve, status
 from kvd.errors import Error
 
-_COMMANDS = {"serve": serve}
+_COMMANDS = {
+    "serve": serve,
+    "status": status,
+    "clear": clear,
+    "bench": bench,
+    "demo": demo,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="kvd", description="A KV-cache daemon for LLM inference.")
+    parser.add_argument("--version", action="version", version=f"kvd {version('kvd')}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
+        summary = module.__doc__
         module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         )
     arguments = parser.parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model's name may have characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(_COMMANDS[arguments.command].run(arguments))
+        code = _COMMANDS[arguments.command].run(arguments)
+        print(end="", flush=True)
     except Error as error:
         sys.exit(f"kvd {arguments.command}: {error}")
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)
+    sys.exit(code)

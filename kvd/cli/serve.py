@@ -2,28 +2,39 @@
 
 import argparse
 import logging
-from dataclasses import fields
+import os
+import signal
 
-from kvd.daemon.settings import Settings, parse_size
+from kvd.daemon import config, logs, notify
+from kvd.daemon.text import plain
+from kvd.errors import Error, InvalidRequest
 
-_PARSERS = {
-    bool: lambda text: text == "true",
-    tuple[str, ...]: lambda text: tuple(text.split(",")),
-}
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for field in fields(Settings):
-        parse = parse_size if field.name == "pool_size" else _PARSERS.get(field.type, field.type)
-        parser.add_argument("--" + field.name.replace("_", "-"), type=parse)
+    parser.epilog = "Flags come before KVD_* variables, and those before the file."
+    config.add_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import uvloop
+    # Until it serves there is nothing to drain. As a container's PID 1, it needs a handler to end.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: os._exit(0))
+    logs.start()
+    try:
+        settings = config.load(arguments)
+        logs.set_level(settings.log_level)
+        notify.progress("loading")
 
-    from kvd.daemon.server import serve
+        import uvloop
 
-    given = {k: v for k, v in vars(arguments).items() if v is not None and k != "command"}
-    logging.basicConfig(level=logging.INFO)
-    uvloop.run(serve(Settings(**given)))
+        from kvd.daemon.server import serve
+
+        uvloop.run(serve(settings))
+    except (Error, OSError) as error:
+        log.error("%s", error)
+        notify.send(f"STATUS={plain(str(error), 1000)}")
+        # Starting again does not cure a bad setting, and the unit tells so by the status.
+        return os.EX_CONFIG if isinstance(error, InvalidRequest) else 1
     return 0

@@ -6,6 +6,7 @@ from kvd.copy.cpu import CpuMover
 from kvd.daemon import metrics
 from kvd.daemon.attachment import Attachment
 from kvd.daemon.memory import Memories
+from kvd.daemon.numa import Placement
 from kvd.daemon.settings import Settings
 from kvd.daemon.transfers import Transfers
 from kvd.peer.cluster import Cluster
@@ -15,12 +16,13 @@ from kvd.store.writes import Writers
 
 
 class Node:
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings, store: Store, placement: Placement) -> None:
         self.started = time.monotonic()
         self.store = store
         self.writers = Writers(store)
-        self.leases = Leases(store, int(store.pool.capacity * settings.lease_limit))
-        self.cpu = CpuMover(settings.copy_threads)
+        self.lease_limit = int(store.pool.capacity * settings.lease_limit)
+        self.leases = Leases(store, self.lease_limit)
+        self.cpu = CpuMover(settings.copy_threads, placement.pin_thread)
         self.memories = Memories(settings, store.pool, self.cpu)
         self.transfers = Transfers(store, self.writers, settings.host_layout)
         self.cluster = Cluster(settings, store, self.writers, self.leases, metrics.transferred)

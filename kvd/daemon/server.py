@@ -1,4 +1,4 @@
-"""Starts the daemon, and stops it on a signal."""
+"""Starts the daemon, and drains it on a signal."""
 
 import asyncio
 import gc
@@ -6,53 +6,48 @@ import logging
 import signal
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health_pb2_grpc
+from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha import reflection
-from prometheus_client import start_http_server
+from prometheus_client import REGISTRY
 
 from kvd import wire
-from kvd.daemon import metrics
+from kvd.daemon import exporter, host, notify, pool_file, startup
+from kvd.daemon.health import SERVICE, Health, exit_in
 from kvd.daemon.node import Node
+from kvd.daemon.numa import Placement
+from kvd.daemon.readings import Readings
 from kvd.daemon.service import Service
 from kvd.daemon.settings import Settings
 from kvd.daemon.side import SideServer
 from kvd.daemon.sockets import SocketPath
+from kvd.daemon.status import VERSION
+from kvd.daemon.text import format_size
 from kvd.daemon.warmup import warm_up
-from kvd.store.index import Store
-from kvd.store.pool import Pool
+from kvd.peer.directory.settings import endpoint_of
 from kvd.v1 import kvd_pb2_grpc
 
 log = logging.getLogger(__name__)
 
-_SERVICE = "kvd.v1.Kvd"
 _DRAIN_SECONDS = 10.0
+_REPLY_SECONDS = 1.0
+_STOP_SECONDS = 25.0
 
 
 async def serve(settings: Settings) -> None:
-    # gRPC logs a traceback whenever a worker hangs up on a call that is just ending.
-    logging.getLogger("grpc._cython.cygrpc").addFilter(
-        lambda record: "ExecuteBatchError" not in record.getMessage()
-    )
+    host.raise_limits()
     path = SocketPath(settings.socket)
-    pool = Pool(settings.pool_size)
-    pool.fault_in()
-    await warm_up()
-    node = Node(settings, Store(pool))
-    metrics.watch(node.store)
-    if settings.metrics_listen != "off":
-        host, _, port = settings.metrics_listen.rpartition(":")
-        start_http_server(int(port), host)
-    await node.cluster.start()
+    health = Health(settings.stall_timeout)
+    with notify.starting():
+        node = await _prepare(settings, health)
+        await node.cluster.start()
     side = SideServer(path.side_listener(), node.new_attachment)
+    REGISTRY.register(Readings(node, side, health))
 
     server = grpc.aio.server(options=wire.CHANNEL_OPTIONS)
     kvd_pb2_grpc.add_KvdServicer_to_server(Service(node, side), server)
-    checks = health.aio.HealthServicer()
-    await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection(
-        [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-    )
+    health_pb2_grpc.add_HealthServicer_to_server(health.servicer, server)
+    reflection.enable_server_reflection([SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
 
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -60,12 +55,37 @@ async def serve(settings: Settings) -> None:
     # The compiler leaves half a million objects, and a collection that visits them is a long pause.
     gc.collect()
     gc.freeze()
+    await health.start(node.memories.stuck_for)
     await path.publish(server)
-    log.info("serving %s with a pool of %d bytes", path.path, pool.capacity)
+    size = format_size(settings.pool_size)
+    notify.send("READY=1", f"STATUS=serving a pool of {size}")
+    log.info("kvd %s is serving %s with a pool of %s", VERSION, path.path, size)
     await stop.wait()
 
+    exit_in(_STOP_SECONDS)
+    notify.send("STOPPING=1", "STATUS=draining")
+    log.info("draining")
+    await health.stop()
     path.withdraw()
-    await checks.enter_graceful_shutdown()
     await side.stop(_DRAIN_SECONDS)
     await node.cluster.stop()
-    await server.stop(None)
+    await server.stop(_REPLY_SECONDS)
+    log.info("stopped")
+
+
+async def _prepare(settings: Settings, health: Health) -> Node:
+    """The checks come first, so that a start that is refused leaves a surviving pool as it was."""
+    if settings.directory:
+        endpoint_of(settings)
+    placement = Placement(settings.numa)
+    file = pool_file.claim(settings)
+    exporter.start(settings.metrics_listen, health.problem)
+    startup.check_room(settings.pool_size, file, placement)
+    notify.progress("compiling")
+    await warm_up()
+    # Again, now that the compiler has taken its memory.
+    startup.check_room(settings.pool_size, file, placement)
+    startup.report_limits(settings.pool_size, file)
+    store = startup.open_store(settings.pool_size, file, placement)
+    notify.progress("starting the copy threads")
+    return Node(settings, store, placement)

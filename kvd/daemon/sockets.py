@@ -1,5 +1,6 @@
 """Claims the socket's path, and shows it only when the daemon is ready."""
 
+import errno
 import fcntl
 import os
 import socket
@@ -10,7 +11,7 @@ from contextlib import contextmanager, suppress
 import grpc
 
 from kvd.address import SIDE_SUFFIX, checked_socket, grpc_target, short_name
-from kvd.errors import InvalidRequest
+from kvd.errors import InvalidRequest, Unavailable
 
 _MODE = 0o660  # whoever may open the socket shares the cache
 
@@ -27,12 +28,11 @@ class SocketPath:
             if folder == f"/tmp/kvd-{os.geteuid()}" and os.lstat(folder).st_uid != os.geteuid():
                 raise PermissionError(f"{folder} belongs to another user")
             self._lock = os.open(self.path + ".lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, _MODE)
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InvalidRequest(
-                    f"another kvd is serving {self.path}; stop it, or choose another --socket"
-                ) from None
+            if not self._take_lock() or self._answers():
+                raise Unavailable(
+                    f"another daemon is already serving {self.path}; "
+                    "stop it, or choose another --socket"
+                )
             for name in filter(os.path.lexists, self._names):
                 if not stat.S_ISSOCK(os.lstat(name).st_mode):
                     raise FileExistsError(f"{name} is not a socket")
@@ -57,6 +57,19 @@ class SocketPath:
         for name in self._names:
             with suppress(FileNotFoundError):
                 os.unlink(name)
+
+    def _take_lock(self) -> bool:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _answers(self) -> bool:
+        """The lock may have been cleaned away, or the socket may be another program's."""
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            return probe.connect_ex(self.path) in (0, errno.EAGAIN, errno.EPROTOTYPE)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

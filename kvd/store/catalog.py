@@ -93,6 +93,8 @@ class Catalog:
         other = 1 - int(self._pool.header["catalog"][0]) % 2
         self._pool.catalogs[other].data[: len(record)] = record
         self._pool.header["catalog"] = other
+        # Numbers are reused, so damage to the header must not bring the old copy back.
+        self._pool.catalogs[1 - other][: _PREFIX.size] = 0
         self._texts = texts
         self._adopt(spaces, frames)
 

@@ -6,9 +6,12 @@ Each part starts on a huge page. The tables have room for a pool full of the sma
 get memory only as they grow.
 """
 
+import ctypes
+import errno
 import mmap
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -31,9 +34,11 @@ HEADER = np.dtype(
 )
 HUGE_PAGE = 2 << 20
 CATALOG_BYTES = 2 * HUGE_PAGE - 2048
+LEAST_INDEX_BYTES = 6 * HUGE_PAGE  # the header, the catalog, and a page of each table
 
 _FAULT_STEP = 256 << 20
-_MAP_NORESERVE = 0x4000
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
 
 
 def _round_up(size: int) -> int:
@@ -52,56 +57,87 @@ def file_size(capacity: int) -> int:
     return _parts(capacity)[3] + _round_up(capacity)
 
 
+def _map(size: int, fd: int | None) -> np.ndarray:
+    """Aligned to a huge page, which the kernel does not see to for every kind of memory."""
+    alignment = HUGE_PAGE
+    if fd is not None:
+        size, alignment = max(size, os.fstat(fd).st_size), max(HUGE_PAGE, os.fstatvfs(fd).f_bsize)
+    room = np.frombuffer(mmap.mmap(-1, size + alignment, mmap.MAP_PRIVATE | _MAP_NORESERVE), "u1")
+    memory = room[-room.ctypes.data % alignment :][:size]
+    if fd is not None:
+        address, length = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(size)
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        flags = mmap.MAP_SHARED | _MAP_FIXED | _MAP_NORESERVE
+        call = ctypes.CDLL(None, use_errno=True).mmap
+        if call(address, length, access, flags, fd, ctypes.c_long(0)) == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return memory
+
+
 class Pool:
     """`capacity` bytes of slots: in the file `fd`, of `file_size(capacity)` bytes, or anonymous.
 
-    A file of zeros is an empty pool. The caller checks that any other file is a pool that fits.
+    The caller writes and checks the header up to `boot_id`. Zeros after that are an empty pool.
     """
 
     def __init__(self, capacity: int, fd: int | None = None) -> None:
         self.capacity = capacity
         self._fd = fd
         rows, self._names_at, self._extents_at, self._slots_at = _parts(capacity)
-        sharing = mmap.MAP_PRIVATE if fd is None else mmap.MAP_SHARED
-        self._map = mmap.mmap(
-            -1 if fd is None else fd, file_size(capacity), sharing | _MAP_NORESERVE
-        )
-        memory = np.frombuffer(self._map, np.uint8)
+        self._memory = memory = _map(file_size(capacity), fd)
         self._base = memory.ctypes.data
+        self.mapping = self._base, len(memory)
         self.address = self._base + self._slots_at
-        advise(self.address, capacity, mmap.MADV_HUGEPAGE)
+        advise(self.address, _round_up(capacity), mmap.MADV_HUGEPAGE)
         for advice in (mmap.MADV_DONTDUMP, mmap.MADV_DONTFORK):
             advise(self._base, len(memory), advice)
         self._back(0, self._names_at)
-        self.header = np.frombuffer(self._map, HEADER, 1)
+        self.header = np.frombuffer(memory, HEADER, 1)
         self.catalogs = memory[4096 : 4096 + 2 * CATALOG_BYTES].reshape(2, -1)
-        self.names = np.frombuffer(self._map, NAME, rows, self._names_at)
-        self.extents = np.frombuffer(self._map, EXTENT, rows, self._extents_at)
-        self.marks = np.frombuffer(self._map, MARKS, 1, HEADER.itemsize - MARKS.itemsize)
-        self.header["format"], self.header["capacity"] = POOL_FORMAT, capacity
-        self.header["magic"] = MAGIC
+        self.names = np.frombuffer(memory, NAME, rows, self._names_at)
+        self.extents = np.frombuffer(memory, EXTENT, rows, self._extents_at)
+        self.marks = np.frombuffer(memory, MARKS, 1, HEADER.itemsize - MARKS.itemsize)
 
-    def fault_in(self, progress: Callable[[int], None] = lambda done: None) -> None:
+    def fault_in(
+        self, progress: Callable[[int], None] = lambda done: None, fresh: bool = True
+    ) -> None:
         """Give every slot its memory now: a first touch is ten times slower than a copy.
 
         Raises OSError if there is too little, where a later touch would raise SIGBUS.
         """
         for start in range(0, self.capacity, _FAULT_STEP):
             offset, size = self._slots_at + start, min(_FAULT_STEP, self.capacity - start)
+            if fresh and self._fd is not None:
+                self._ask_for_huge_pages(offset, size)
             self._back(offset, size)
-            if not advise(self._base + offset, size, MADV_POPULATE_WRITE):
-                np.frombuffer(self._map, np.uint8, size, offset)[:: mmap.PAGESIZE] |= 0
+            # Reading maps pages that are there already four times as fast.
+            advice = MADV_POPULATE_WRITE if fresh else _MADV_POPULATE_READ
+            if not advise(self._base + offset, size, advice):
+                if (code := ctypes.get_errno()) != errno.EINVAL:  # which a kernel before 5.14 gives
+                    raise OSError(code, os.strerror(code))
+                self._memory[offset : offset + size : mmap.PAGESIZE] |= 0
             progress(start + size)
 
     def grow(self, table: np.ndarray, have: int, want: int) -> int:
         """Put memory behind rows `have` to `want` of a table. Returns the rows that have it."""
         start = self._names_at if table is self.names else self._extents_at
         size = _round_up(min(want, len(table)) * table.itemsize)
-        try:
-            self._back(start + have * table.itemsize, size - have * table.itemsize)
-        except OSError:
-            return have
-        return min(size // table.itemsize, len(table))
+        backed = _round_up(have * table.itemsize)
+        with suppress(OSError):
+            while backed < size:
+                self._back(start + backed, HUGE_PAGE)
+                backed += HUGE_PAGE
+        return min(backed // table.itemsize, len(table))
+
+    def _ask_for_huge_pages(self, offset: int, size: int) -> None:
+        """Most hosts give shared memory none at a fault, but do make one around a small page."""
+        for huge in range(offset // HUGE_PAGE, (offset + size) // HUGE_PAGE):
+            # The small page decides the NUMA node, and interleaving goes by its number in the
+            # file. This one's number counts up with `huge`, modulo any likely count of nodes.
+            pages = HUGE_PAGE // mmap.PAGESIZE
+            small = huge * pages + (huge - huge * pages) % min(240, pages)
+            self._back(small * mmap.PAGESIZE, mmap.PAGESIZE)
+        advise(self._base + offset, size, _MADV_COLLAPSE)
 
     def _back(self, offset: int, size: int) -> None:
         if self._fd is not None and size > 0:

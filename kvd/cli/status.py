@@ -1,0 +1,99 @@
+"""Show the pool, the models in it, the workers and the leases."""
+
+import argparse
+import json
+import unicodedata
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from kvd.cli.calls import add_socket, call
+from kvd.daemon.text import format_size, plain
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_socket(parser)
+    parser.add_argument("--json", action="store_true", help="print it as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    status = call(arguments.socket, "Status")
+    print(json.dumps(_as_json(status), indent=2) if arguments.json else _as_text(status))
+    return 0
+
+
+def _as_json(value: Any) -> Any:
+    """Protobuf's own JSON leaves zeros out, and makes strings of 64-bit numbers."""
+    if isinstance(value, str | int | float):
+        return value
+    if hasattr(value, "DESCRIPTOR"):
+        return {f.name: _as_json(getattr(value, f.name)) for f in value.DESCRIPTOR.fields}
+    return [_as_json(item) for item in value]
+
+
+def _as_text(status: Any) -> str:
+    pool, uptime = status.pool, timedelta(seconds=int(status.uptime_seconds))
+    sizes = [
+        (state, getattr(pool, f"{state}_bytes"))
+        for state in ("capacity", "stored", "reserved", "quarantined", "free", "leased")
+    ]
+    models = sorted(status.models, key=lambda stored: (-stored.bytes, stored.model))
+    tables = [
+        _table(
+            ("POOL", ">SIZE", ">SHARE"),
+            [(name, format_size(n), f"{n / pool.capacity_bytes:.1%}") for name, n in sizes],
+        ),
+        _table(
+            ("MODEL", "GROUP", ">BLOCKS", ">SIZE"),
+            [(m.model, m.group, f"{m.blocks:,}", format_size(m.bytes)) for m in models],
+        )
+        or "no models",
+        _table(
+            ("WORKER PID", ">UID", "MODEL", "GROUP", "SHARD", "LAYOUT", "PATH"),
+            [
+                (w.pid or "-", w.uid, w.model, w.group, _shard(w.shard), w.layout, w.path)
+                for w in status.workers
+            ],
+        )
+        or "no workers",
+        _table(
+            ("LEASED MODEL", ">LEASES", ">BLOCKS"),
+            [(held.model, f"{held.count:,}", f"{held.blocks:,}") for held in status.leases],
+        )
+        or "no leases",
+    ]
+    title = f"kvd {plain(status.version)}, up {uptime}, {pool.blocks:,} blocks"
+    return "\n\n".join([title, *tables])
+
+
+def _shard(message: Any) -> str:
+    from kvd.wire import shard_from
+
+    shard = shard_from(message)
+    splits = {"tp": shard.tp, "dcp": shard.dcp, "pcp": shard.pcp}
+    parts = [f"{name} {rank}/{size}" for name, (rank, size) in splits.items() if size > 1]
+    if shard.layers:
+        parts.append(f"layers {min(shard.layers)}-{max(shard.layers)}")
+    return ", ".join(parts) or "whole"
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Empty if there are no rows. A title that starts with > is of a right-aligned column."""
+    if not rows:
+        return ""
+    cells = [[title.lstrip(">") for title in titles], *([plain(str(c)) for c in r] for r in rows)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        padded = []
+        for title, width, cell in zip(titles, widths, row, strict=True):
+            gap = " " * (width - _width(cell))
+            padded.append(gap + cell if title.startswith(">") else cell + gap)
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
+
+
+def _width(text: str) -> int:
+    """In terminal cells."""
+    letters = (c for c in text if not unicodedata.combining(c))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in letters)

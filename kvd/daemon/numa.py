@@ -1,0 +1,111 @@
+"""Puts the pool on NUMA nodes, and the copy threads beside it."""
+
+import ctypes
+import itertools
+import logging
+import os
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kvd.daemon import host
+from kvd.errors import InvalidRequest
+
+log = logging.getLogger(__name__)
+
+# libc has no wrappers for these, and libnuma is often not installed.
+_CALLS = {
+    "x86_64": {"mbind": 237, "set_mempolicy": 238},
+    "aarch64": {"mbind": 235, "set_mempolicy": 237},
+}
+_DEFAULT, _BIND, _INTERLEAVE = 0, 2, 3
+_MAX_NODES = 1024
+_NODES = Path("/sys/devices/system/node")
+
+
+def parse_list(text: str) -> set[int]:
+    """The kernel's way to list nodes and CPUs: 0,2-3."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {n for first, last in spans for n in range(int(first), int(last or first) + 1)}
+
+
+class Placement:
+    """`setting` is "interleave", "off", or the nodes to bind to."""
+
+    def __init__(self, setting: str, folder: Path = _NODES) -> None:
+        self._folder = folder
+        self._turns = itertools.count()
+        present = parse_list(host.read(folder / "has_memory")) or {0}
+        allowed = re.search(r"Mems_allowed_list:(.*)", host.read("/proc/self/status"))
+        if allowed and folder == _NODES:
+            present &= parse_list(allowed[1])
+        self.bound = setting not in ("interleave", "off")
+        self.nodes: list[int] = []
+        if self.bound:
+            self.nodes = sorted(parse_list(setting))
+            if not self.nodes or not present.issuperset(self.nodes):
+                raise InvalidRequest(
+                    f"numa is {setting!r}, and this process may use the nodes {sorted(present)}; "
+                    "choose among them, or set it to interleave"
+                )
+        elif setting == "interleave":
+            # Nodes without CPUs are a GPU's or a CXL device's memory.
+            local = [node for node in sorted(present) if self._cpus(node)]
+            self.nodes = local if len(local) > 1 else []
+
+    def available(self) -> int:
+        """Bytes that the nodes have free, or can take from the page cache."""
+        names = ("MemFree", "Active(file)", "Inactive(file)")
+        infos = [host.figures(self._folder / f"node{node}/meminfo") for node in self.nodes]
+        return sum(info.get(name, 0) for info in infos for name in names)
+
+    @contextmanager
+    def allocating(self, address: int, size: int) -> Iterator[None]:
+        """Fault a mapping in within this. hugetlbfs heeds the thread's policy, not the range's."""
+        if not self.nodes or not self._apply(address, size):
+            yield
+            return
+        try:
+            yield
+        finally:
+            _call("set_mempolicy", _DEFAULT, 0, 0)
+
+    def pin_thread(self) -> None:
+        """Keep the calling copy thread on the pool's nodes: each thread on the next in turn."""
+        allowed = os.sched_getaffinity(0)
+        choices = [cpus for node in self.nodes if (cpus := self._cpus(node) & allowed)]
+        if choices:
+            with suppress(OSError):
+                os.sched_setaffinity(0, choices[next(self._turns) % len(choices)])
+
+    def _cpus(self, node: int) -> set[int]:
+        return parse_list(host.read(self._folder / f"node{node}/cpulist"))
+
+    def _apply(self, address: int, size: int) -> bool:
+        mode, bits = _BIND if self.bound else _INTERLEAVE, sum(1 << node for node in self.nodes)
+        mask = ctypes.create_string_buffer(bits.to_bytes(_MAX_NODES // 8, "little"))
+        policy = (mode, ctypes.addressof(mask), _MAX_NODES + 1)
+        try:
+            _call("mbind", address, size, *policy, 0)
+            _call("set_mempolicy", *policy)
+        except OSError as error:
+            problem = (
+                f"the pool cannot be placed on NUMA nodes {self.nodes} ({error}); allow the "
+                'calls mbind and set_mempolicy (in a container: SYS_NICE), or set numa = "off"'
+            )
+            if self.bound:
+                raise InvalidRequest(problem) from None
+            log.warning("%s", problem)
+            return False
+        log.info("the pool is %s NUMA nodes %s", "on" if self.bound else "spread over", self.nodes)
+        return True
+
+
+def _call(name: str, *arguments: int) -> None:
+    if platform.machine() not in _CALLS:
+        raise OSError(f"{name} is not known on {platform.machine()}")
+    words = map(ctypes.c_long, (_CALLS[platform.machine()][name], *arguments))
+    if ctypes.CDLL(None, use_errno=True).syscall(*words):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

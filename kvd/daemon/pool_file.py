@@ -1,0 +1,146 @@
+"""The file in which a pool outlives its daemon: a path, or a memfd in systemd's fd store."""
+
+import fcntl
+import logging
+import mmap
+import os
+import stat
+from contextlib import suppress
+
+import numpy as np
+
+from kvd.daemon import host, notify
+from kvd.daemon.settings import Settings
+from kvd.daemon.text import format_size
+from kvd.errors import InvalidRequest, Unavailable
+from kvd.store.pool import HEADER, MAGIC, POOL_FORMAT, file_size
+
+log = logging.getLogger(__name__)
+
+
+def claim(settings: Settings) -> "PoolFile | None":
+    """Open and lock the pool's file, if it is to have one. Nothing in it changes."""
+    stored = notify.stored_pool()
+    if settings.pool_file:
+        file = PoolFile(_open(settings.pool_file), settings.pool_file, settings)
+        if stored is not None:
+            log.warning("pool_file is set, so the pool in systemd's fd store is dropped")
+            notify.drop_pool()
+            os.close(stored)
+        return file
+    if stored is None and not notify.has_fd_store():
+        return None
+    return PoolFile(os.memfd_create("kvd-pool") if stored is None else stored, None, settings)
+
+
+def _open(path: str) -> int:
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise OSError(0, "it is not a regular file")
+        fd = os.open(path, os.O_RDWR | os.O_CREAT, stat.S_IRUSR | stat.S_IWUSR)
+    except OSError as error:
+        raise InvalidRequest(
+            f"cannot open the pool file {path} ({error.strerror}); "
+            "name a file in a folder on tmpfs or hugetlbfs that kvd's user may write"
+        ) from None
+    # Anyone can leave a file in /dev/shm, and would then read and write the cache.
+    if os.fstat(fd).st_uid not in (0, os.geteuid()):
+        raise InvalidRequest(
+            f"the pool file {path} belongs to another user; chown it, or choose another --pool-file"
+        )
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Unavailable(
+            f"another kvd is using the pool file {path}; stop it, or choose another --pool-file"
+        ) from None
+    return fd
+
+
+class PoolFile:
+    """Raises InvalidRequest for a file that must not be overwritten."""
+
+    def __init__(self, fd: int, path: str | None, settings: Settings) -> None:
+        self.fd, self.path = fd, path
+        self.name = f"the pool file {path}" if path else "the pool in systemd's fd store"
+        self.kind = host.file_system(fd) if path else "memfd"
+        self._capacity = settings.pool_size
+        self._page = os.fstatvfs(fd).f_bsize if self.kind == "hugetlbfs" else mmap.PAGESIZE
+        self._size = -(-file_size(self._capacity) // self._page) * self._page
+        self._with_systemd = bool(os.fstat(fd).st_size) and not path
+        self._loss: str | None = None
+        self.survives = self._inspect(settings.discard_unfit_pool)
+
+    @property
+    def in_memory(self) -> bool:
+        return self.kind in ("memfd", "tmpfs", "hugetlbfs")
+
+    @property
+    def allocated(self) -> int:
+        return os.fstat(self.fd).st_blocks * 512
+
+    def reset(self, loss: str | None = None) -> None:
+        """Make it an empty pool. Wherever this is cut short, the next start knows the file."""
+        if loss := loss or self._loss:
+            log.warning("%s %s; starting empty", self.name, loss)
+        self.survives = False
+        header = np.array((MAGIC, POOL_FORMAT, self._capacity, host.boot_id(), 0, (0, 0)), HEADER)
+        os.ftruncate(self.fd, 0)
+        if self.kind == "hugetlbfs":  # which has no write()
+            os.posix_fallocate(self.fd, 0, self._page)
+            with mmap.mmap(self.fd, self._page) as page:
+                page[len(MAGIC) : HEADER.itemsize] = header.tobytes()[len(MAGIC) :]
+                page[: len(MAGIC)] = MAGIC
+        else:
+            os.pwrite(self.fd, header.tobytes(), 0)
+        os.ftruncate(self.fd, self._size)
+
+    def keep(self) -> None:
+        if not self.path and not self._with_systemd:
+            notify.store_pool(self.fd)
+
+    def abandon(self) -> None:
+        """After a start that failed: a pool with nothing in it must not hold on to its memory."""
+        if not self.survives:
+            with suppress(OSError):
+                os.ftruncate(self.fd, 0)
+
+    def _inspect(self, discard: bool) -> bool:
+        """Whether there is a cache to recover."""
+        size = os.fstat(self.fd).st_size
+        data = os.pread(self.fd, HEADER.itemsize, 0)
+        header = np.frombuffer(data.ljust(HEADER.itemsize, b"\0"), HEADER)[0]
+        if self.kind == "hugetlbfs":
+            half_made = size == self._page and header["magic"] in (MAGIC, b"")
+        else:
+            half_made = size == HEADER.itemsize and header["magic"] == MAGIC
+        if not size or half_made:
+            return False
+        remove = "remove it" if self.path else "stop the service, or `systemctl clean` its fdstore"
+        if header["magic"] != MAGIC:
+            raise InvalidRequest(
+                f"{self.name} is not a kvd pool, and is left untouched; "
+                f"choose another --pool-file, or {remove}"
+            )
+        if misfit := self._misfit(int(header["format"]), int(header["capacity"]), size):
+            self._loss, cure = misfit
+            if not discard:
+                raise InvalidRequest(
+                    f"{self.name} {self._loss}, and is left untouched; {cure}. To start with "
+                    f"an empty cache, set discard_unfit_pool (--discard-unfit-pool), or {remove}"
+                )
+        elif header["boot_id"] != (boot := host.boot_id()) or not (boot or self.in_memory):
+            self._loss = "may not have survived a reboot whole"
+        return not self._loss
+
+    def _misfit(self, version: int, capacity: int, size: int) -> tuple[str, str] | None:
+        if version != POOL_FORMAT:
+            age = "newer" if version > POOL_FORMAT else "unknown"
+            problem = f"has the {age} format version {version}, where this kvd has {POOL_FORMAT}"
+            return problem, "run the release that wrote it"
+        if capacity != self._capacity:
+            sizes = f"{format_size(capacity)}, where pool_size is {format_size(self._capacity)}"
+            return f"has a size of {sizes}", f"set pool_size = {capacity}"
+        if size != self._size:
+            return f"has a size of {size} bytes, where its header needs {self._size}", "restore it"
+        return None

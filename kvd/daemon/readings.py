@@ -1,0 +1,88 @@
+"""The metrics that are read off the daemon's books at each scrape."""
+
+import asyncio
+import concurrent.futures
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvd.daemon.health import Health
+from kvd.daemon.node import Node
+from kvd.daemon.side import SideServer
+from kvd.daemon.status import VERSION
+from kvd.daemon.text import plain
+
+_MAX_MODELS = 20
+_MAX_LABEL = 200
+_LOOP_PATIENCE = 2.0
+
+
+class Readings(Collector):
+    """The books are read on the event loop, where they add up. A scrape runs on another thread."""
+
+    def __init__(self, node: Node, side: SideServer, health: Health) -> None:
+        self._node, self._side, self._health = node, side, health
+        self._loop = asyncio.get_running_loop()
+        self._recovered = sum(blocks for blocks, _ in node.store.stored().values())
+        self._latest = list(self._books())
+
+    def describe(self) -> list[Metric]:
+        return []
+
+    def collect(self) -> Iterator[Metric]:
+        fresh: concurrent.futures.Future[list[Metric]] = concurrent.futures.Future()
+        try:
+            self._loop.call_soon_threadsafe(lambda: fresh.set_result(list(self._books())))
+            self._latest = fresh.result(_LOOP_PATIENCE)
+        except (concurrent.futures.TimeoutError, RuntimeError):
+            pass  # The loop is stuck or closed, and the scrape must still say so.
+        yield from self._latest
+        yield GaugeMetricFamily(
+            "kvd_healthy", "1 unless the daemon is stuck or stopping.", not self._health.problem()
+        )
+        yield GaugeMetricFamily(
+            "kvd_copy_stalled_seconds",
+            "How long the slowest copy has made no progress.",
+            self._node.memories.stuck_for(),
+        )
+
+    def _books(self) -> Iterator[Metric]:
+        store, leases = self._node.store, self._node.leases
+        states, stored = store.usage()._asdict(), store.stored()
+        capacity = states.pop("capacity")
+        for name, text, value in (
+            ("pool_capacity_bytes", "The pool's size.", capacity),
+            ("pool_used_bytes", "Bytes that are not free.", capacity - states["free"]),
+            ("pool_blocks", "Blocks in the pool.", sum(blocks for blocks, _ in stored.values())),
+            ("pool_recovered_blocks", "Blocks that were in the pool at start.", self._recovered),
+            ("leases", "Leases that are live.", len(leases.live)),
+            ("leased_bytes", "Bytes that leases hold.", leases.leased_bytes),
+            ("lease_limit_bytes", "The most that leases may hold.", self._node.lease_limit),
+        ):
+            yield GaugeMetricFamily(f"kvd_{name}", text, value)
+        yield CounterMetricFamily("kvd_leases_expired", "Leases that ran out.", leases.expired)
+        yield CounterMetricFamily("kvd_evictions", "Blocks that made room.", store.evictions)
+        yield _labelled("kvd_build_info", "The daemon's version.", "version", {VERSION: 1})
+        yield _labelled("kvd_pool_state_bytes", "The pool's bytes, by state.", "state", states)
+
+        workers = Counter({"shared": 0, "staged": 0, "cuda-ipc": 0})
+        workers.update(worker.status.path for worker in self._side.attachments)
+        del workers[""]  # still attaching
+        yield _labelled("kvd_workers", "Attachments, by their path.", "path", workers)
+
+        models: Counter[str] = Counter()
+        for space, (_, size) in stored.items():
+            models[space.model_name] += size
+        labels: Counter[str] = Counter()
+        for rank, (name, size) in enumerate(models.most_common()):
+            labels[plain(name, _MAX_LABEL) if rank < _MAX_MODELS else "(other)"] += size
+        yield _labelled("kvd_model_stored_bytes", "Stored bytes, by model.", "model", labels)
+
+
+def _labelled(name: str, text: str, label: str, values: Mapping[str, int]) -> Metric:
+    family = GaugeMetricFamily(name, text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

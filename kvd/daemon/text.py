@@ -1,0 +1,43 @@
+"""Sizes and names, as people type and read them."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from fractions import Fraction
+
+_SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*(%|b|bytes?|([kmgtp])(i?b?))?", re.ASCII)
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+
+
+def parse_size(text: str, whole: int) -> int:
+    """Bytes. GB is 10^9; GiB, Gi and G are 2^30; a percentage is of `whole`."""
+    match = _SIZE.fullmatch(" ".join(text.lower().split()))
+    if not match:
+        raise ValueError("give a size such as 64GiB, 1.5 TB or 50%")
+    number = Fraction(match[1].replace("_", ""))
+    if match[2] == "%":
+        if number > 100:
+            raise ValueError("give at most 100%")
+        return int(number * whole / 100)
+    power = "kmgtp".index(match[3]) + 1 if match[3] else 0
+    return int(number * (1000 if match[4] == "b" else 1024) ** power)
+
+
+def format_size(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{round(size / 1024**power, 1):g} {_UNITS[power]}"
+
+
+def plain(text: str, limit: int | None = None) -> str:
+    """With escapes for what could break a line, drive a terminal or turn text around."""
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if limit and len(text) > limit:
+        # The middle goes: names differ in their revision, and a traceback ends with its cause.
+        half = (limit - 3) // 2
+        return f"{text[:half]}...{text[-half:]}"
+    return text
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(known), 1, cutoff)), None)
