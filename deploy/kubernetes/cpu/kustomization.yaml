@@ -1,0 +1,9 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - namespace.yaml
+  - daemonset.yaml
+images:
+  - name: kvd
+    newName: kvd # where you pushed it
+    newTag: 0.1.0

@@ -1,0 +1,23 @@
+# The daemon sees all of a node's GPUs and claims none: a claim would take one from the engines.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: kvd
+  namespace: kvd
+spec:
+  template:
+    spec:
+      # CUDA IPC fails between processes with equal PIDs, and some drivers want a common IPC
+      # namespace. With these set here, an engine's pod can join in by setting the same.
+      hostPID: true
+      hostIPC: true
+      runtimeClassName: nvidia
+      nodeSelector:
+        nvidia.com/gpu.present: "true"
+      tolerations:
+        - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+      containers:
+        - name: kvd
+          env:
+            - { name: NVIDIA_VISIBLE_DEVICES, value: all }
+            - { name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility" }
