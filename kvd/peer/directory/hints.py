@@ -1,17 +1,16 @@
 """Writes and reads hints. Nothing that the server returns is believed unchecked."""
 
-import re
 import secrets
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvd.peer.addresses import parse_address
 from kvd.peer.directory.script import CHANGE, FOUND, NODE_BYTES
 from kvd.peer.directory.server import Call, Server
 
 _NO_NAMES = np.zeros(0, np.uint64)
-_ADDRESS = re.compile(rb"(?:\w[\w.-]{0,252}|\[[0-9A-Fa-f:.]{2,45}\]):([0-9]{1,5})")
 _MALFORMED = "the reply is malformed; keep other programs away from the keys kvd:*"
 
 
@@ -114,11 +113,13 @@ def _checked(reply: Any, keys: int) -> tuple[np.ndarray, list[str]]:
     found = np.frombuffer(reply[0], FOUND)
     if len(found) and (found["key"].max() >= keys or found["holder"].max() >= len(reply) - 1):
         raise ValueError(_MALFORMED)
-    return found, [_address(text[:300]) for text in reply[1:]]
+    return found, [_address(text[:64]) for text in reply[1:]]
 
 
 @lru_cache(4096)
 def _address(text: bytes) -> str:
-    """Empty unless it is HOST:PORT. One bad entry must not hide the other nodes."""
-    match = _ADDRESS.fullmatch(text)
-    return text.decode() if match and 0 < int(match[1]) < 65536 else ""
+    """Empty unless it is IP:PORT. One bad entry must not hide the other nodes."""
+    try:
+        return str(parse_address(text.decode()))
+    except ValueError:
+        return ""

@@ -43,7 +43,8 @@ class Link:
 
     async def close(self) -> None:
         await self.disconnect()
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        with contextlib.suppress(RuntimeError):  # it is closed already
+            self._loop.call_soon_threadsafe(self._loop.stop)
 
     async def _connect(self) -> Server:
         # The password is read each time, so it can be changed under a running daemon.

@@ -15,6 +15,8 @@ from kvd.peer.directory.server import Server
 from kvd.store.index import Store
 
 _LEASE_SECONDS = 10  # a node that is silent for longer is not offered to readers
+_PAUSE_SECONDS = 0.05  # between batches, in which the ranks and layers of a put gather
+_CLUSTER_PAUSE_SECONDS = 0.2  # there, even a small batch costs a call in most partitions
 _STEP_ROWS = 256  # between two breaths of the event loop
 _BATCH_STEPS = 8
 
@@ -32,8 +34,8 @@ class Publisher:
         store.on_commit.append(self._committed)
         metrics.BACKLOG.set_function(lambda: self._ledger.backlog)
 
-    async def send(self, link: Link, server: Server, heartbeat: bool, seconds: float) -> None:
-        """Send one batch. If that fails, the next call sends the same one."""
+    async def send(self, link: Link, server: Server, heartbeat: bool, seconds: float) -> float:
+        """Send one batch, and return the seconds to wait. If it fails, the next call repeats it."""
         if heartbeat:
             before, self._ticked = self._ticked, time.monotonic()
             self._ledger.tick((self._ticked - before) / (self._ttl / 2))
@@ -44,7 +46,7 @@ class Publisher:
         batch = self._unsent
         if not heartbeat and not len(batch.names):
             self._unsent = None
-            return
+            return _PAUSE_SECONDS
         lost = await link.run(self.member.publish(server, batch, heartbeat), seconds)
         self._unsent = None
         added = int(batch.records["add"].sum())
@@ -52,6 +54,8 @@ class Publisher:
         metrics.HINTS.labels("withdraw").inc(len(batch.names) - added)
         if lost:
             await self._refill(np.isin(np.arange(server.partitions), lost))
+        thin = server.partitions > 1 and 0 < len(batch.names) < _STEP_ROWS * _BATCH_STEPS
+        return _CLUSTER_PAUSE_SECONDS if thin else _PAUSE_SECONDS
 
     def _committed(self, space: Space, keys: np.ndarray) -> None:
         self._ledger.committed(space, keys)

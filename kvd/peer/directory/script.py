@@ -57,8 +57,8 @@ local function next_record(bucket, mark, from)
   return at
 end
 
-local function alive(entry)
-  return #entry > 16 and read('<I4', entry) >= now
+local function alive(entry, time)
+  return #entry > 16 and read('<I4', entry) >= time
 end
 
 local function locate(marks)
@@ -73,7 +73,7 @@ local function locate(marks)
         local node, part, _, deadline = read('<c6I2I2I4', bucket, at + 4)
         if numbers[node] == nil then
           local entry = redis.call('HGET', roster, node)
-          numbers[node] = entry and alive(entry) and #addresses
+          numbers[node] = entry and alive(entry, now) and #addresses
           if numbers[node] then addresses[#addresses + 1] = sub(entry, 17) end
         end
         if numbers[node] and deadline >= now then
@@ -93,14 +93,15 @@ local function check_in(node, address, lease, ttl, call, answered)
     local _, last, first = read('<I4I6I6', entry)
     if last >= answered then since = first end
     call = math.max(call, last)
+  else
+    -- Whoever joins clears away some of the long dead. A node that only paused keeps its entry.
+    local others = redis.call('HRANDFIELD', roster, 16, 'WITHVALUES')
+    for i = 2, #others, 2 do
+      if not alive(others[i], now - ttl) then redis.call('HDEL', roster, others[i - 1]) end
+    end
   end
   redis.call('HSET', roster, node, pack('<I4I6I6', now + lease, call, since) .. address)
   redis.call('EXPIRE', roster, ttl)
-  -- A node that only paused keeps its entry for a while, and need not publish everything again.
-  local other = redis.call('HRANDFIELD', roster, 1, 'WITHVALUES')
-  if #other[2] <= 16 or read('<I4', other[2]) + ttl < now then
-    redis.call('HDEL', roster, other[1])
-  end
   return since
 end
 

@@ -22,7 +22,6 @@ from kvd.store.index import Store
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 2.0
-_PAUSE_SECONDS = 0.05  # between batches, in which the ranks and layers of a put gather
 _RETRY_SECONDS = (0.1, 2.0)  # the first wait after a failure, and the longest
 _CONNECT_SECONDS = 3.0
 _BRIEF_SECONDS = 0.5  # for which the directory may hold up the daemon's start or stop
@@ -59,7 +58,7 @@ class Directory:
         """Take this node off the rosters, so that readers do not try it."""
         while self._task and not self._task.done():
             self._task.cancel()  # again if need be: before Python 3.12, wait_for can swallow one
-            await asyncio.wait([self._task], timeout=_PAUSE_SECONDS)
+            await asyncio.wait([self._task], timeout=0.05)
         if self._publisher and self._up and (server := self._link.server):
             with contextlib.suppress(Exception):
                 await self._link.run(self._publisher.member.leave(server), _BRIEF_SECONDS)
@@ -109,7 +108,7 @@ class Directory:
                 due = started + period
             self._work.clear()
             try:
-                await self._exchange(heartbeat)
+                pause = await self._exchange(heartbeat)
             except Exception as error:
                 self._failed(error)
                 await self._link.disconnect()
@@ -118,15 +117,17 @@ class Directory:
                 continue
             retry = _RETRY_SECONDS[0]
             # A slow directory gets fewer batches: a thousand nodes may be filling it at once.
-            await asyncio.sleep(min(max(_PAUSE_SECONDS, 2 * (time.monotonic() - started)), period))
+            await asyncio.sleep(min(max(pause, 2 * (time.monotonic() - started)), period))
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._work.wait(), due - time.monotonic())
 
-    async def _exchange(self, heartbeat: bool) -> None:
+    async def _exchange(self, heartbeat: bool) -> float:
+        """Returns the seconds to wait before the next one."""
         link, seconds = self._link, self._settings.directory_timeout
         server = link.server or await link.connect(_CONNECT_SECONDS + seconds)
+        pause = 0.0
         if self._publisher:
-            await self._publisher.send(link, server, heartbeat, seconds)
+            pause = await self._publisher.send(link, server, heartbeat, seconds)
         elif heartbeat:
             await link.run(ping(server), seconds)
         if heartbeat and not self._up:
@@ -134,6 +135,7 @@ class Directory:
             self._up, self._complaint = True, ""
             metrics.UP.set(1)
             self._tried.set()
+        return pause
 
     def _failed(self, error: Exception) -> None:
         """Lookups leave the directory alone until a heartbeat gets through."""

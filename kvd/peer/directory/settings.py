@@ -26,7 +26,7 @@ class DirectorySettings:
         default=1.0, metadata={"help": "seconds after which a pull does without the directory"}
     )
     directory_ttl: int = field(
-        default=1800,
+        default=3600,
         metadata={"help": "seconds that a hint lasts; it is renewed after half of them"},
     )
 

@@ -57,6 +57,7 @@ class Server:
                 "tls_auth_clients": "optional",
             }
             secure = {"ssl_ca_certs": authority, "ssl_certfile": certificate, "ssl_keyfile": key}
+            secure["ssl_check_hostname"] = False
         self.options |= options
         self.client = redis.Redis(
             "127.0.0.1",
@@ -76,7 +77,10 @@ class Server:
                 raise
 
     def start(self):
-        words = [w for k, v in self.options.items() for w in ("--" + k.replace("_", "-"), str(v))]
+        words = []
+        for name, value in self.options.items():
+            values = value if isinstance(value, tuple) else [value]
+            words += ["--" + name.replace("_", "-"), *map(str, values)]
         with open(self.folder / "log", "ab") as log:
             self.process = subprocess.Popen([self.program, *words], stdout=log, stderr=log)
 
