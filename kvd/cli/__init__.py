@@ -7,13 +7,14 @@ import signal
 import sys
 from importlib.metadata import version
 
-from kvd.cli import bench, clear, demo, serve, status
+from kvd.cli import bench, clear, demo, doctor, serve, status
 from kvd.errors import Error
 
 _COMMANDS = {
     "serve": serve,
     "status": status,
     "clear": clear,
+    "doctor": doctor,
     "bench": bench,
     "demo": demo,
 }

@@ -13,6 +13,7 @@ from typing import Any
 from kvd.daemon.settings import Settings
 from kvd.daemon.text import nearest
 from kvd.errors import InvalidRequest
+from kvd.peer.directory.settings import endpoint_of
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -57,6 +58,15 @@ def load(arguments: argparse.Namespace, environment: Mapping[str, str] = os.envi
             shown = f" is {value!r}" if _FIELDS[name].repr else ""  # else it may be a secret
             raise InvalidRequest(f"{origin}{shown}: {error}") from None
     return Settings(**values)
+
+
+def check_peers(settings: Settings) -> None:
+    """What the cluster would refuse later, after the pool has been faulted in."""
+    from kvd.peer.access import Access  # it loads gRPC
+
+    Access(settings)
+    if settings.directory:
+        endpoint_of(settings)
 
 
 def _flag(name: str) -> str:

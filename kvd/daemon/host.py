@@ -73,15 +73,16 @@ def cpus(root: Path = _ROOT) -> int:
     return count
 
 
-def memlock_shortfall(pool_size: int) -> str | None:
-    """What to tell the operator, if this process may not lock the pool."""
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    found = re.search(r"CapEff:\s*(\w+)", read("/proc/self/status"))
-    # The capability counts only outside a user namespace.
-    exempt = found and int(found[1], 16) >> _CAP_IPC_LOCK & 1
-    if limit == resource.RLIM_INFINITY or limit >= pool_size:
+def memlock_shortfall(pool_size: int, pid: int | None = None) -> str | None:
+    """What to tell the operator, if that process or this one may not lock the pool."""
+    process = Path("/proc", str(pid or "self"))
+    found = re.search(r"Max locked memory +\w+ +(\d+)", read(process / "limits"))
+    if not found or (limit := int(found[1])) >= pool_size:
         return None
-    if exempt and read("/proc/self/uid_map").split() in ([], ["0", "0", "4294967295"]):
+    held = re.search(r"CapEff:\s*(\w+)", read(process / "status"))
+    # The capability counts only outside a user namespace.
+    outside = read(process / "uid_map").split() in ([], ["0", "0", "4294967295"])
+    if held and int(held[1], 16) >> _CAP_IPC_LOCK & 1 and outside:
         return None
     return (
         f"the memlock limit of {format_size(limit)} is below the pool's {format_size(pool_size)}, "

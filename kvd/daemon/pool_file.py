@@ -5,7 +5,8 @@ import logging
 import mmap
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -22,7 +23,13 @@ def claim(settings: Settings) -> "PoolFile | None":
     """Open and lock the pool's file, if it is to have one. Nothing in it changes."""
     stored = notify.stored_pool()
     if settings.pool_file:
-        file = PoolFile(_open(settings.pool_file), settings.pool_file, settings)
+        fd = _open(settings.pool_file, os.O_RDWR | os.O_CREAT)
+        try:
+            _lock(fd, settings.pool_file)
+            file = PoolFile(fd, settings.pool_file, settings)
+        except BaseException:
+            os.close(fd)
+            raise
         if stored is not None:
             log.warning("pool_file is set, so the pool in systemd's fd store is dropped")
             notify.drop_pool()
@@ -33,16 +40,35 @@ def claim(settings: Settings) -> "PoolFile | None":
     return PoolFile(os.memfd_create("kvd-pool") if stored is None else stored, None, settings)
 
 
-def _open(path: str) -> int:
+@contextmanager
+def preview(settings: Settings) -> Iterator["PoolFile | None"]:
+    """The pool file as `claim` would find it, without locking or creating it."""
+    if not (path := settings.pool_file):
+        yield None
+        return
+    if os.path.lexists(path):
+        fd = _open(path, os.O_RDONLY)
+    else:
+        fd = _open(path, os.O_RDWR | os.O_TMPFILE, os.path.dirname(os.path.abspath(path)))
+    try:
+        yield PoolFile(fd, path, settings)
+    finally:
+        os.close(fd)
+
+
+def _open(path: str, flags: int, folder: str | None = None) -> int:
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             raise OSError(0, "it is not a regular file")
-        fd = os.open(path, os.O_RDWR | os.O_CREAT, stat.S_IRUSR | stat.S_IWUSR)
+        return os.open(folder or path, flags, stat.S_IRUSR | stat.S_IWUSR)
     except OSError as error:
         raise InvalidRequest(
             f"cannot open the pool file {path} ({error.strerror}); "
             "name a file in a folder on tmpfs or hugetlbfs that kvd's user may write"
         ) from None
+
+
+def _lock(fd: int, path: str) -> None:
     # Anyone can leave a file in /dev/shm, and would then read and write the cache.
     if os.fstat(fd).st_uid not in (0, os.geteuid()):
         raise InvalidRequest(
@@ -54,7 +80,6 @@ def _open(path: str) -> int:
         raise Unavailable(
             f"another kvd is using the pool file {path}; stop it, or choose another --pool-file"
         ) from None
-    return fd
 
 
 class PoolFile:

@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import REGISTRY
 
 from kvd import wire
-from kvd.daemon import exporter, host, notify, pool_file, startup
+from kvd.daemon import config, exporter, host, notify, pool_file, startup
 from kvd.daemon.health import SERVICE, Health, exit_in
 from kvd.daemon.node import Node
 from kvd.daemon.numa import Placement
@@ -24,7 +24,6 @@ from kvd.daemon.sockets import SocketPath
 from kvd.daemon.status import VERSION
 from kvd.daemon.text import format_size
 from kvd.daemon.warmup import warm_up
-from kvd.peer.directory.settings import endpoint_of
 from kvd.v1 import kvd_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -75,8 +74,7 @@ async def serve(settings: Settings) -> None:
 
 async def _prepare(settings: Settings, health: Health) -> Node:
     """The checks come first, so that a start that is refused leaves a surviving pool as it was."""
-    if settings.directory:
-        endpoint_of(settings)
+    config.check_peers(settings)
     placement = Placement(settings.numa)
     file = pool_file.claim(settings)
     exporter.start(settings.metrics_listen, health.problem)

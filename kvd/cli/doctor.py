@@ -1,0 +1,25 @@
+"""Check that this host suits the daemon, and say how to fix what does not."""
+
+import argparse
+import textwrap
+
+from kvd.daemon import config, logs
+from kvd.daemon.text import plain
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It takes the settings as `kvd serve` does, and changes nothing."
+    config.add_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from kvd.daemon.checkup import FAIL, check_all
+
+    logs.start()
+    failed = False
+    for name, (level, found, cure) in check_all(config.load(arguments)):
+        failed |= level == FAIL
+        lines = [*map(plain, found.splitlines()), *([f"fix: {plain(cure)}"] if cure else [])]
+        text = textwrap.indent("\n".join(lines), " " * 18).lstrip()
+        print(f"{level:<6}{name:<12}{text}", flush=True)
+    return int(failed)

@@ -1,0 +1,183 @@
+"""The checks of `kvd doctor`."""
+
+import os
+import re
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+import numpy as np
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from kvd.address import checked_socket, default_socket, grpc_target, own_socket
+from kvd.connection import Connection
+from kvd.copy.cuda.survey import describe_gpus
+from kvd.daemon import config, host, pool_file, startup
+from kvd.daemon.numa import Placement
+from kvd.daemon.settings import Settings
+from kvd.daemon.text import format_size
+from kvd.errors import Error
+from kvd.peer.ucx import Ucx
+from kvd.v1 import kvd_pb2 as pb
+
+OK, NOTE, WARN, FAIL = "ok", "note", "warn", "FAIL"
+_TIMEOUT = 5.0
+_THP = "/sys/kernel/mm/transparent_hugepage"
+
+
+class Finding(NamedTuple):
+    level: str
+    found: str
+    cure: str = ""
+
+
+class _Running(NamedTuple):
+    pid: int  # 0 if it is in another PID namespace
+    pool_size: int
+
+
+def check_all(settings: Settings) -> Iterator[tuple[str, Finding]]:
+    """If a daemon is running, its pool and its limits are what is judged."""
+    finding, running = _socket(settings)
+    yield "socket", finding
+    for name, check in (
+        ("settings", lambda: _settings(settings)),
+        ("memory", lambda: _memory(settings, running)),
+        ("memlock", lambda: _memlock(running or _Running(0, settings.pool_size))),
+        ("huge pages", lambda: _huge_pages(settings)),
+        ("NIXL", lambda: _nixl(settings)),
+        ("GPU", _gpu),
+    ):
+        try:
+            yield name, check()
+        except Error as error:
+            yield name, _finding(FAIL, error)
+
+
+def _finding(level: str, message: object) -> Finding:
+    """kvd's messages are a cause, a semicolon and a cure."""
+    found, _, cure = str(message).partition("; ")
+    return Finding(level, found, cure)
+
+
+def _socket(settings: Settings) -> tuple[Finding, _Running | None]:
+    try:
+        chosen = settings.socket != own_socket()
+        path = checked_socket(settings.socket if chosen else default_socket())
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(_TIMEOUT)
+            probe.connect(path)
+            peer = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        with closing(Connection(path, _TIMEOUT)) as connection:
+            status = connection.call("Status", pb.StatusRequest())
+    except Error as error:
+        return _finding(FAIL, error), None
+    except PermissionError:
+        cure = "join the group that owns it (usermod -aG kvd $USER), and log in again"
+        return Finding(FAIL, f"this user may not open {path}", cure), None
+    except OSError:
+        return _free_path(path), None
+    running = _Running(struct.unpack("iII", peer)[0], status.pool.capacity_bytes)
+    if not _is_healthy(path):
+        return Finding(FAIL, f"the kvd at {path} is stuck", "see its log, and restart it"), running
+    return Finding(OK, f"kvd {status.version} is serving {path}"), running
+
+
+def _is_healthy(path: str) -> bool:
+    with grpc.insecure_channel(grpc_target(path)) as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check
+        try:
+            reply = check(health_pb2.HealthCheckRequest(), timeout=_TIMEOUT)
+        except grpc.RpcError:
+            return False
+    return bool(reply.status == reply.SERVING)
+
+
+def _free_path(path: str) -> Finding:
+    if os.path.lexists(path) and not Path(path).is_socket():
+        return Finding(FAIL, f"{path} is not a socket", "choose another --socket")
+    folder = next(parent for parent in Path(path).parents if os.path.lexists(parent))
+    if not os.path.isdir(folder) or not os.access(folder, os.W_OK | os.X_OK):
+        return Finding(
+            FAIL,
+            f"no daemon serves {path}, and this user cannot start one there",
+            f"start the service, make {folder} a writable folder, or choose another --socket",
+        )
+    return Finding(NOTE, f"no daemon serves {path}", "start `kvd serve`, or the service")
+
+
+def _settings(settings: Settings) -> Finding:
+    config.check_peers(settings)
+    nodes = Placement(settings.numa).nodes
+    found = f"a pool of {format_size(settings.pool_size)}, {settings.copy_threads} copy threads"
+    return Finding(OK, found + (f", NUMA nodes {nodes}" if nodes else ""))
+
+
+def _memory(settings: Settings, running: _Running | None) -> Finding:
+    if running:
+        return Finding(OK, f"the daemon has its pool of {format_size(running.pool_size)}")
+    with pool_file.preview(settings) as file:
+        startup.check_room(settings.pool_size, file, Placement(settings.numa))
+    available = format_size(host.memory().available)
+    return Finding(OK, f"there is room for the pool; {available} are available")
+
+
+def _memlock(subject: _Running) -> Finding:
+    whose = "the daemon" if subject.pid else "a daemon started from this shell"
+    if shortfall := host.memlock_shortfall(subject.pool_size, subject.pid):
+        level = WARN if host.has_pinning_device() else NOTE
+        return _finding(level, f"for {whose}, {shortfall}")
+    return Finding(OK, f"{whose} may lock its pool")
+
+
+def _huge_pages(settings: Settings) -> Finding:
+    if settings.pool_file and os.path.isdir(folder := Path(settings.pool_file).parent):
+        fd = os.open(folder, os.O_PATH)
+        kind = host.file_system(fd)
+        os.close(fd)
+        if kind == "hugetlbfs":
+            return Finding(OK, "the pool file is on hugetlbfs")
+        if kind != "tmpfs":
+            return Finding(WARN, f"the pool file is on {kind}", "put it on tmpfs or hugetlbfs")
+    private, shared = (_choice(f"{_THP}/{name}") for name in ("enabled", "shmem_enabled"))
+    found = f"transparent huge pages are `{private}`, and `{shared}` for shared memory"
+    cures = []
+    if private == "never":
+        cures.append(f"echo madvise > {_THP}/enabled")
+    if shared in ("never", "deny"):
+        cures.append(f"echo advise > {_THP}/shmem_enabled")
+    if cures:
+        return Finding(WARN, f"{found}, which slows copies", "as root, " + "; ".join(cures))
+    return Finding(OK, found)
+
+
+def _choice(path: str) -> str:
+    chosen = re.search(r"\[(\w+)\]", host.read(path))
+    return chosen[1] if chosen else "never"
+
+
+def _nixl(settings: Settings) -> Finding:
+    memory = np.zeros(4096, np.uint8)
+    level = FAIL if settings.peer_listen or settings.directory else WARN
+    try:
+        Ucx("").new_agent("lo", memory.ctypes.data, len(memory))
+    except ImportError as error:
+        return _finding(level, error)
+    except Exception as error:  # NIXL's errors have no base of their own
+        cure = "check the UCX_* variables, and run this again with UCX_LOG_LEVEL=debug"
+        return Finding(level, f"an agent cannot be made ({error}), so pulls would fail", cure)
+    devices = ", ".join(sorted(device.name for device in Path("/sys/class/infiniband").glob("*")))
+    network = f"RDMA devices: {devices}" if devices else "no RDMA device, so pulls use TCP"
+    return Finding(OK, f"a UCX agent starts; {network}")
+
+
+def _gpu() -> Finding:
+    lines = describe_gpus()
+    if not lines:
+        cure = "only CUDA workers need one: install NVIDIA's driver, and let kvd open /dev/nvidia*"
+        return Finding(NOTE, "no GPU is visible", cure)
+    return Finding(OK, "\n".join(lines))
