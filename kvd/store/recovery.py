@@ -7,7 +7,7 @@ free: whatever could still write to it died with the process.
 import numpy as np
 
 from kvd.native import compiled, i64
-from kvd.store import allocator, blocks, eviction, names
+from kvd.store import allocator, blocks, eviction, names, seal
 from kvd.store.catalog import Catalog
 from kvd.store.eviction import Policy
 from kvd.store.tables import GRANULE, MAX_IDS, Tables
@@ -21,6 +21,8 @@ def recover(t: Tables, policy: Policy, catalog: Catalog) -> None:
         spaces[number] = catalog.find(frame.space)
         lengths[number] = frame.space.block_tokens
     block_rows, extent_rows = t.marks[0].item()
+    if block_rows > t.state["block_limit"][0] or extent_rows > t.state["extent_limit"][0]:
+        raise ValueError("the index is longer than the memory behind it")
     extents = t.extents[:extent_rows]
     live = np.flatnonzero(extents["filled"])
     owners = extents["block"][live]
@@ -30,6 +32,8 @@ def recover(t: Tables, policy: Policy, catalog: Catalog) -> None:
     live, owner_spaces = live[owner_spaces != 0], owner_spaces[owner_spaces != 0]
     if (spaces[extents["frame"][live]] != owner_spaces).any():
         raise ValueError("a piece belongs to another model than its block")
+    if not seal.all_intact(t, live):
+        raise ValueError("a piece's checksum is wrong")
     live = live[np.argsort(extents["start"][live], kind="stable")]
     frames, length = extents["frame"][live], extents["length"][live]
     if ((length < 1) | (length > lengths[frames])).any():
@@ -51,10 +55,10 @@ def _rebuild(
     state, marks = t.state[0], t.marks[0]
     marks.blocks, marks.extents = max(i64(marks.blocks), 1), len(kept)
     state.buckets = 1
-    t.extents[0].before = t.extents[0].after = 0
+    t.extents[0].before = t.extents[0].after = t.extents[0].frame = t.names[0].space = 0
     for extent in range(len(kept) - 1, 0, -1):
         if not kept[extent]:
-            t.extents[extent].filled = 0
+            seal.empty(t, extent)
             t.extents[extent].next = state.unused_extent
             state.unused_extent = extent
     last, end = i64(0), i64(0)

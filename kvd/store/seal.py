@@ -1,25 +1,26 @@
-"""Checksums that tie a committed piece to its key and its place, so that damage is seen at start.
+"""A checksum that ties a committed piece to its key and its place, so that damage shows at start.
 
-A piece's layers and its seal cannot change in one store, so it has two seals, and either will do.
+A piece's layers and its seal cannot change in one store. In between, the seal leaves them out.
 """
 
 import numpy as np
 
 from kvd.native import compiled, fence
-from kvd.store.tables import Tables
+from kvd.store.tables import EXTENT, Tables
+
+_Seal = EXTENT["seal"].type
+_ANY_LAYERS = np.uint64(0)
 
 
 @compiled
 def fill(t: Tables, extent: int, word: np.uint64) -> None:
     """Commit the layers in `word`. The process may die after any of these stores."""
-    slot = t.extents[extent]
-    filled = slot.filled | word
-    seal = _seal_of(t, extent, filled)
-    slot.next_seal = seal
+    slot, identity = t.extents[extent], _identity(t, extent)
+    slot.seal = _seal(identity, _ANY_LAYERS)
     fence()
-    slot.filled = filled
+    slot.filled |= word
     fence()
-    slot.seal = seal
+    slot.seal = _seal(identity, slot.filled)
 
 
 @compiled
@@ -28,40 +29,36 @@ def empty(t: Tables, extent: int) -> None:
     slot = t.extents[extent]
     slot.filled = 0
     fence()
-    slot.seal = slot.next_seal = 0
+    slot.seal = 0
 
 
 @compiled
 def all_intact(t: Tables, extents: np.ndarray) -> bool:
-    """Also finishes a `fill` that was cut short, since the next one overwrites `next_seal`."""
     for extent in extents:
-        slot = t.extents[extent]
-        seal = _seal_of(t, extent, slot.filled)
-        if seal != slot.seal and seal != slot.next_seal:
+        slot, identity = t.extents[extent], _identity(t, extent)
+        if slot.seal != _seal(identity, slot.filled) and slot.seal != _seal(identity, _ANY_LAYERS):
             return False
-        slot.seal = seal
-        fence()
-        slot.next_seal = seal
     return True
 
 
 @compiled
-def _seal_of(t: Tables, extent: int, filled: np.uint64) -> np.uint32:
-    """Never 0. It is part of the pool's format."""
+def _identity(t: Tables, extent: int) -> np.uint64:
     slot = t.extents[extent]
     name = t.names[slot.block]
     mixed = np.uint64(0)
-    for word in (
-        name.key[0],
-        name.key[1],
-        name.key[2],
-        name.key[3],
-        np.uint64(name.key_size),
-        np.uint64(slot.start),
-        np.uint64(slot.frame),
-        np.uint64(slot.length),
-        filled,
-    ):
-        mixed = (mixed ^ word) * np.uint64(0x9E3779B97F4A7C15)
-        mixed ^= mixed >> np.uint64(29)
-    return np.uint32(mixed >> np.uint64(32) | np.uint64(1))
+    for word in range(4):
+        mixed = _mix(mixed, name.key[word])
+    mixed = _mix(mixed, np.uint64(name.key_size) << np.uint64(32) | np.uint64(slot.start))
+    return _mix(mixed, np.uint64(slot.frame) << np.uint64(16) | np.uint64(slot.length))
+
+
+@compiled
+def _seal(identity: np.uint64, filled: np.uint64) -> int:
+    """Never 0."""
+    return _Seal(_mix(identity, filled) >> np.uint64(32) | np.uint64(1))
+
+
+@compiled
+def _mix(mixed: np.uint64, word: np.uint64) -> np.uint64:
+    mixed = (mixed ^ word) * np.uint64(0x9E3779B97F4A7C15)
+    return mixed ^ mixed >> np.uint64(29)
