@@ -1,82 +1,99 @@
 """The shared area through which pages pass when the daemon cannot map them."""
 
+from collections.abc import Callable, Sequence
+from typing import cast
+
 import numpy as np
 import torch
 
 from kvd.client.direct import Job
-from kvd.client.shared import shared_empty
+from kvd.client.shared import Segment, segment_of, shared_empty
 from kvd.client.tensors import Pages
+from kvd.v1 import kvd_pb2 as pb
 
-_HALF_BYTES = 16 << 20
+# One on its way to or from the worker's pages, one with the daemon, and one being started.
+TRAYS = 3
+_TRAY_BYTES = 16 << 20
 # Pages are moved as integers: not every device can index fp8, and NaNs must keep their bits.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+Wait = Callable[[], object]
+
 
 class Staging:
-    """Two halves of `keys` keys each, so that one fills while the daemon empties the other."""
+    """Trays of `keys` keys each. `gather` and `scatter` return a call that waits for their end."""
 
     def __init__(self, pages: Pages) -> None:
         self._worker = pages
         layout = pages.layout
         key_bytes = pages.space.bytes_of(layout.region)
         most = max(layout.page_count // layout.pages_per_key, 1)
-        self.keys = min(max(_HALF_BYTES // key_bytes, 1), most)
-        self._half_pages = self.keys * layout.pages_per_key
-        # With the page outermost, a half is one run of memory in each tensor.
-        self._letters = "B" + pages.letters.replace("B", "")
-        order = [pages.letters.index(letter) for letter in self._letters]
-        first = pages.tensors[0]
-        shape = [2 * self._half_pages, *first.permute(order).shape[1:]]
-        area = shared_empty((len(pages.entries), len(pages.entries[0]), *shape), dtype=first.dtype)
-        integer = _INTEGERS[first.element_size()]
-        area.view(integer).zero_()
-        staged = [list(entry) for entry in area]
-        self.pages = Pages(pages.model, pages.group, pages.shard, self._letters, staged)
-        self._pairs = [
-            [(t.view(integer).permute(order), s.view(integer)) for t, s in zip(a, b, strict=True)]
-            for a, b in zip(pages.entries, staged, strict=True)
-        ]
+        self.keys = min(max(_TRAY_BYTES // key_bytes, 1), most)
+        self._letters = "B" + pages.letters.replace("B", "").replace("L", "")
+        integer = _INTEGERS[pages.space.item_size]
+        self._tensors = [tensor.view(integer) for tensor in _by_layer(pages, self._letters)]
+        count, room = len(self._tensors), self.keys * layout.pages_per_key
+        # A tray is one run of memory, [tensor, page, ...], which a device copies at one go.
+        shape = (TRAYS, count, room, *self._tensors[0].shape[1:])
+        self._area = shared_empty(shape, dtype=integer).zero_()
+        self.segment = cast(Segment, segment_of(self._area))
+        self._tray_pages = count * room
+        self._per_layer = len(pages.entries[0])
 
-    def page_numbers(self, half: int, count: int) -> np.ndarray:
-        return np.arange(count) + half * self._half_pages
+    def attach_request(self) -> pb.AttachRequest:
+        """The tensors that the daemon sees. They overlap, but not in any of `page_numbers`."""
+        worker, (_, count, room, *_), size = self._worker, self._area.shape, self._per_layer
+        flat = self._area.view(worker.tensors[0].dtype).flatten(0, 2)
+        staged = [flat[n * room :][: (TRAYS - 1) * self._tray_pages + room] for n in range(count)]
+        entries = [staged[start : start + size] for start in range(0, count, size)]
+        pages = Pages(worker.model, worker.group, worker.shard, self._letters, entries)
+        request = pages.attach_request(lambda tensor: (0, tensor.data_ptr() - self.segment.address))
+        request.memories.add(memfd=0)
+        request.staged = True
+        return request
 
-    def gather(self, job: Job, half: int) -> None:
-        """Copy a job's pages into a half. The daemon leaves out what lies past a tail."""
-        index, start = self._index(job.pages), half * self._half_pages
-        for worker, staged in self._selected(job):
-            target = staged[start : start + len(index)]
-            if worker.is_cpu:
-                torch.index_select(worker, 0, index, out=target)
-            else:
-                target.copy_(worker.index_select(0, index))
+    def page_numbers(self, tray: int, count: int) -> np.ndarray:
+        return np.arange(count) + tray * self._tray_pages
 
-    def scatter(self, job: Job, half: int) -> None:
-        """Copy a half into a job's pages, leaving what lies past a tail as it is."""
-        start, last_tokens = half * self._half_pages, self._tokens_in_last_page(job)
-        whole = len(job.pages) - bool(last_tokens)
-        index = self._index(job.pages[:whole])
-        for worker, staged in self._selected(job):
-            worker.index_copy_(0, index, staged[start : start + whole].to(worker.device))
+    def gather(self, job: Job, tray: int) -> Wait:
+        """Copy a job's pages into a tray. The daemon leaves out what lies past a tail."""
+        self._gather(job, torch.from_numpy(job.pages), self._area[tray])
+        return lambda: None
+
+    def scatter(self, job: Job, tray: int) -> Wait:
+        """Copy a tray into a job's pages, leaving what lies past a tail as it is."""
+        self._scatter(job, torch.from_numpy(job.pages), self._area[tray])
+        return lambda: None
+
+    def drain(self) -> None:
+        """Wait for all that has been started."""
+
+    def close(self) -> None:
+        pass
+
+    def _gather(self, job: Job, index: torch.Tensor, tray: torch.Tensor) -> None:
+        targets = tray[:, : len(index)].unbind()
+        for number in self._selected(job):
+            torch.index_select(self._tensors[number], 0, index, out=targets[number])
+
+    def _scatter(self, job: Job, index: torch.Tensor, tray: torch.Tensor) -> None:
+        last_tokens = self._tokens_in_last_page(job)
+        whole = len(index) - bool(last_tokens)
+        index, sources = index[:whole], tray[:, :whole].unbind()
+        for number in self._selected(job):
+            worker = self._tensors[number]
+            worker.index_copy_(0, index, sources[number])
             if last_tokens:
                 axis = self._letters.index("N") - 1
-                source = staged[start + whole].narrow(axis, 0, last_tokens)
+                source = tray[number, whole].narrow(axis, 0, last_tokens)
                 worker[int(job.pages[-1])].narrow(axis, 0, last_tokens).copy_(source)
 
-    def _index(self, pages: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(pages).to(self._worker.tensors[0].device)
-
-    def _selected(self, job: Job) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def _selected(self, job: Job) -> Sequence[int]:
+        """The positions of the job's tensors."""
         if job.layers is None:
-            return [pair for entry in self._pairs for pair in entry]
-        positions = [self._worker.layers.index(layer) for layer in job.layers]
-        if "L" not in self._letters:
-            return [pair for position in positions for pair in self._pairs[position]]
-        axis = self._letters.index("L")
-        return [
-            (worker.narrow(axis, position, 1), staged.narrow(axis, position, 1))
-            for position in positions
-            for worker, staged in self._pairs[0]
-        ]
+            return range(len(self._tensors))
+        layers, size = self._worker.layers, self._per_layer
+        return [layers.index(layer) * size + half for layer in job.layers for half in range(size)]
 
     def _tokens_in_last_page(self, job: Job) -> int:
         """0 if it is full, or moves whole."""
@@ -84,3 +101,13 @@ class Staging:
         if job.tail is None or layout.want.packing:
             return 0
         return layout.region.first_tokens(job.tail).tokens.bit_count() % layout.page_tokens
+
+
+def _by_layer(pages: Pages, letters: str) -> list[torch.Tensor]:
+    """Each layer's tensor, or its K and then its V, with its axes in the order of `letters`."""
+    if "L" not in pages.letters:
+        order = [pages.letters.index(letter) for letter in letters]
+        return [tensor.permute(order) for tensor in pages.tensors]
+    order = [pages.letters.index(letter) for letter in "L" + letters]
+    halves = [tensor.permute(order).unbind() for tensor in pages.tensors]
+    return [tensor for layer in zip(*halves, strict=True) for tensor in layer]

@@ -1,6 +1,7 @@
 """Opens a worker's memory. Everything here may block, so it runs off the event loop."""
 
 import fcntl
+import logging
 import mmap
 import os
 from collections.abc import Sequence
@@ -9,10 +10,15 @@ from contextlib import suppress
 from kvd import mapping
 from kvd.copy import Mover
 from kvd.copy.cpu import CpuMover
+from kvd.copy.cuda.ipc import DeviceMemory, Gpus, device_with
+from kvd.copy.cuda.metrics import FALLBACK_WORKERS
+from kvd.copy.cuda.mover import PROBE_BYTES
 from kvd.copy.cuda.settings import CudaSettings
-from kvd.errors import InvalidRequest
+from kvd.errors import InvalidRequest, Unavailable
 from kvd.store.pool import Pool
 from kvd.v1 import kvd_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 # The kernel holds the process's memory map locked for each step, which stalls other threads.
 _STEP = 32 << 20
@@ -62,23 +68,15 @@ class SharedMemory:
 class WorkerMemory:
     """All the memory of one attachment, and the mover that can reach it."""
 
-    def __init__(self, request: pb.AttachRequest, fds: Sequence[int], cpu: CpuMover) -> None:
-        self.parts: list[SharedMemory] = []
-        self.mover: Mover = cpu
-        self.path = "staged" if request.staged else "shared"
-        try:
-            for memory in request.memories:
-                if memory.WhichOneof("kind") != "memfd" or memory.memfd >= len(fds):
-                    raise InvalidRequest(
-                        f"a memory is none of the {len(fds)} memfds that came on the side socket; "
-                        "send them before Attach, or upgrade the daemon for another kind"
-                    )
-                self.parts.append(SharedMemory(fds[memory.memfd]))
-        except BaseException:
-            self.close()
-            raise
+    def __init__(self, mover: Mover, path: str) -> None:
+        self.parts: list[SharedMemory | DeviceMemory] = []
+        self.mover, self.path = mover, path
+        self.fallback = False
 
     def close(self) -> None:
+        if self.fallback:
+            self.fallback = False
+            FALLBACK_WORKERS.dec()
         while self.parts:
             self.parts.pop().close()
 
@@ -88,10 +86,65 @@ class Memories:
 
     def __init__(self, settings: CudaSettings, pool: Pool, cpu: CpuMover) -> None:
         self._cpu = cpu
+        self._gpus = Gpus(settings.cuda_mover, pool.address, pool.capacity, cpu)
 
     def stuck_for(self) -> float:
         """Seconds for which the slowest copy has made no progress."""
-        return self._cpu.stuck_for()
+        return max(self._cpu.stuck_for(), self._gpus.stuck_for())
 
     def open(self, request: pb.AttachRequest, fds: Sequence[int]) -> WorkerMemory:
-        return WorkerMemory(request, fds, self._cpu)
+        memory = WorkerMemory(self._cpu, "staged" if request.staged else "shared")
+        try:
+            if any(listed.HasField("cuda") for listed in request.memories):
+                self._open_cuda(request, memory)
+            else:
+                _open_shared(request, fds, memory)
+        except BaseException:
+            memory.close()
+            raise
+        if request.staged and request.fallback:
+            log.warning("a CUDA worker is staged: %.500r", request.fallback)
+            memory.fallback = True
+            FALLBACK_WORKERS.inc()
+        return memory
+
+    def _open_cuda(self, request: pb.AttachRequest, memory: WorkerMemory) -> None:
+        uuid, probe = request.memories[0].cuda.device, request.probe
+        if len(uuid) != 16 or any(
+            listed.cuda.device != uuid or len(listed.cuda.handle) != 64
+            for listed in request.memories
+        ):
+            raise InvalidRequest(
+                "the memories are not all CUDA allocations of one GPU; give each the same "
+                "16-byte UUID, and a 64-byte handle"
+            )
+        if len(probe.content) != PROBE_BYTES or probe.memory >= len(request.memories):
+            raise InvalidRequest(
+                f"CUDA memories need a probe; give {PROBE_BYTES} bytes in a listed memory"
+            )
+        try:
+            device = device_with(uuid)
+            for listed in request.memories:
+                memory.parts.append(DeviceMemory(device, listed.cuda.handle))
+            scratch = memory.parts[probe.memory]
+            if probe.offset + 2 * PROBE_BYTES > scratch.size:
+                raise InvalidRequest("the probe ends past its memory; fix its offset")
+            mover = self._gpus.mover(device)
+            mover.prove(scratch.address + probe.offset, probe.content)
+        except Unavailable as error:
+            self._gpus.check()
+            raise InvalidRequest(
+                f"the daemon cannot use the worker's GPU memory ({error}); give it that GPU with "
+                "1 GiB free, and in containers the IPC and PID namespaces of the worker"
+            ) from None
+        memory.mover, memory.path = mover, "cuda-ipc"
+
+
+def _open_shared(request: pb.AttachRequest, fds: Sequence[int], memory: WorkerMemory) -> None:
+    for listed in request.memories:
+        if listed.WhichOneof("kind") != "memfd" or listed.memfd >= len(fds):
+            raise InvalidRequest(
+                f"a memory is none of the {len(fds)} memfds that came on the side socket; "
+                "send them before Attach, or upgrade the daemon for another kind"
+            )
+        memory.parts.append(SharedMemory(fds[listed.memfd]))

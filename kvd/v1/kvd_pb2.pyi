@@ -61,7 +61,7 @@ class Shard(_message.Message):
     def __init__(self, tp_rank: _Optional[int] = ..., tp_size: _Optional[int] = ..., layers: _Optional[_Iterable[int]] = ..., dcp_rank: _Optional[int] = ..., dcp_size: _Optional[int] = ..., pcp_rank: _Optional[int] = ..., pcp_size: _Optional[int] = ..., interleave: _Optional[int] = ...) -> None: ...
 
 class AttachRequest(_message.Message):
-    __slots__ = ("attachment", "model", "group", "shard", "layout", "memories", "tensors", "values", "staged")
+    __slots__ = ("attachment", "model", "group", "shard", "layout", "memories", "tensors", "values", "staged", "probe", "fallback")
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,8 @@ class AttachRequest(_message.Message):
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     STAGED_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_FIELD_NUMBER: _ClassVar[int]
     attachment: bytes
     model: Model
     group: str
@@ -80,13 +82,35 @@ class AttachRequest(_message.Message):
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     values: _containers.RepeatedCompositeFieldContainer[Tensor]
     staged: bool
-    def __init__(self, attachment: _Optional[bytes] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., group: _Optional[str] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., layout: _Optional[str] = ..., memories: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., staged: bool = ...) -> None: ...
+    probe: Probe
+    fallback: str
+    def __init__(self, attachment: _Optional[bytes] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., group: _Optional[str] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., layout: _Optional[str] = ..., memories: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., staged: bool = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., fallback: _Optional[str] = ...) -> None: ...
 
 class Memory(_message.Message):
-    __slots__ = ("memfd",)
+    __slots__ = ("memfd", "cuda")
     MEMFD_FIELD_NUMBER: _ClassVar[int]
+    CUDA_FIELD_NUMBER: _ClassVar[int]
     memfd: int
-    def __init__(self, memfd: _Optional[int] = ...) -> None: ...
+    cuda: CudaMemory
+    def __init__(self, memfd: _Optional[int] = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ...) -> None: ...
+
+class CudaMemory(_message.Message):
+    __slots__ = ("device", "handle")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    device: bytes
+    handle: bytes
+    def __init__(self, device: _Optional[bytes] = ..., handle: _Optional[bytes] = ...) -> None: ...
+
+class Probe(_message.Message):
+    __slots__ = ("memory", "offset", "content")
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    memory: int
+    offset: int
+    content: bytes
+    def __init__(self, memory: _Optional[int] = ..., offset: _Optional[int] = ..., content: _Optional[bytes] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("memory", "offset", "shape", "strides", "dtype")

@@ -5,4 +5,10 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class CudaSettings:
-    cuda_mover: str = field(default="auto", metadata={"help": "auto, dma or kernel"})
+    cuda_mover: str = field(
+        default="auto",
+        metadata={
+            "help": "what moves a GPU's pages; auto takes the kernel only for runs under 32 KiB",
+            "choices": ("auto", "dma", "kernel"),
+        },
+    )

@@ -1,0 +1,86 @@
+"""Staging for an accelerator: it gathers pages itself, and copies a tray at one go."""
+
+import logging
+from contextlib import suppress
+
+import torch
+
+from kvd import libcuda
+from kvd.client.device import Device
+from kvd.client.direct import Job
+from kvd.client.staging import TRAYS, Staging, Wait
+from kvd.client.tensors import Pages
+
+log = logging.getLogger("kvd")
+
+
+class DeviceStaging(Staging):
+    """Its calls only queue work, on the device's own stream, which the caller makes current."""
+
+    def __init__(self, pages: Pages, device: Device) -> None:
+        super().__init__(pages)
+        self._device = device
+        area = self._area
+        # One is enough, since the stream runs in order.
+        self._buffer = device.empty(area.shape[1:], area.dtype)
+        self._index = device.empty([area.shape[2]], torch.int64)
+        self._host_indices = device.pinned([TRAYS, area.shape[2]], torch.int64)
+        # torch pins only what it allocates. Without the driver's help, that takes one more copy.
+        self._registered = device.is_nvidia and self._register()
+        self._pinned = area if self._registered else device.pinned(area.shape, area.dtype)
+
+    def gather(self, job: Job, tray: int) -> Wait:
+        self._gather(job, self._upload(job, tray), self._buffer)
+        self._copy(job, self._pinned[tray], self._buffer)
+        mark = self._device.mark()
+
+        def wait() -> None:
+            mark.synchronize()
+            if not self._registered:
+                self._copy(job, self._area[tray], self._pinned[tray])
+
+        return wait
+
+    def scatter(self, job: Job, tray: int) -> Wait:
+        if not self._registered:
+            self._copy(job, self._pinned[tray], self._area[tray])
+        self._copy(job, self._buffer, self._pinned[tray])
+        self._scatter(job, self._upload(job, tray), self._buffer)
+        return self._device.mark().synchronize
+
+    def drain(self) -> None:
+        self._device.mark().synchronize()
+
+    def close(self) -> None:
+        if self._registered:
+            # It fails only with the context, which takes the registration along.
+            with suppress(libcuda.CudaError), self._device.driver():
+                libcuda.call("cuMemHostUnregister", self._area.data_ptr())
+
+    def _register(self) -> bool:
+        # Not through torch's cudart: a failure there would surface in the engine's next kernel.
+        try:
+            with self._device.driver():
+                address, size = self._area.data_ptr(), self._area.nbytes
+                libcuda.call("cuMemHostRegister_v2", address, size, libcuda.REGISTER_PORTABLE)
+        except libcuda.CudaError as error:
+            log.warning("the staging area cannot be pinned (%s); raise the memlock limit", error)
+            return False
+        return True
+
+    def _upload(self, job: Job, tray: int) -> torch.Tensor:
+        """From pinned memory, or the copy would wait for the stream."""
+        pinned = self._host_indices[tray, : len(job.pages)]
+        pinned.numpy()[:] = job.pages
+        index = self._index[: len(job.pages)]
+        index.copy_(pinned, non_blocking=True)
+        return index
+
+    def _copy(self, job: Job, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Copy what the job uses of a tray, or all of it if that is little more."""
+        selected, count = self._selected(job), len(job.pages)
+        if 2 * len(selected) * count > self._tray_pages:
+            target.copy_(source, non_blocking=True)
+        else:
+            for number in selected:
+                target[number, :count].copy_(source[number, :count], non_blocking=True)

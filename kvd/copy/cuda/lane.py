@@ -1,0 +1,146 @@
+"""The thread that runs one direction's copies for one GPU, two batches at a time."""
+
+import itertools
+import logging
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import NamedTuple, NoReturn
+
+from kvd.copy.cpu import CpuMover
+from kvd.copy.cuda import metrics
+from kvd.copy.cuda.routes import Batch, Steps
+from kvd.copy.cuda.streams import Stage, Streams
+from kvd.errors import Unavailable
+from kvd.libcuda import Context, CudaError
+
+log = logging.getLogger(__name__)
+
+
+def end_daemon() -> NoReturn:
+    """Only a new process gets a new context. Copies may be on their way, so nothing is answered."""
+    log.critical("a CUDA context is spoilt; ending, so as to be restarted", exc_info=True)
+    os._exit(1)
+
+
+class Job:
+    """`future` ends only when none of the batches can touch memory any more."""
+
+    def __init__(self, batches: Iterator[Batch]) -> None:
+        self.batches = batches
+        self.future: Future[None] = Future()
+        self.error: Exception | None = None
+        self.abandoned = False
+        self.holds = 1  # one for each batch in flight, and one until the last has started
+
+    def abandon(self) -> None:
+        self.abandoned = True
+
+    def release(self) -> None:
+        self.holds -= 1
+        if self.holds:
+            return
+        if self.error:
+            self.future.set_exception(self.error)
+        else:
+            self.future.set_result(None)
+
+
+class _Flight(NamedTuple):
+    job: Job
+    batch: Batch
+    steps: Steps
+    stage: Stage
+
+
+class Lane:
+    """While the device works on one batch, this thread and the CPU's work on the other."""
+
+    def __init__(
+        self, context: Context, to_pool: bool, kernel: int | None, cpu: CpuMover, buffer_bytes: int
+    ) -> None:
+        self._context, self._to_pool, self._cpu = context, to_pool, cpu
+        self._streams = Streams(context.device, to_pool, kernel)
+        self._stages = itertools.cycle([Stage(buffer_bytes, bool(kernel)) for _ in range(2)])
+        self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._flying: deque[_Flight] = deque()
+        self.busy_since: float | None = None
+
+    def start(self) -> None:
+        name = f"cuda{self._context.device}-{'put' if self._to_pool else 'get'}"
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+
+    def submit(self, job: Job) -> None:
+        self._jobs.put(job)
+
+    def check(self) -> None:
+        """End the daemon unless the streams can run dry: a spoilt context fails every call."""
+        try:
+            with self._context.current():
+                self._streams.drain()
+        except CudaError:
+            end_daemon()
+
+    def _run(self) -> None:
+        try:
+            with self._context.current():
+                while True:
+                    self._serve(self._next_job())
+        except Exception:
+            end_daemon()
+
+    def _next_job(self) -> Job:
+        while self._flying and self._jobs.empty():
+            self._finish_oldest()
+        self.busy_since = None
+        return self._jobs.get()
+
+    def _serve(self, job: Job) -> None:
+        try:
+            while not (job.abandoned or job.error) and (batch := next(job.batches, None)):
+                if len(self._flying) == 2:
+                    self._finish_oldest()
+                self._begin(job, batch)
+        except Exception as error:
+            self._fail(error, job)
+        job.release()
+
+    def _begin(self, job: Job, batch: Batch) -> None:
+        self.busy_since = time.monotonic()
+        stage = next(self._stages)
+        steps = batch.steps(stage.buffers)
+        if steps.cpu and not self._to_pool:
+            self._cpu.submit([steps.cpu], False).result()
+        self._streams.enqueue(steps, stage)
+        job.holds += 1
+        self._flying.append(_Flight(job, batch, steps, stage))
+
+    def _finish_oldest(self) -> None:
+        self.busy_since = time.monotonic()
+        job, batch, steps, stage = self._flying[0]
+        try:
+            stage.wait()
+            if steps.cpu and self._to_pool:
+                self._cpu.submit([steps.cpu], True).result()
+        except Exception as error:
+            return self._fail(error, job)
+        metrics.BYTES[batch.route].inc(batch.size)
+        self._flying.popleft()
+        job.release()
+
+    def _fail(self, error: Exception, culprit: Job) -> None:
+        """Fail all that is in flight: CUDA may report one batch's error in a call for the next."""
+        self.check()
+        if isinstance(error, CudaError):
+            log.error("a copy failed: %s", error)
+            metrics.ERRORS.inc()
+            error = Unavailable(f"the GPU's copy failed ({error}); recompute, and check the GPU")
+        culprit.error = error
+        while self._flying:
+            job = self._flying.popleft().job
+            job.error = error
+            job.release()
