@@ -5,6 +5,7 @@ Every put has new keys, so it copies all its bytes, and evicts to make room for 
 
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 
 import torch
 
@@ -26,7 +27,7 @@ def run() -> list[Result]:
         local_daemon(pool_size=2 * _SIZE, copy_threads=_THREADS) as daemon,
         kvd.connect(daemon.socket) as client,
     ):
-        return [*_permute(client, memcpy), *_topologies(client, memcpy), _by_layer(client)]
+        return [*_permute(client, memcpy), *_topologies(client, memcpy), *_by_layer(client)]
 
 
 def _round_trip(name: str, writer: Engine, reader: Engine) -> dict[str, Callable[[], None]]:
@@ -91,16 +92,21 @@ def _topologies(client: kvd.Client, memcpy: Memcpy) -> Iterator[Result]:
             yield _speed(f"{name}: {op}", took[op], "memcpy", took["memcpy"])
 
 
-def _by_layer(client: kvd.Client) -> Result:
+def _by_layer(client: kvd.Client) -> Iterator[Result]:
     blocks = 2048 // 16
     with Engine(client, blocks) as engine:
         (cache,) = engine.caches
 
-        def by_layer() -> None:
+        def puts() -> Iterator["Future[None]"]:
             keys = fresh_keys(blocks)
-            for future in [cache.put(keys, engine.pages, layers=[i]) for i in range(32)]:
-                future.result()
+            return (cache.put(keys, engine.pages, layers=[layer]) for layer in range(32))
 
-        took = medians({"one": lambda: engine.put(fresh_keys(blocks)), "each": by_layer}, 15)
-    name = "put of 2,048 tokens, layer by layer"
-    return Result(name, took["each"] * 1e3, "one call", took["one"] * 1e3, "ms")
+        rivals: dict[str, Callable[[], object]] = {
+            "one call": lambda: engine.put(fresh_keys(blocks)),
+            "layer by layer": lambda: [future.result() for future in list(puts())],
+            "waiting for each layer": lambda: [future.result() for future in puts()],
+        }
+        took = medians(rivals, 15)
+    for name in list(rivals)[1:]:
+        whole = took["one call"] * 1e3
+        yield Result(f"put of 2,048 tokens, {name}", took[name] * 1e3, "one call", whole, "ms")

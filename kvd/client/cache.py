@@ -12,6 +12,7 @@ from kvd.connection import running_future
 from kvd.errors import Error, InvalidRequest
 from kvd.geometry.limits import whole_number
 from kvd.geometry.model import layer_numbers
+from kvd.geometry.request import check_attached
 
 
 def failed(error: Error) -> "Future[Any]":
@@ -79,6 +80,7 @@ class Cache:
                 tail = whole_number("tail", tail, 1, attached.space.block_tokens)
             if layers is not None:
                 layers = layer_numbers("layers", layers)
+                check_attached(attached.layout, layers)
             return path.submit(Job(to_pool, key_list(keys), page_array(pages), layers, tail))
         except Error as error:
             return failed(error)

@@ -3,9 +3,9 @@
 import itertools
 import logging
 import os
-import queue
 import socket
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -14,6 +14,7 @@ from contextlib import suppress
 import grpc
 
 from kvd import errors, wire
+from kvd.client.outbox import Outbox
 from kvd.connection import Connection, running_future
 from kvd.v1 import kvd_pb2 as pb
 
@@ -40,13 +41,13 @@ class _Session:
         _sides.add(self.side)
         # A channel of its own, so that it waits for no earlier failure's back-off.
         self.connection = Connection(parent.path, parent.timeout)
-        self.outbox: queue.SimpleQueue[pb.TransferRequest | None] = queue.SimpleQueue()
+        self.outbox = Outbox()
         try:
             self.id = request.attachment = self._greeting()
             for start in range(0, len(fds), wire.FDS_PER_MESSAGE):
                 socket.send_fds(self.side, [wire.SIDE_FDS], fds[start:][: wire.FDS_PER_MESSAGE])
             self.connection.call("Attach", request, patient=True)
-            self.replies = self.connection.stub.Transfer(iter(self.outbox.get, None))
+            self.replies = self.connection.stub.Transfer(iter(self.outbox))
         except BaseException as error:
             self.side.close()
             self.connection.close()
@@ -59,7 +60,7 @@ class _Session:
 
         With requests unanswered, only the side socket's close proves that, however long it takes.
         """
-        self.outbox.put(None)
+        self.outbox.close()
         if unanswered:
             self.side.settimeout(None)
         with suppress(OSError):
@@ -85,12 +86,19 @@ class _Session:
 class Link:
     """Keeps tensors attached, through any number of the daemon's restarts."""
 
-    def __init__(self, connection: Connection, request: pb.AttachRequest, fds: Sequence[int]):
+    def __init__(
+        self,
+        connection: Connection,
+        request: pb.AttachRequest,
+        fds: Sequence[int],
+        grace: float = 0.0,
+    ) -> None:
+        self._grace = grace
         self._connection, self._request, self._fds = connection, request, fds
         self._session: _Session | None = _Session(connection, request, fds)
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
-        self._sent: dict[int, Future[None]] = {}
+        self._sent: dict[int, list[Future[None]]] = {}
         self._unsent: list[tuple[pb.TransferRequest, Future[None]]] = []
         self._wake = threading.Event()
         self._closing = False
@@ -123,8 +131,7 @@ class Link:
 
     def _post(self, session: _Session, message: pb.TransferRequest, future: "Future[None]") -> None:
         message.attachment, message.id = session.id, next(self._ids)
-        self._sent[message.id] = future
-        session.outbox.put(message)
+        self._sent.setdefault(session.outbox.add(message), []).append(future)
 
     def _end_if_idle(self) -> None:
         if self._closing and self._session and not self._sent:
@@ -136,8 +143,12 @@ class Link:
             self._read(session)
             with self._lock:
                 self._session = None
-                lost, self._sent = list(self._sent.values()), {}
+                lost = [future for futures in self._sent.values() for future in futures]
+                self._sent = {}
             session.end(unanswered=bool(lost))
+            if lost:
+                # A dying process's sockets may close before the driver has stopped its copies.
+                time.sleep(self._grace)
             _fail(lost, self._connection.unreachable("it went away during the request"))
             self._attach_again()
 
@@ -145,12 +156,13 @@ class Link:
         with suppress(grpc.RpcError):
             for reply in session.replies:
                 with self._lock:
-                    future = self._sent.pop(reply.id)
+                    futures = self._sent.pop(reply.id)
                     self._end_if_idle()
-                if error := wire.transfer_error(reply):
-                    future.set_exception(error)
-                else:
-                    future.set_result(None)
+                for future in futures:
+                    if error := wire.transfer_error(reply):
+                        future.set_exception(error)
+                    else:
+                        future.set_result(None)
 
     def _attach_again(self) -> None:
         if not self._closing:

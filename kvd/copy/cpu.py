@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -13,10 +13,12 @@ from kvd.copy import drained
 from kvd.copy.kernel import copy_rows
 from kvd.geometry.plan import COLUMNS, Move
 
-# A get waits for at most one chunk of a put. Much smaller ones would keep the threads in Python.
-_CHUNK_BYTES = 2 << 20
+# Between chunks a thread needs the GIL, so they start large. They shrink toward a job's end, so
+# that the threads finish together.
+_LARGEST_CHUNK = 16 << 20
+_SMALLEST_CHUNK = 1 << 20
 
-_Chunk = tuple[Move, int, int]
+_Chunk = tuple[Move, int, int]  # steps of a move, from and to
 
 
 class _Job:
@@ -25,20 +27,29 @@ class _Job:
     ) -> None:
         self.to_pool = to_pool
         self.done = done
-        self.chunks = deque(chunk for move in moves for chunk in _chunks(move))
-        self.unfinished = len(self.chunks)
+        self.waiting: deque[_Chunk] = deque(
+            (Move(plan, np.ascontiguousarray(slots), np.ascontiguousarray(pages)), 0, steps)
+            for plan, slots, pages in moves
+            if (steps := len(plan.rows) * len(slots))
+        )
+        self.size = sum(move.size for move in moves)  # of what is waiting
+        self.running = 0
         self.error: Exception | None = None
         self.abandoned = False
 
     def abandon(self) -> None:
         self.abandoned = True
 
-
-def _chunks(move: Move) -> Iterator[_Chunk]:
-    rows = len(move.plan.rows)
-    steps, size = rows * len(move.slots), max(_CHUNK_BYTES * rows // move.plan.size, 1)
-    move = Move(move.plan, np.ascontiguousarray(move.slots), np.ascontiguousarray(move.pages))
-    return ((move, start, min(start + size, steps)) for start in range(0, steps, size))
+    def take(self, threads: int) -> _Chunk:
+        move, start, stop = self.waiting.popleft()
+        step_size = move.plan.size / len(move.plan.rows)
+        size = min(max(self.size // (2 * threads), _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        end = min(start + max(int(size / step_size), 1), stop)
+        if end < stop:
+            self.waiting.appendleft((move, end, stop))
+        self.size -= int((end - start) * step_size)
+        self.running += 1
+        return move, start, end
 
 
 class CpuMover:
@@ -46,7 +57,8 @@ class CpuMover:
 
     def __init__(self, threads: int, on_start: Callable[[], None] = lambda: None) -> None:
         nothing = np.zeros((1, COLUMNS), np.int64)
-        copy_rows(nothing, np.zeros(1, np.int64), np.zeros((1, 1), np.int64), True, 0, 0)
+        self._gets_wait = np.zeros(1, np.int64)  # while it is set, puts stop at their next step
+        copy_rows(nothing, nothing[0], nothing, True, 0, 0, self._gets_wait)
         self._work = threading.Condition(threading.Lock())
         self._gets: deque[_Job] = deque()
         self._puts: deque[_Job] = deque()
@@ -79,34 +91,49 @@ class CpuMover:
         return max((now - since for since in self._busy_since if since), default=0.0)
 
     def _start(self, job: _Job) -> None:
-        if not job.chunks:
+        if not job.waiting:
             return job.done(None)
         with self._work:
             (self._puts if job.to_pool else self._gets).append(job)
-            self._work.notify(len(job.chunks))
+            self._gets_wait[0] = len(self._gets)
+            self._work.notify(-(-job.size // _SMALLEST_CHUNK))
 
     def _serve(self, index: int, on_start: Callable[[], None]) -> None:
         on_start()
         while True:
-            with self._work:
-                while not (queue := self._gets or self._puts):
-                    self._work.wait()
-                job = queue[0]
-                move, start, stop = job.chunks.popleft()
-                if not job.chunks:
-                    queue.popleft()
+            job, (move, start, stop) = self._next()
             self._busy_since[index] = time.monotonic()
+            reached = stop
             try:
                 if not job.abandoned:
-                    copy_rows(move.plan.rows, move.slots, move.pages, job.to_pool, start, stop)
+                    arrays = move.plan.rows, move.slots, move.pages
+                    reached = copy_rows(*arrays, job.to_pool, start, stop, self._gets_wait)
             except Exception as error:
                 job.error = error
             self._busy_since[index] = None
-            with self._work:
-                job.unfinished -= 1
-                finished = not job.unfinished
-            if finished:
+            if self._hand_back(job, (move, reached, stop)):
                 job.done(job.error)
+
+    def _next(self) -> tuple[_Job, _Chunk]:
+        with self._work:
+            while not (queue := self._gets or self._puts):
+                self._work.wait()
+            job = queue[0]
+            chunk = job.take(len(self._busy_since))
+            if not job.waiting:
+                queue.popleft()
+                self._gets_wait[0] = len(self._gets)
+            return job, chunk
+
+    def _hand_back(self, job: _Job, rest: _Chunk) -> bool:
+        """Queue what a put left undone when it gave way. Returns whether the job has ended."""
+        with self._work:
+            job.running -= 1
+            if rest[1] < rest[2]:
+                if not job.waiting:
+                    self._puts.appendleft(job)
+                job.waiting.appendleft(rest)
+            return not job.running and not job.waiting
 
 
 def _settle(future: "asyncio.Future[None] | Future[None]", error: Exception | None) -> None:

@@ -74,9 +74,18 @@ def _drain_stores(typing_context: Any) -> Any:
 
 @compiled
 def copy_rows(
-    rows: np.ndarray, slots: np.ndarray, pages: np.ndarray, to_pool: bool, start: int, stop: int
-) -> None:
-    """Run steps `start` to `stop` of a move. A step is one row of the plan for one key."""
+    rows: np.ndarray,
+    slots: np.ndarray,
+    pages: np.ndarray,
+    to_pool: bool,
+    start: int,
+    stop: int,
+    give_way: np.ndarray,
+) -> int:
+    """Run steps `start` to `stop` of a move. A step is one row of the plan for one key.
+
+    A put ends early once another thread sets `give_way[0]`. Returns the step that is next.
+    """
     key, index = divmod(start, len(rows))
     worker, slot = _addresses(rows, slots, pages, key, index)
     for step in range(start, stop):
@@ -86,7 +95,11 @@ def copy_rows(
             key, index = (key + 1, 0) if index + 1 == len(rows) else (key, index + 1)
             worker, slot = _addresses(rows, slots, pages, key, index)
         _copy_row(row, to_pool, to, source, worker if to_pool else slot)
+        if to_pool and give_way[0]:
+            stop = step + 1
+            break
     _drain_stores()
+    return stop
 
 
 @compiled

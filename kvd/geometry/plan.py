@@ -166,11 +166,11 @@ def _rows(
                     (view.first_plane + plane) * slot.plane
                     + h.slot * slot.head
                     + t.slot * slot.token,
-                    *_nest(loops, layout.space.item_size, to_pool),
+                    *nest(loops, layout.space.item_size, to_pool),
                 ]
 
 
-def _nest(loops: list[tuple[int, int, int]], run: int, to_pool: bool) -> list[int]:
+def nest(loops: list[tuple[int, int, int]], run: int, to_pool: bool) -> list[int]:
     """The run's length and the loops around it. Loops dense on both sides join the run."""
     kept = []
     for count, worker, slot in sorted(loops, key=lambda loop: loop[2 if to_pool else 1]):

@@ -24,6 +24,14 @@ def check_key_sizes(sizes: set[int]) -> None:
         raise InvalidRequest(f"a key has {size} bytes; keys have 1 to {limits.MAX_KEY_BYTES}")
 
 
+def check_attached(layout: Layout, layers: Sequence[int]) -> None:
+    if unknown := [layer for layer in layers if layer not in layout.views]:
+        raise InvalidRequest(
+            f"layers {unknown[:8]} are not attached; "
+            f"give global numbers among {members(layout.region.layers).tolist()}"
+        )
+
+
 def request_of(
     layout: Layout,
     keys: int,
@@ -72,9 +80,5 @@ def _check_pages(layout: Layout, pages: np.ndarray, to_pool: bool) -> None:
 def _want(layout: Layout, layers: Sequence[int] | None) -> Want:
     if layers is None:
         return layout.want
-    if unknown := [layer for layer in layers if layer not in layout.views]:
-        raise InvalidRequest(
-            f"layers {unknown[:8]} are not attached; "
-            f"give global numbers among {members(layout.region.layers).tolist()}"
-        )
+    check_attached(layout, layers)
     return Want(layout.region._replace(layers=bits(layers)), layout.want.packing)
