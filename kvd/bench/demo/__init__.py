@@ -1,0 +1,1 @@
+"""A real model decodes from KV that went through two daemons."""
