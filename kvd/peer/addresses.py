@@ -30,7 +30,7 @@ def split_address(text: str) -> tuple[str, int]:
 
 
 def parse_address(text: str) -> Address:
-    """Raises ValueError unless it is IP:PORT. No name is looked up: the text may be a stranger's."""
+    """Raises ValueError unless it is IP:PORT. No name is looked up: a user may have sent it."""
     name, port = split_address(text)
     host = ipaddress.ip_address(name)
     return Address(getattr(host, "ipv4_mapped", None) or host, port)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvd import wire
-from kvd.errors import InvalidRequest, PoolFull, PullFailed
+from kvd.errors import PoolFull, PullFailed, Unavailable
 from kvd.geometry import limits
 from kvd.geometry.model import Model
 from kvd.geometry.shard import Wants, wants_of
@@ -82,7 +82,7 @@ class Cluster:
                     await agent.metadata()
             except PullFailed as error:
                 await port.stop()
-                raise InvalidRequest(f"peer_listen needs a NIXL agent, but {error}") from None
+                raise Unavailable(f"peer_listen needs a NIXL agent, but {error}") from None
         if self._directory:
             await self._directory.start()
 

@@ -50,7 +50,7 @@ class Fetcher:
     async def fetch(
         self, work: Round, sources: Sequence[Source], pins: ExitStack
     ) -> tuple[int, int]:
-        """Returns the bytes that travelled, and how many leading keys had room. `pins` gets them."""
+        """Returns the bytes moved, and how many leading keys had room. `pins` keeps those."""
         total, first = len(work.keys), first_occurrences(work.keys)
         if first is not None:
             work = work._replace(keys=work.keys[first], positions=work.positions[first])

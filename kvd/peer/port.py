@@ -58,7 +58,7 @@ class Port(peer_pb2_grpc.PeerServicer):
             else:
                 self._server.add_insecure_port(address)
         except RuntimeError:
-            raise errors.InvalidRequest(
+            raise errors.Unavailable(
                 f"peer_listen {address} is in use, or is no address of this node; choose another"
             ) from None
         await self._server.start()

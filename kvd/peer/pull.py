@@ -114,8 +114,8 @@ class Pull:
         inventories = [source.offered[space] for source in self._sources if source.offered]
         hold = pins.enter_context(await hold_found(self._store, space, self._keys))
         inventories.insert(0, await take_inventory(self._store, space, hold.rows))
-        count = len(self._keys)
-        outlook = _Outlook(*np.zeros((3, count), np.bool_), np.zeros(count, np.int64))
+        whole, growing, lacking = np.zeros((3, len(self._keys)), np.bool_)
+        outlook = _Outlook(whole, growing, lacking, np.zeros(len(self._keys), np.int64))
         async for keys, holdings in stretches(inventories):
             local, *offered = (holding.shape for holding in holdings)
             fetches = fetches_for(space, self._wants[space], local, tuple(offered))

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 
@@ -84,8 +84,10 @@ class Session:
                 await agent.write(metadata, batches_of(copies), self._confirm, self._line.timeout)
             except BaseException:
                 # NIXL may go on reading, and must not find the slots' next owners there.
-                holds = [self._store.hold(space, rows) for space, rows in offer.rows.items()]
-                agent.destroyed.add_done_callback(lambda _: [hold.release() for hold in holds])
+                pins = ExitStack()
+                for space, rows in offer.rows.items():
+                    pins.enter_context(self._store.hold(space, rows))
+                agent.destroyed.add_done_callback(lambda _: pins.close())
                 agent.retire()
                 raise
 

@@ -1,6 +1,8 @@
 """Loads NIXL, and makes agents whose UCX back end is set up for a daemon."""
 
+import ctypes
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -10,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from kvd.errors import InvalidRequest
+from kvd.errors import InvalidRequest, Unavailable
 
 # The operator's own variables win over these.
 _DEFAULTS = {
@@ -80,6 +82,17 @@ class Ucx:
         agent.createBackend("UCX", {})
         agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [(address, size, 0, "")]))
         return agent
+
+
+def check_nixl() -> str:
+    """Make an agent on loopback, and name what it runs on. It changes the process's environment."""
+    memory = ctypes.create_string_buffer(4096)
+    try:
+        Ucx("").new_agent("lo", ctypes.addressof(memory), len(memory))
+    except Exception as error:
+        raise Unavailable(f"no NIXL agent can be made, so pulls will fail: {error}") from None
+    package = bindings().__name__.partition(".")[0]
+    return f"{package} {importlib.metadata.version(package)} with UCX"
 
 
 def _port_range(text: str) -> range:

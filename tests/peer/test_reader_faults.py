@@ -1,0 +1,74 @@
+"""The reader or the link fails in the middle of a transfer, with the default time-out."""
+
+import re
+import time
+
+import pytest
+
+import kvd
+from tests.peer.network import DATA_PORTS, network, seconds_to_fail
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    with network() as made:
+        yield made
+
+
+@pytest.fixture
+def net(hosts):
+    yield hosts
+    hosts.recover()
+
+
+def test_nixl_listens_only_on_the_peer_interface_and_the_data_ports(net):
+    assert net.works(net.source, net.reader)
+    for node, host in ((net.source, "10.77.0.1"), (net.reader, "10.77.0.2")):
+        listening = re.findall(r"([\d.*]+)\]?:(\d+) ", net.inside(node, "ss -Hltn"))
+        assert {address for address, _ in listening} == {host}
+        assert {int(port) for _, port in listening} <= {7477, *DATA_PORTS}
+
+
+def test_killed_and_restarted(net):
+    _, ticket, pull = net.start_pull()
+    net.reader.kill()
+    with pytest.raises(kvd.Unavailable):
+        pull.result(60)
+    net.reader.launch()
+    net.speed_up()
+    assert net.works(net.source, net.other)
+    net.source.client.release(ticket)
+    net.source.wait_empty()
+    net.reader.wait_ready()
+
+
+def test_paused(net):
+    blocks, ticket, pull = net.start_pull()
+    net.reader.pause()
+    paused = time.monotonic()
+    try:
+        net.speed_up()
+        assert net.works(net.source, net.other)
+        net.source.client.release(ticket)
+        net.source.wait_empty()
+        assert time.monotonic() - paused < 10
+    finally:
+        net.reader.resume()
+    assert seconds_to_fail(pull) < 10
+    assert net.reader.client.lookup(blocks.model, blocks.keys) == 0
+
+
+def test_the_link_drops(net):
+    assert net.works(net.source, net.other)
+    blocks, ticket, pull = net.start_pull()
+    net.set_link("down")
+    try:
+        assert net.works(net.other, net.reader)
+        assert seconds_to_fail(pull) < 10
+        net.reader.wait_empty()
+        net.source.client.release(ticket)
+        net.source.wait_empty()
+    finally:
+        net.set_link("up")
+    assert net.reader.client.lookup(blocks.model, blocks.keys) == 0
+    assert net.works(net.source, net.other)
