@@ -8,7 +8,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 VLLM=0.35.0
-OLDER_VLLM=0.28.0 # the last release with cross-layer blocks; the tests import it, and never run it
+OLDER_VLLM=0.28.0 # the last release with cross-layer blocks
 TORCH=2.13.0
 venv=$PWD/.venv-vllm
 pip=("$venv/bin/python" -m pip --quiet)
@@ -25,16 +25,16 @@ build_engine() {
     tar -xf "$work/vllm-$VLLM.tar.gz" -C "$work"
     local source=$work/vllm-$VLLM
     "${pip[@]}" install --no-compile --no-deps "vllm==$VLLM"
+    "${pip[@]}" install --no-compile --no-deps --target "$venv/older" "vllm==$OLDER_VLLM"
+    find "$venv/older" -name '*.so' -delete # they are for CUDA
 
-    "$venv/bin/python" scripts/vllm_cpu_kernels.py "$source" &
+    "$venv/bin/python" scripts/vllm_cpu_kernels.py "$source" "$venv/older/vllm" &
     local kernels=$!
     # xgrammar would bring Triton, and nixl's CUDA 13 build is not needed.
     grep -v '^xgrammar' "$source/requirements/common.txt" >"$work/requirements.txt"
     "${pip[@]}" install --no-compile -r "$work/requirements.txt" "torch==$TORCH" numba==0.65.0 \
         apache-tvm-ffi pytest pytest-timeout
     "${pip[@]}" install --no-compile --no-deps xgrammar==0.2.9 nixl==1.5.1 nixl-cu12==1.5.1
-    "${pip[@]}" install --no-compile --no-deps --target "$venv/older" "vllm==$OLDER_VLLM"
-    find "$venv/older" -name '*.so' -delete
     wait "$kernels"
 }
 

@@ -1,6 +1,6 @@
 """Makes the installed vLLM wheel run on an x86 CPU. Part of build-vllm.sh.
 
-Usage: python vllm_cpu_kernels.py VLLM_SOURCE_DIRECTORY
+Usage: python vllm_cpu_kernels.py VLLM_SOURCE_DIRECTORY OLDER_VLLM_PACKAGE
 """
 
 import os
@@ -43,7 +43,6 @@ def run_without_triton() -> None:
     platform = SITE / "vllm/platforms/cpu.py"
     edit(platform, r"if .* == CpuArchEnum\.X86 and not HAS_TRITON:", "if False:")
     edit(platform, r"return not HAS_TRITON and .* != CpuArchEnum\.X86", "return not HAS_TRITON")
-    edit(platform, r"\Z", AVX2_ONLY)
 
 
 def run_mamba_with_prefix_caching() -> None:
@@ -78,20 +77,29 @@ def compile_units(csrc: Path) -> list[str]:
         return list(pool.map(compile_unit, [*UNITS.split(), "stub"]))
 
 
-def link(objects: list[str]) -> None:
-    library = SITE / "vllm/_C_AVX2.abi3.so"
+def link(objects: list[str]) -> Path:
+    library = SITE / "vllm/cpu_kernels.so"
     command = ["g++", "-shared", "-fopenmp", *objects, "-o", str(library), f"-L{TORCH}/lib"]
-    command += ["-Wl,-rpath,$ORIGIN/../torch/lib", "-ltorch", "-ltorch_cpu", "-lc10"]
+    command += [f"-Wl,-rpath,{TORCH}/lib", "-ltorch", "-ltorch_cpu", "-lc10"]
     subprocess.run(command, check=True)
     # The bindings name kernels that were left out. Point those at the stub, so that it loads.
     report = subprocess.run(["ldd", "-r", library], capture_output=True, text=True)
     missing = re.findall(r"undefined symbol: (?!_?Py)(\S+)", report.stdout + report.stderr)
     stubs = [f"-Wl,--defsym,{name}=kernel_not_built" for name in set(missing)]
     subprocess.run(command + stubs, check=True)
-    library.with_name("_C_AVX512.abi3.so").symlink_to(library.name)
+    return library
+
+
+def install(library: Path, package: Path) -> None:
+    for path in package / "_C_AVX2.abi3.so", package / "_C_AVX512.abi3.so":
+        path.symlink_to(library)
+    edit(package / "platforms/cpu.py", r"\Z", AVX2_ONLY)
 
 
 if __name__ == "__main__":
     run_without_triton()
     run_mamba_with_prefix_caching()
-    link(compile_units(Path(sys.argv[1]).resolve() / "csrc"))
+    source, older = (Path(argument).resolve() for argument in sys.argv[1:])
+    kernels = link(compile_units(source / "csrc"))
+    install(kernels, SITE / "vllm")
+    install(kernels, older)  # its dense models need no other kernels

@@ -11,8 +11,9 @@ from tests.vllm import models
 from tests.vllm.engines import Engine, kvd_config
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # vLLM starts twice as fast with its bytecode
-os.environ.update(CPU_ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+os.environ.update(CPU_ENVIRONMENT)
+_paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 _seeds = itertools.count()
 
@@ -41,6 +42,8 @@ def start_engine(weights, tmp_path_factory):
 
     def start(connector, family="gqa", **args):
         log = tmp_path_factory.mktemp("engine") / "log"
+        if family == "mla":  # vLLM's CPU kernel for RoPE misreads MLA's strided queries
+            args["compilation_config"] = {"custom_ops": ["none"]}
         return Engine(args.pop("model", None) or weights(family), connector, log, **args)
 
     return start
@@ -57,3 +60,12 @@ def plain(start_engine, daemon):
 def prompt():
     """Makes prompts that no other test has."""
     return lambda length=600: models.prompt(next(_seeds), length)
+
+
+@pytest.fixture(scope="session")
+def small_pages(start_engine, daemon):
+    """Four pages to a key, and prefill in chunks that end inside pages."""
+    with start_engine(
+        kvd_config(daemon.socket), block_size=32, max_num_batched_tokens=200
+    ) as engine:
+        yield engine

@@ -75,7 +75,7 @@ class Engine:
         assert self._pipe.poll(PATIENCE), f"the engine hangs:\n{self.log.read_text()[-4000:]}"
         error, value = self._pipe.recv()
         if error:
-            raise RuntimeError(f"{error}\nThe engine's log ends:\n{self.log.read_text()[-4000:]}")
+            raise RuntimeError(f"{error}\nThe engine's log ends:\n{self.log.read_text()[-1500:]}")
         return value
 
     def __getattr__(self, name):

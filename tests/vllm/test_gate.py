@@ -1,5 +1,7 @@
 """The gate: the same greedy tokens with kvd as without, from KV that was really loaded."""
 
+from functools import partial
+
 import pytest
 
 from tests.vllm.engines import kvd_config, multi_config
@@ -63,12 +65,6 @@ def test_under_multi_connector(start_engine, daemon, plain, prompt, tmp_path):
 
 @pytest.mark.parametrize("family", ["mla", "window", "mamba"])
 def test_other_families(start_engine, daemon, prompt, family):
-    with (
-        start_engine(kvd_config(daemon.socket), family) as engine,
-        start_engine(None, family) as without,
-    ):
-
-        def expected(tokens):
-            return without.run(tokens).tokens
-
+    expected = partial(greedy, family=family)
+    with start_engine(kvd_config(daemon.socket), family) as engine:
         check(engine, *write(engine, prompt, expected), expected)

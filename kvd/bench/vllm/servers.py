@@ -14,11 +14,14 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvd.bench.local_daemon import free_address
+
 # What vLLM needs to run on a CPU without binding cores, and to stay on loopback.
 CPU_ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -31,16 +34,20 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return int(free_address().rpartition(":")[2])
 
 
-def post(url: str, body: dict[str, Any] | None = None) -> Any:
-    headers = {"Content-Type": "application/json"}
+def send(url: str, body: dict[str, Any] | None, headers: dict[str, str] | None = None) -> bytes:
+    headers = {"Content-Type": "application/json"} | (headers or {})
     request = urllib.request.Request(url, json.dumps(body or {}).encode(), headers)
     with _OPENER.open(request, timeout=PATIENCE) as response:
-        return json.loads(response.read() or "null")
+        return response.read()
+
+
+def post(
+    url: str, body: dict[str, Any] | None = None, headers: dict[str, str] | None = None
+) -> Any:
+    return json.loads(send(url, body, headers) or "null")
 
 
 class Process:
@@ -57,15 +64,11 @@ class Process:
                 start_new_session=True,
             )
 
-    def wait_for(self, address: str | int) -> None:
-        """Until it listens at that Unix socket, or loopback port."""
+    def wait_for(self, port: int) -> None:
         deadline = time.monotonic() + PATIENCE
-        is_path = isinstance(address, str)
         while self._process.poll() is None and time.monotonic() < deadline:
-            with socket.socket(socket.AF_UNIX if is_path else socket.AF_INET) as probe:
-                if not probe.connect_ex(
-                    address if isinstance(address, str) else ("127.0.0.1", address)
-                ):
+            with socket.socket() as probe:
+                if not probe.connect_ex(("127.0.0.1", port)):
                     return
             time.sleep(0.1)
         raise RuntimeError(f"{self._process.args!r} did not start:\n{self.log.read_text()[-6000:]}")

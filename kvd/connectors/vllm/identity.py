@@ -7,7 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import vllm
 from vllm.platforms import current_platform
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from kvd.connectors.vllm.settings import log
 
@@ -24,9 +26,13 @@ def digest(value: Any) -> bytes:
 
 def model_name(config: Any, revision: str | None) -> str:
     model, cache = config.model_config, config.cache_config
+    overrides = model.hf_overrides
     facts = {
         "weights": revision or _weights(model, config),
         "config": _settings(model),
+        "overrides": model.hf_config.to_dict() if callable(overrides) else overrides,
+        # A release may permute a model's keys and queries alike, and so change its KV.
+        "vllm": vllm.__version__,
         "kv_dtype": cache.cache_dtype,
         # "fp8" is another format on some devices.
         "fp8": current_platform.fp8_dtype() if "fp8" in cache.cache_dtype else None,
@@ -39,11 +45,11 @@ def model_name(config: Any, revision: str | None) -> str:
 
 
 def _settings(model: Any) -> dict[str, Any]:
-    hf_config = _without_provenance(model.hf_config.to_dict())
     rope = str(getattr(model.hf_text_config, "rope_parameters", ""))
     multimodal = model.multimodal_config
     return {
-        "hf_config": hf_config,
+        "hf_config": _written_config(model),
+        "implementation": model.using_transformers_backend(),
         "dtype": model.dtype,
         "quantization": [model.quantization, getattr(model, "quantization_config", None)],
         "code": model.code_revision,
@@ -55,14 +61,11 @@ def _settings(model: Any) -> dict[str, Any]:
     }
 
 
-def _without_provenance(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {
-        str(key): _without_provenance(item)
-        for key, item in value.items()
-        if key not in ("_name_or_path", "transformers_version")
-    }
+def _written_config(model: Any) -> Any:
+    """From its file, since a model that loads in the scheduler's process may edit `hf_config`."""
+    source = model.hf_config_path or model.model
+    written = get_hf_file_to_dict("config.json", source, model.revision or "main")
+    return written or model.hf_config.to_dict()
 
 
 def _weights(model: Any, config: Any) -> str:

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 
 from kvd import Shard
 from kvd.connectors.vllm.messages import Kind, Part
-from kvd.connectors.vllm.releases import CacheGroup
+from kvd.connectors.vllm.releases import CacheGroup, cpu_kernel
 from kvd.connectors.vllm.settings import refuse
 
 # Back ends whose [B, H, N, C] tensor means what it says: a row of C elements is one token of one
@@ -31,6 +31,8 @@ ROW_BACKENDS = {
     "RocmAiterUnifiedAttentionBackend",
     "TritonAttentionBackend",
     "TritonAttentionDiffKVBackend",
+    "TritonFlashAttentionBackend",
+    "TritonFlashInferBackend",
     "TritonMLABackend",
     "XPUFlashAttnMLABackend",
 }
@@ -127,7 +129,7 @@ def layer_number(name: str, model_layers: int) -> int:
 
 
 def _state(tensor: torch.Tensor, position: Position) -> tuple[Kind, str, Any]:
-    view = tensor.flatten(1)
+    view = tensor.view(len(tensor), -1)
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Kind(position.tp[1], view.shape[1], dtype, state=True), "BD", view
 
@@ -157,8 +159,9 @@ def _attention(
         return kind, "BHND", tensor
     # Whatever its shape says, a (page, head) of the CPU kernel is all of K, then all of V.
     pages, heads, tokens, row = tensor.shape
-    if layer.isa != "vec" or tensor.element_size() == 1:
-        return kind._replace(encoding=f"vllm-cpu-{layer.isa}-{tokens}"), "BHND", tensor
+    isa = cpu_kernel(layer, tensor)
+    if isa != "vec" or tensor.element_size() == 1:
+        return kind._replace(encoding=f"vllm-cpu-{isa}-{tokens}"), "BHND", tensor
     k, v = tensor.view(pages, heads, 2, tokens * row // 2).unbind(2)
     pair = k.unflatten(2, (row // 2, tokens)).transpose(2, 3), v.unflatten(2, (tokens, row // 2))
     return kind._replace(head_dim=row // 2, planes=2), "BHND", pair

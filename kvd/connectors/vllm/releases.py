@@ -37,7 +37,8 @@ def cache_groups(kv_cache_config: Any) -> list[CacheGroup]:
 def _group(group: Any) -> CacheGroup:
     manager, params = group.manager_cls.__name__, group.manager_config.params
     specs = {type(spec).__name__ for spec in group.distinct_specs}
-    found = CacheGroup(group.kv_cache_specs, group.block_size, dcp_sharded=group.dcp_sharded)
+    # A copy, because vLLM later adds the layers that only read another layer's KV.
+    found = CacheGroup(dict(group.kv_cache_specs), group.block_size, dcp_sharded=group.dcp_sharded)
     if group.enable_kv_transfer and not group.host_resident:
         if manager == "MambaManager" and specs == {"MambaSpec"}:
             return found._replace(state=True)
@@ -73,6 +74,22 @@ def layers_of_cross_layer_tensor(
         for layer, entry in zip(layers, kv_cache_config.kv_cache_tensors, strict=True)
         for name in entry.shared_by
     }
+
+
+def cpu_kernel(layer: Any, pages: torch.Tensor) -> str:
+    """The name of the kernel that packs this layer's [B, H, N, 2D] pages."""
+    if hasattr(layer, "isa"):
+        return layer.isa
+    from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
+
+    return _get_attn_isa(layer.dtype, pages.shape[2], pages.shape[3] // 2, layer.kv_cache_dtype)
+
+
+def reads_external_kv(request: Any) -> bool:
+    """A request for its prompt's logprobs has to compute the prompt."""
+    if hasattr(request, "skip_reading_external_kv"):
+        return not request.skip_reading_external_kv
+    return not request.skip_reading_prefix_cache
 
 
 def lookahead_tokens(config: Any) -> int:

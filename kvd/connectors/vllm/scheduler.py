@@ -12,6 +12,7 @@ from kvd.connectors.vllm.keys import Keys
 from kvd.connectors.vllm.messages import Copy, Load, Plan, Report, Step
 from kvd.connectors.vllm.nodes import Nodes
 from kvd.connectors.vllm.pins import Pins
+from kvd.connectors.vllm.releases import reads_external_kv
 from kvd.connectors.vllm.saves import Saves
 from kvd.connectors.vllm.settings import Settings
 from kvd.connectors.vllm.tracked import Tracked
@@ -51,7 +52,7 @@ class Scheduler:
         if not (chain := self._keys.chain(request)):
             return
         tracked = self._tracked[request.request_id] = Tracked(request, chain)
-        tracked.may_load = not getattr(request, "skip_reading_external_kv", False)
+        tracked.may_load = reads_external_kv(request)
         tokens = max(request.num_prompt_tokens - max(self._keys.lookahead, 1), 0)
         if self._role == "kv_consumer":
             tracked.received = handoff.received(request, self._name, self._keys.reset_at)
@@ -229,7 +230,7 @@ class Scheduler:
             tracked.has_run = True
             tracked.borrows_kv = request.num_computed_tokens > tracked.hit and not tracked.promise
         if tracked.borrows_kv:  # a sibling's load may yet fail in this step, and spoil its KV
-            computed = request.num_computed_tokens - getattr(request, "num_in_flight_tokens", 0)
+            computed = request.num_computed_tokens - request.num_in_flight_tokens
         # Tokens past `num_tokens` are drafts, which may be rejected.
         known = min(computed, request.num_tokens - self._keys.lookahead)
         copies = self._saves.plan_states(tracked, offers, known)
