@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import socket
+import stat
 import struct
 from collections.abc import Callable
 
@@ -58,7 +59,9 @@ class SideServer:
             if flags & socket.MSG_CTRUNC:
                 log.error("a worker's memfds were lost; raise the daemon's limit on open files")
             too_many = flags & socket.MSG_CTRUNC or len(attachment.fds) > MAX_TENSORS
-            if data != wire.SIDE_FDS or too_many:
+            # A worker that sent its own end of this socket would never be seen to die.
+            files = all(stat.S_ISREG(os.fstat(fd).st_mode) for fd in fds)
+            if data != wire.SIDE_FDS or too_many or not files:
                 self._detach(attachment_id)
 
     async def stop(self, patience: float) -> None:

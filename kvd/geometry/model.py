@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -113,13 +114,13 @@ class Space:
     block_tokens: int = field(compare=False)
     group: Group = field(compare=False)
 
-    @property
+    @cached_property
     def whole(self) -> Region:
         """All of a block. A state has no tokens, so it counts as one."""
         tokens = 1 if self.group.state else self.block_tokens
         return Region(bits(self.group.layers), span(0, self.group.kv_heads), span(0, tokens))
 
-    @property
+    @cached_property
     def item_size(self) -> int:
         return ITEM_SIZES[dtype_name(self.group.dtype)]
 

@@ -54,7 +54,7 @@ class _Stretch(NamedTuple):
 
 
 # Bounded in bytes: every length of a short block has a plan, and deep models have long ones.
-@cached(LRUCache(64 << 20, lambda plan: plan.rows.nbytes + 512), lambda *key: key, Lock())
+@cached(LRUCache(64 << 20, lambda plan: plan.rows.nbytes + 4096), lambda *key: key, Lock())
 def plan_of(layout: Layout, frame: Frame, part: Region, to_pool: bool) -> Plan:
     """How to copy `part`, which both sides hold. Loops run in the order of the destination."""
     if frame.packing:
