@@ -1,0 +1,1 @@
+"""Daemons and workers under random kills, pauses and restarts: `make soak`."""

@@ -1,0 +1,145 @@
+"""Starts the cluster, harms it at random, and checks what is left."""
+
+import multiprocessing
+import os
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+
+from tests.daemons import Daemon, free_port, wait_until
+from tests.peer.directory.servers import Server
+from tests.soak.footprint import footprint_of, is_idle
+from tests.soak.worker import COUNTS, HUNG_SECONDS, work
+
+DAEMONS, WORKERS = 3, 3
+
+
+class Workers:
+    def __init__(self, rng, sockets):
+        self.rng, self.sockets = rng, sockets
+        self.context = multiprocessing.get_context("forkserver")
+        self.context.set_forkserver_preload(["tests.soak.worker", "kvd.client"])
+        # No locks: a process may be killed while it holds one.
+        self.stop = self.context.Value("b", 0, lock=False)
+        self.tallies = [self.context.Array("q", len(COUNTS), lock=False) for _ in range(WORKERS)]
+        self.processes = []
+
+    def start(self):
+        self.stop.value = 0
+        self.processes = [self._spawn(index) for index in range(WORKERS)]
+
+    def check(self):
+        assert all(p.is_alive() for p in self.processes), "a worker failed; see its traceback"
+
+    def replace(self, index):
+        self.processes[index].kill()
+        self.processes[index].join()
+        assert self.processes[index].exitcode == -signal.SIGKILL, "a worker failed"
+        self.processes[index] = self._spawn(index)
+
+    def finish(self):
+        self.stop.value = 1
+        for process in self.processes:
+            process.join(HUNG_SECONDS + 10)
+            assert process.exitcode == 0, "a worker failed, or hangs"
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+
+    def counts(self):
+        return {name: sum(t[i] for t in self.tallies) for i, name in enumerate(COUNTS)}
+
+    def _spawn(self, index):
+        arguments = self.rng.getrandbits(32), self.sockets, self.stop, self.tallies[index]
+        process = self.context.Process(target=work, args=arguments, daemon=True)
+        process.start()
+        return process
+
+
+def harm(rng, daemons, directory, workers):
+    """One fault. The first daemon is never restarted, so that its leaks would add up."""
+    victim = rng.choice(["worker", "daemon", "daemon", "directory"])
+    fault, index = rng.choice(["pause", "kill", "kill", "stop"]), rng.randrange(WORKERS)
+    if fault == "pause":
+        owner = rng.choice(daemons) if victim == "daemon" else directory
+        pid = (workers.processes[index] if victim == "worker" else owner.process).pid
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(rng.uniform(0.1, 2.5))
+        os.kill(pid, signal.SIGCONT)
+    elif victim == "worker":
+        workers.replace(index)
+    elif victim == "directory":
+        directory.restart()
+    elif fault == "kill":
+        rng.choice(daemons[1:]).restart()
+    else:
+        daemon = rng.choice(daemons[1:])
+        assert daemon.stop() == 0, daemon.log[-3000:]
+        daemon.start()
+    return f"{victim} {'paused' if fault == 'pause' else 'restarted'}"
+
+
+def soak(seconds, seed):
+    """Returns what was done. Raises AssertionError for anything wrong."""
+    rng, faults = random.Random(seed), Counter()
+    with ExitStack() as stack:
+        directory = stack.enter_context(Server())
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+        daemons = [
+            stack.enter_context(
+                Daemon(
+                    env={"UCX_TLS": "tcp"},
+                    pool_size="6MiB",
+                    pool_file=f"{folder}/{index}",
+                    host_layout=["HND", "NHD"][index % 2],
+                    peer_listen=f"127.0.0.1:{free_port()}",
+                    peer_timeout=1.5,
+                    directory=directory.url,
+                )
+            )
+            for index in range(DAEMONS)
+        ]
+        workers = Workers(rng, [daemon.socket for daemon in daemons])
+        stack.callback(workers.kill)
+        start = warmed_up(daemons, workers)
+        workers.start()
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            time.sleep(rng.uniform(0.2, 1.5))
+            workers.check()
+            for daemon in daemons:
+                assert daemon.process.poll() is None, f"a daemon died:\n{daemon.log[-3000:]}"
+            faults[harm(rng, daemons, directory, workers)] += 1
+        workers.finish()
+        check_rest(daemons, start)
+        return {**workers.counts(), **faults, "start": start, "end": footprint_of(daemons[0])}
+
+
+def warmed_up(daemons, workers):
+    """The first daemon's footprint once it has met its peers, before any fault."""
+    workers.start()
+
+    def busy_enough():
+        workers.check()
+        pulled = all(d.metric("kvd_transfer_bytes_total", op="pull") for d in daemons)
+        return pulled and workers.counts()["hand-offs"] >= 40
+
+    wait_until(busy_enough, "the first hand-offs", timeout=200)
+    workers.finish()
+    wait_until(lambda: all(map(is_idle, daemons)), "the daemons to be idle")
+    return footprint_of(daemons[0])
+
+
+def check_rest(daemons, start):
+    wait_until(lambda: all(map(is_idle, daemons)), "leases and quarantines to end", timeout=90)
+    with suppress(AssertionError):
+        wait_until(lambda: footprint_of(daemons[0]).is_back_at(start), timeout=90)
+    assert footprint_of(daemons[0]).is_back_at(start), f"{footprint_of(daemons[0])} after {start}"
+    for daemon in daemons:
+        daemon.clear()
+        assert (pool := daemon.status().pool).free_bytes == pool.capacity_bytes
+        assert "Traceback" not in daemon.log, daemon.log[daemon.log.find("Traceback") :][:3000]
