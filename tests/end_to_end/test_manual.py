@@ -1,0 +1,55 @@
+"""The manual's examples and commands, as they stand on the page."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvd.geometry import limits
+from tests.daemons import Daemon
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", (ROOT / page).read_text(), re.S | re.M)
+
+
+def test_the_readme_example():
+    (example,) = code_blocks("README.md", "python")
+    with Daemon() as daemon:
+        command = [sys.executable, "-c", example + "print(hits)"]
+        assert (
+            subprocess.check_output(command, env=os.environ | {"KVD_SOCKET": daemon.socket})
+            == b"3\n"
+        )
+        assert daemon.metric("kvd_transfer_bytes_total", op="get") == 3 * (2 << 20)
+
+
+def test_the_grpcurl_calls(daemon):
+    path = f"{os.environ['PATH']}{os.pathsep}{ROOT / '.venv-tools/bin'}"
+    if not shutil.which("grpcurl", path=path):
+        pytest.skip("grpcurl is not installed")
+    (commands,), (output,) = (code_blocks("docs/protocol.md", kind) for kind in ("sh", "json"))
+    env = os.environ | {"KVD_SOCKET": daemon.socket, "PATH": path}
+    assert subprocess.check_output(["sh", "-ec", commands], env=env, text=True) == output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_make_targets_exist(page):
+    text = page.read_text()
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M)
+    assert set(re.findall(r"(?:`|^)make ([a-z-]+)", text, re.M)) <= set(targets)
+
+
+def test_the_stated_limits_are_the_real_ones():
+    stated = (ROOT / "docs/client.md").read_text().partition("## Limits")[2]
+    for name in ("KEYS", "PAGES", "TENSORS", "PAGES_PER_BLOCK", "LAYERS", "BLOCK_TOKENS", "SHARDS"):
+        assert f"{getattr(limits, f'MAX_{name}'):,}" in stated
