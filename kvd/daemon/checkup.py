@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import grpc
-import numpy as np
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvd.address import checked_socket, default_socket, grpc_target, own_socket
@@ -21,7 +20,7 @@ from kvd.daemon.numa import Placement
 from kvd.daemon.settings import Settings
 from kvd.daemon.text import format_size
 from kvd.errors import Error
-from kvd.peer.ucx import Ucx
+from kvd.peer.ucx import check_nixl
 from kvd.v1 import kvd_pb2 as pb
 
 OK, NOTE, WARN, FAIL = "ok", "note", "warn", "FAIL"
@@ -161,18 +160,16 @@ def _choice(path: str) -> str:
 
 
 def _nixl(settings: Settings) -> Finding:
-    memory = np.zeros(4096, np.uint8)
-    level = FAIL if settings.peer_listen or settings.directory else WARN
     try:
-        Ucx("").new_agent("lo", memory.ctypes.data, len(memory))
-    except ImportError as error:
-        return _finding(level, error)
-    except Exception as error:  # NIXL's errors have no base of their own
+        found = check_nixl()
+    except Error as error:
+        level = FAIL if settings.peer_listen or settings.directory else WARN
+        finding = _finding(level, error)
         cure = "check the UCX_* variables, and run this again with UCX_LOG_LEVEL=debug"
-        return Finding(level, f"an agent cannot be made ({error}), so pulls would fail", cure)
+        return finding._replace(cure=finding.cure or cure)
     devices = ", ".join(sorted(device.name for device in Path("/sys/class/infiniband").glob("*")))
     network = f"RDMA devices: {devices}" if devices else "no RDMA device, so pulls use TCP"
-    return Finding(OK, f"a UCX agent starts; {network}")
+    return Finding(OK, f"{found}; {network}")
 
 
 def _gpu() -> Finding:

@@ -5,6 +5,7 @@ import codecs
 import logging
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, Field, fields
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 _FIELDS = {field.name: field for field in fields(Settings)}
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _MAX_FILE = 1 << 20
+_UNQUOTED = re.compile(r"""^[^"'\n]*""", re.MULTILINE)
 
 # A setting's name, its value as given, and where it was given.
 _Given = tuple[str, Any, str]
@@ -114,7 +116,9 @@ def _read(path: str) -> dict[str, Any]:
     if len(data) > _MAX_FILE:
         raise InvalidRequest(f"{path} is too large for a file of settings; check --config")
     try:
-        return tomllib.loads(_decoded(data).replace("\r\n", "\n").replace("\r", "\n"))
+        text = re.sub(r"\r\n?", "\n", _decoded(data))
+        # Text from a web page has no-break spaces. Those in a quoted value are left as they are.
+        return tomllib.loads(_UNQUOTED.sub(lambda start: start[0].replace("\xa0", " "), text))
     except ValueError as error:
         raise InvalidRequest(
             f'{path} is not TOML: {error}; write one setting a line, as in pool_size = "64GiB"'

@@ -13,7 +13,7 @@ _MAX_CHARACTERS = 8000  # the journal splits a line at 48 KiB
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
 
-class _OneLine(logging.Formatter):
+class OneLine(logging.Formatter):
     def __init__(self, journal: bool) -> None:
         super().__init__()
         self._journal = journal
@@ -28,7 +28,7 @@ class _OneLine(logging.Formatter):
 
 def start() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine(_in_journal()))
+    handler.setFormatter(OneLine(_in_journal()))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     threading.excepthook = lambda failure: logging.error(
