@@ -16,6 +16,7 @@ from kvd.copy.cuda import metrics
 from kvd.copy.cuda.routes import Batch, Steps
 from kvd.copy.cuda.streams import Stage, Streams
 from kvd.errors import Unavailable
+from kvd.geometry.plan import Move
 from kvd.libcuda import Context, CudaError
 
 log = logging.getLogger(__name__)
@@ -110,11 +111,11 @@ class Lane:
         job.release()
 
     def _begin(self, job: Job, batch: Batch) -> None:
-        self.busy_since = time.monotonic()
         stage = next(self._stages)
         steps = batch.steps(stage.buffers)
         if steps.cpu and not self._to_pool:
-            self._cpu.submit([steps.cpu], False).result()
+            self._run_on_cpu(steps.cpu)
+        self.busy_since = time.monotonic()
         self._streams.enqueue(steps, stage)
         job.holds += 1
         self._flying.append(_Flight(job, batch, steps, stage))
@@ -125,12 +126,16 @@ class Lane:
         try:
             stage.wait()
             if steps.cpu and self._to_pool:
-                self._cpu.submit([steps.cpu], True).result()
+                self._run_on_cpu(steps.cpu)
         except Exception as error:
             return self._fail(error, job)
         metrics.BYTES[batch.route].inc(batch.size)
         self._flying.popleft()
         job.release()
+
+    def _run_on_cpu(self, move: Move) -> None:
+        self.busy_since = None  # waiting in line is no stall, and the CPU's threads report theirs
+        self._cpu.submit([move], self._to_pool).result()
 
     def _fail(self, error: Exception, culprit: Job) -> None:
         """Fail all that is in flight: CUDA may report one batch's error in a call for the next."""

@@ -111,7 +111,7 @@ def batches_of(
 
 def _within_chunks(runs: np.ndarray, pinned: Pinned) -> np.ndarray:
     """Cut runs where one chunk ends and the next begins."""
-    done = []
+    done: list[np.ndarray] = []
     while True:
         room = pinned.chunk - (runs[:, 1] - pinned.address) % pinned.chunk
         over = runs[:, 2] > room
