@@ -120,8 +120,9 @@ class Service(KvdServicer):
     async def Lookup(self, request: pb.Blocks) -> pb.LookupReply:
         model, wants, keys = _blocks_from(request)
         count, rows = prefix.lookup(self._node.store, wants, keys)
+        growth = self._node.store.expect(wants, keys, count)
         for space, found in rows.items():
-            self._node.store.use(found[prefix.kept(space, count)], eviction.LOOKUP)
+            self._node.store.use(found[prefix.kept(space, count)], eviction.LOOKUP, growth)
         _count_tokens(model, count, len(keys))
         return pb.LookupReply(count=count)
 

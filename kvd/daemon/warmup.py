@@ -22,5 +22,6 @@ async def warm_up() -> None:
         write.commit(await write.reserve(0, 1, [(frame, space.whole.layers)], 1, private=True))
     leases = Leases(store, store.pool.capacity)
     leases.release(leases.grant(model, wants_of(model, ()), keys).id)
+    store.expect([space], keys, 0)
     store.hold(space, np.zeros(1, np.int64)).release()
     await store.clear(None)

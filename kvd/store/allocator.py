@@ -27,6 +27,7 @@ def allocate(t: Tables, size: int, frame: int) -> int:
     t.frame_slots[frame] += 1
     state.free -= size
     state.reserved += size
+    state.allocated += size
     return hole
 
 

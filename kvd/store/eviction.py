@@ -1,65 +1,185 @@
-"""Chooses which block goes when room is needed: the least recently used.
+"""Chooses which block goes when room is needed: the chain's end that promises the fewest hits.
 
-The rest of the store knows `new_policy`, `admit`, `use`, `victim` and `forget`, and nothing else.
+The rest of the store knows this module and none behind it. docs/eviction.md explains the policy.
 """
 
-from typing import NamedTuple
+import itertools
+import math
+import time
 
 import numpy as np
 
+from kvd.geometry.model import Space
 from kvd.native import compiled, i64
+from kvd.store import expected, ghosts, names, queues, uses, worth
+from kvd.store.expected import note as expect
+from kvd.store.policy import (
+    EPOCHS_PER_POOL,
+    HORIZON,
+    LAST_BLOCK,
+    MAX_USES,
+    SECONDS_BINS,
+    Policy,
+    age_of,
+    class_of,
+    growth_of,
+    new_policy,
+)
 from kvd.store.tables import Tables
+from kvd.store.uses import GET, HANDOFF, LEASE, LOOKUP, PULL, PUT
 
-# What a request did with a chain of blocks.
-LOOKUP, LEASE, PUT, GET, PULL, HANDOFF = range(6)
+__all__ = ["GET", "HANDOFF", "LEASE", "LOOKUP", "PULL", "PUT", "Policy", "expect", "new_policy"]
 
-_LINK = np.dtype([("older", "u4"), ("newer", "u4")])
-
-
-class Policy(NamedTuple):
-    links: np.ndarray  # _LINK [block]: a ring through row 0
+UNKNOWN = -1  # a request's growth, where `expect` has not told it
 
 
-def new_policy(rows: int) -> Policy:
-    return Policy(np.zeros(rows, _LINK))
+def prepare(policy: Policy, number: int, space: Space) -> None:
+    """Blocks of this space are about to be admitted, and others evicted for them."""
+    policy.state["chained"][0, number] = not (space.group.window or space.group.state)
+    policy.state["now"][0] = max(policy.state["now"][0], time.monotonic_ns())
+
+
+def unlearn(policy: Policy) -> None:
+    policy.state["reused"] = policy.state["waited"] = 0
+
+
+def evicted_ages(policy: Policy) -> tuple[list[tuple[str, int]], float]:
+    """Seconds from a block's last touch to its eviction: cumulative buckets, and the sum."""
+    bounds = [*(str(1 << i) for i in range(SECONDS_BINS - 1)), "+Inf"]
+    counts = itertools.accumulate(policy.state["evicted_ages"][0].tolist())
+    return list(zip(bounds, counts, strict=True)), float(policy.state["evicted_seconds"][0])
 
 
 @compiled
 def admit(t: Tables, policy: Policy, block: int) -> None:
-    """A block has got a row."""
-    links = policy.links
-    newest = links[0].older
-    links[block].older, links[block].newer = newest, 0
-    links[newest].newer = links[0].older = block
+    """A block has got a row. If it has no piece yet, it must be pinned, and later released."""
+    state, rows = policy.state[0], policy.rows
+    row = rows[block]
+    count, growth, age = ghosts.find(state, policy.ghosts, names.hash_of(t, block), True)
+    if count:
+        worth.count_reuse(state, class_of(count, growth), age)
+        worth.leave_cohort(state, class_of(count, growth), age)
+    growth, parent = expected.find(t, policy, block)
+    # With no uses, the first request to touch it gives it a class.
+    row.uses = min(count + 1, MAX_USES) if count or growth != UNKNOWN else 0
+    row.growth, row.step = max(growth, 0), uses.ADMITTED
+    _stamp(state, row)
+    state.admitted = state.now
+    if parent != block and state.chained[t.names[block].space]:
+        queues.set_parent(state, rows, block, parent)
+    if t.blocks[block].first:
+        queues.add(state, rows, block)
 
 
 @compiled
-def forget(t: Tables, policy: Policy, block: int, evicted: bool) -> None:
-    """A block is about to lose its row."""
-    link = policy.links[block]
-    policy.links[link.older].newer, policy.links[link.newer].older = link.newer, link.older
-
-
-@compiled
-def use(t: Tables, policy: Policy, rows: np.ndarray, kind: int) -> None:
+def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, now: int) -> None:
     """A request touched these blocks, in this order. A 0 is a block that is not there."""
-    # Backwards, so that a prefix loses its tail first.
-    for i in range(len(rows) - 1, -1, -1):
-        if rows[i]:
-            forget(t, policy, rows[i], False)
-            admit(t, policy, rows[i])
+    state, rows = policy.state[0], policy.rows
+    _catch_up(t, policy, now)
+    if len(chain) and state.chained[t.names[chain[0]].space]:
+        _link(state, rows, chain, uses.is_question(kind))
+    if growth == UNKNOWN:
+        unseen = 0
+        for block in chain:
+            unseen += block != 0 and not rows[block].uses
+        growth = growth_of(unseen)
+    for i in range(len(chain) - 1, -1, -1):
+        block = chain[i]
+        if block:
+            row, age = rows[block], age_of(state, rows[block])
+            worth.count_reuse(state, class_of(row.uses, row.growth), age)
+            worth.leave_cohort(state, class_of(row.uses, row.growth), age)
+            if uses.step(state, row, kind, i64(t.blocks[block].leases)) or not row.uses:
+                row.growth = LAST_BLOCK if i == len(chain) - 1 and not row.uses else growth
+                row.uses = min(row.uses + 1, MAX_USES)
+            _stamp(state, row)
+            queues.remove(rows, block)
+            if not t.blocks[block].pins:
+                queues.add(state, rows, block)
+
+
+@compiled
+def release(t: Tables, policy: Policy, chain: np.ndarray, now: int) -> None:
+    """These blocks have lost a pin. A block starts to age when it loses its last."""
+    state, rows = policy.state[0], policy.rows
+    _catch_up(t, policy, now)
+    for i in range(len(chain) - 1, -1, -1):
+        block = chain[i]
+        if block and t.blocks[block].first and not t.blocks[block].pins:
+            row = rows[block]
+            worth.leave_cohort(state, class_of(row.uses, row.growth), age_of(state, row))
+            if row.step <= uses.WRITTEN:
+                row.began = state.epoch & 0xFF
+            _stamp(state, row)
+            queues.remove(rows, block)
+            queues.add(state, rows, block)
 
 
 @compiled
 def victim(t: Tables, policy: Policy) -> int:
     """The unpinned block that should go next, or 0."""
-    first_pinned = i64(0)
     while True:
-        block = i64(policy.links[0].newer)
-        if block == first_pinned or not block:
-            return 0
-        if not t.blocks[block].pins:
+        block = queues.first(policy.state[0], policy.rows)
+        if not block or not t.blocks[block].pins:
             return block
-        first_pinned = first_pinned or block
-        forget(t, policy, block, False)
-        admit(t, policy, block)
+        queues.remove(policy.rows, block)
+
+
+@compiled
+def forget(t: Tables, policy: Policy, block: int, evicted: bool) -> None:
+    """A block is about to lose its row."""
+    state, rows = policy.state[0], policy.rows
+    row, age = rows[block], age_of(state, rows[block])
+    if evicted:
+        ghosts.fit(state, policy.ghosts, t.state[0].names)
+        ghosts.add(state, policy.ghosts, names.hash_of(t, block), row, age)
+        seconds = (state.now - row.touched) / 1e9
+        state.evicted_ages[min(i64(math.log2(max(2 * seconds, 1.0))), SECONDS_BINS - 1)] += 1
+        state.evicted_seconds += seconds
+    else:
+        worth.leave_cohort(state, class_of(row.uses, row.growth), age)
+    queues.remove(rows, block)
+    queues.set_parent(state, rows, block, i64(0))
+    row.children, row.generation = 0, row.generation + 1 & 0xFF
+
+
+@compiled
+def _catch_up(t: Tables, policy: Policy, now: int) -> None:
+    state, books = policy.state[0], t.state[0]
+    state.now = max(state.now, now)
+    due = books.allocated * EPOCHS_PER_POOL // books.capacity
+    if state.epoch < due:
+        while state.epoch < due:
+            queues.make_way(state, policy.rows)
+            worth.end_epoch(state, books.names)
+        worth.appraise(state, books.names)
+
+
+@compiled
+def _stamp(state: np.record, row: np.record) -> None:
+    state.now += 1
+    row.touched, row.epoch = state.now, state.epoch & 0xFFFF
+    state.cohorts[class_of(row.uses, row.growth), state.epoch % HORIZON] += 1
+
+
+@compiled
+def _link(state: np.record, rows: np.ndarray, chain: np.ndarray, from_root: bool) -> None:
+    """Make each block the child of the one before it. Keys may be anything, so mind rings."""
+    if not from_root:
+        for i in range(1, len(chain)):
+            block, parent = chain[i], chain[i - 1]
+            alone = not rows[block].children and not queues.parent_of(rows, block)
+            if alone and block and parent != block:
+                queues.set_parent(state, rows, block, parent)
+        return
+    count, moved_a_parent = 0, False
+    while count < len(chain) and chain[count]:
+        count += 1
+    # Backwards, so that a key that stands twice keeps the parent of its first place.
+    for i in range(count - 1, 0, -1):
+        block, parent = chain[i], chain[i - 1]
+        if parent != block and parent != queues.parent_of(rows, block):
+            moved_a_parent |= rows[block].children != 0
+            queues.set_parent(state, rows, block, parent)
+    if moved_a_parent:
+        queues.set_parent(state, rows, chain[0], i64(0))

@@ -1,7 +1,8 @@
 """The store as the rest of the daemon sees it: find blocks, hold them, see what they have."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,9 @@ class Hold:
 
     def shorten(self, count: int) -> None:
         """Let go of all but the first `count` blocks."""
-        blocks.unpin(self._store.tables, self._store.policy, self.rows[count:])
+        tables, policy, rows = self._store.tables, self._store.policy, self.rows[count:]
+        blocks.unpin(tables, policy, rows)
+        eviction.release(tables, policy, rows, time.monotonic_ns())
         self.rows = self.rows[:count]
 
     def release(self) -> None:
@@ -84,6 +87,8 @@ class Store:
         if max(pool.marks[0].item()) > len(pool.names):
             raise ValueError("the index is longer than its tables")
         self.catalog.load()
+        for number, space in self.catalog.spaces.items():
+            eviction.prepare(self.policy, number, space)
         self.expect_rows(int(pool.marks[0]["extents"]) + 1)
         recover(self.tables, self.policy, self.catalog)
 
@@ -103,7 +108,9 @@ class Store:
         self.catalog.add(space)
         self.expect_rows(len(keys))
         rows = np.zeros(len(keys), np.int64)
-        count = blocks.pin_or_create(self.tables, self.policy, self.catalog.find(space), keys, rows)
+        number = self.catalog.find(space)
+        eviction.prepare(self.policy, number, space)
+        count = blocks.pin_or_create(self.tables, self.policy, number, keys, rows)
         return Hold(self, space, rows[:count])
 
     def survey(self, rows: np.ndarray) -> list[Run]:
@@ -123,9 +130,16 @@ class Store:
         starts = self.pool.extents["start"][extents].astype(np.int64)
         return starts * GRANULE + self.pool.address
 
-    def use(self, rows: np.ndarray, kind: int) -> None:
+    def expect(self, spaces: Iterable[Space], keys: np.ndarray, count: int) -> int:
+        """Tell the eviction policy that a request found `count` keys. Returns `use`'s `growth`."""
+        if count == len(keys):
+            return 0
+        space = max(spaces, key=lambda space: len(space.needed(len(keys))))
+        return eviction.expect(self.tables, self.policy, self.catalog.find(space), keys, count)
+
+    def use(self, rows: np.ndarray, kind: int, growth: int = eviction.UNKNOWN) -> None:
         """Tell the eviction policy about a request. `kind` is one of its constants."""
-        eviction.use(self.tables, self.policy, rows, kind)
+        eviction.use(self.tables, self.policy, rows, kind, growth, time.monotonic_ns())
 
     def expect_rows(self, count: int) -> None:
         """Make sure that both tables can grow by `count` rows."""
@@ -153,6 +167,8 @@ class Store:
             stop = min(start + _CLEAR_ROWS, int(self.pool.marks[0]["blocks"]))
             count += blocks.clear(self.tables, self.policy, marked, start, stop)
             await asyncio.sleep(0)
+        if model_name is None:
+            eviction.unlearn(self.policy)
         return count
 
     def usage(self) -> Usage:

@@ -60,6 +60,7 @@ class Leases:
             raise InvalidRequest(f"ttl is {ttl}; give seconds above 0 and up to {MAX_TTL:.0f}")
         store = self._store
         count, rows = prefix.lookup(store, wants, keys)
+        growth = store.expect(wants, keys, count)
         lease = Lease(model, wants, count, ttl, pending, {})
         try:
             for space in wants:
@@ -70,7 +71,7 @@ class Leases:
             self._let_go(lease)
             raise
         for hold in lease.holds.values():
-            store.use(hold.rows, eviction.HANDOFF if pending else kind)
+            store.use(hold.rows, eviction.HANDOFF if pending else kind, growth)
         self.live[lease.id] = lease
         self.renew(lease.id)
         return lease

@@ -11,7 +11,7 @@ from kvd.store.tables import Tables
 
 @compiled
 def find(t: Tables, space: int, key: np.ndarray) -> int:
-    block = i64(t.buckets[_bucket(t, _hash(space, key[0], key[1], key[2], key[3]))])
+    block = i64(t.buckets[_bucket(t, hash_words(space, key[0], key[1], key[2], key[3]))])
     while block:
         name = t.names[block]
         if (
@@ -97,7 +97,7 @@ def recycle(t: Tables, block: int) -> None:
 @compiled
 def hash_of(t: Tables, block: int) -> int:
     name = t.names[block]
-    return _hash(i64(name.space), name.key[0], name.key[1], name.key[2], name.key[3])
+    return hash_words(i64(name.space), name.key[0], name.key[1], name.key[2], name.key[3])
 
 
 @compiled
@@ -123,7 +123,7 @@ def _bucket(t: Tables, hashed: int) -> int:
 
 
 @compiled
-def _hash(space: int, a: np.uint64, b: np.uint64, c: np.uint64, d: np.uint64) -> int:
+def hash_words(space: int, a: np.uint64, b: np.uint64, c: np.uint64, d: np.uint64) -> int:
     # Keys need not be hashes: b"1", b"2" and so on must spread too.
     mixed = np.uint64(space) << np.uint64(40)
     for word in (a, b, c, d, a):

@@ -61,6 +61,7 @@ STATE = np.dtype(
             "unused_block",
             "unused_extent",
             "evictions",
+            "allocated",  # granules, since the start: the clock of eviction
         )
     ]
 )

@@ -1,0 +1,56 @@
+"""Notes the keys that a lookup missed, so that each finds its parent however it is put."""
+
+import numpy as np
+
+from kvd.native import compiled, i64
+from kvd.store import ghosts, names
+from kvd.store.policy import EXPECTED_KEYS, LAST_BLOCK, Policy, growth_of
+from kvd.store.tables import Tables
+
+# A key's note is its growth, and whether the key before it in the table is its parent.
+_NOTE, _FOLLOWS = 5, 8
+
+
+@compiled
+def note(t: Tables, policy: Policy, space: int, keys: np.ndarray, count: int) -> int:
+    """A request found `count` of these keys. Returns its growth."""
+    state, known = policy.state[0], count
+    while known < len(keys) and (
+        ghosts.find(state, policy.ghosts, _hash(space, keys[known]), False)[0]
+        or names.find(t, space, keys[known])
+    ):
+        known += 1
+    growth, start = growth_of(len(keys) - known), max(count - 1, 0)
+    for i in range(start, min(len(keys), start + EXPECTED_KEYS)):
+        place = state.expected % EXPECTED_KEYS
+        state.expected += 1
+        for word in range(_NOTE):
+            policy.expected[place, word] = keys[i, word]
+        is_last = i == len(keys) - 1 and i >= known
+        policy.expected[place, _NOTE] = (LAST_BLOCK if is_last else growth) | _FOLLOWS * (i > start)
+        if i >= count:
+            policy.places[_hash(0, keys[i]) & len(policy.places) - 1] = place
+    return growth
+
+
+@compiled
+def find(t: Tables, policy: Policy, block: int) -> tuple[int, int]:
+    """A new block's growth and parent, or -1 and 0 if no recent lookup missed it."""
+    state, name = policy.state[0], t.names[block]
+    # Keys mostly come in order, and the second try finds those that lost their entry in `places`.
+    hashed = i64(policy.places[_hash(0, name.key) & len(policy.places) - 1])
+    for place in (hashed, (state.matched + 1) % EXPECTED_KEYS):
+        same = policy.expected[place, 4] == name.key_size
+        for word in range(4):
+            same &= policy.expected[place, word] == name.key[word]
+        if same:
+            state.matched, noted = place, i64(policy.expected[place, _NOTE])
+            before = policy.expected[(place - 1) % EXPECTED_KEYS]
+            follows = noted & _FOLLOWS and place != state.expected % EXPECTED_KEYS
+            return noted & ~_FOLLOWS, names.find(t, i64(name.space), before) if follows else 0
+    return -1, 0
+
+
+@compiled
+def _hash(space: int, key: np.ndarray) -> int:
+    return names.hash_words(space, key[0], key[1], key[2], key[3])

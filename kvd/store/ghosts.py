@@ -1,0 +1,61 @@
+"""Remembers evicted blocks, in four bytes each. A wrong match costs hits, never wrong bytes."""
+
+import numpy as np
+
+from kvd.native import compiled, i64
+from kvd.store.policy import GHOST_WAYS, GHOSTS_PER_BLOCK
+
+# A ghost is 15 bits of its name's hash, its uses (4 bits), its growth (3) and its epoch (10).
+_HASH_SHIFT, _USES_SHIFT, _GROWTH_SHIFT = 17, 13, 10
+_EPOCH_MASK = (1 << _GROWTH_SHIFT) - 1
+
+
+@compiled
+def fit(state: np.record, ghosts: np.ndarray, blocks: int) -> None:
+    """Follow the number of blocks in the pool. A change of size loses the ghosts."""
+    # In a small pool, reuse comes after more pools' worth of writes, and ghosts cost nothing.
+    count = max(blocks * GHOSTS_PER_BLOCK, min(12 * blocks, 1 << 15))
+    buckets = min(count // GHOST_WAYS + 1, len(ghosts))
+    if not state.ghost_buckets // 4 <= buckets <= state.ghost_buckets * 3 // 2:
+        state.ghost_buckets = buckets
+
+
+@compiled
+def add(state: np.record, ghosts: np.ndarray, hashed: int, row: np.record, age: int) -> None:
+    """The oldest ghost of the bucket gives way."""
+    bucket, way, oldest = _bucket(state, hashed), 0, -1
+    for i in range(GHOST_WAYS):
+        ghost = i64(ghosts[bucket, i])
+        other = (state.epoch - ghost) & _EPOCH_MASK if ghost else _EPOCH_MASK + 1
+        if other > oldest:
+            way, oldest = i, other
+    ghosts[bucket, way] = (
+        _mark(hashed) << _HASH_SHIFT
+        | max(i64(row.uses), 1) << _USES_SHIFT
+        | i64(row.growth) << _GROWTH_SHIFT
+        | (state.epoch - age) & _EPOCH_MASK
+    )
+
+
+@compiled
+def find(state: np.record, ghosts: np.ndarray, hashed: int, take: bool) -> tuple[int, int, int]:
+    """The uses, growth and age of a block's ghost. Without one, the uses are 0."""
+    bucket = _bucket(state, hashed)
+    for i in range(GHOST_WAYS):
+        ghost = i64(ghosts[bucket, i])
+        if ghost and ghost >> _HASH_SHIFT == _mark(hashed):
+            if take:
+                ghosts[bucket, i] = 0
+            age = (state.epoch - ghost) & _EPOCH_MASK
+            return ghost >> _USES_SHIFT & 15, ghost >> _GROWTH_SHIFT & 7, age
+    return 0, 0, 0
+
+
+@compiled
+def _bucket(state: np.record, hashed: int) -> int:
+    return (hashed & 0x7FFFFFFF) * state.ghost_buckets >> 31
+
+
+@compiled
+def _mark(hashed: int) -> int:
+    return hashed >> 48

@@ -1,0 +1,102 @@
+"""The eviction policy's tables. None of it lies in the pool's file, or outlives the process."""
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from kvd.native import compiled, i64
+from kvd.store.tables import MAX_IDS
+
+# Time is counted in bytes written, so the speed of the traffic does not matter.
+EPOCHS_PER_POOL = 32
+HORIZON = 8 * EPOCHS_PER_POOL  # older blocks count as this old
+AGE_EDGES = (0, 1, 2, 4, 6, 9, 13, 19, 28, 41, 60, 87, 125, 180, HORIZON)
+AGE_BINS = len(AGE_EDGES) - 1
+
+# A block's class is its level (1, 2, 3-4, 5-8 or more uses) and the growth of its last request:
+# up to 3, 15, 63 or more blocks never seen before. A new prompt's last block is a case of its own.
+MAX_USES = 9
+LEVELS, GROWTHS = 5, 5
+LAST_BLOCK = GROWTHS - 1
+CLASSES = LEVELS * GROWTHS
+
+GHOSTS_PER_BLOCK, GHOST_WAYS = 3, 8
+EXPECTED_KEYS = 1 << 15
+SECONDS_BINS = 19  # under 1, 2, 4 ... seconds, and the rest
+
+ROW = np.dtype(
+    [
+        ("touched", "i8"),  # in nanoseconds; no two are equal
+        ("older", "u4"),  # its neighbours in a queue, or 0
+        ("newer", "u4"),
+        ("parent", "u4"),
+        ("children", "u4"),
+        ("epoch", "u2"),  # of its last touch
+        ("generation", "u1"),  # changes when the row is given up
+        ("parent_generation", "u1"),
+        ("uses", "u1"),
+        ("growth", "u1"),
+        ("step", "u1"),  # how far its current use has come
+        ("began", "u1"),  # the epoch of that step
+    ]
+)
+STATE = np.dtype(
+    [
+        ("now", "i8"),  # the latest `touched`
+        ("admitted", "i8"),  # `now` at the latest admission
+        ("epoch", "i8"),
+        ("ghost_buckets", "i8"),
+        ("expected", "i8"),  # keys noted so far
+        ("matched", "i8"),  # where the latest one was found
+        ("first", "i8", CLASSES),  # the age that goes first; -1: none; HORIZON: to be found
+        ("cohorts", "i8", (CLASSES, HORIZON)),  # blocks, there or evicted, by their epoch
+        ("reused", "f8", (CLASSES, AGE_BINS)),
+        ("waited", "f8", (CLASSES, AGE_BINS)),  # in blocks times epochs
+        ("worth", "f8", (CLASSES, HORIZON)),
+        ("scratch", "f8", (5, AGE_BINS)),
+        ("evicted_ages", "i8", SECONDS_BINS),
+        ("evicted_seconds", "f8"),
+        ("chained", "u1", MAX_IDS),  # by space: whether a block is useless without its parent
+    ]
+)
+QUEUES = CLASSES * HORIZON + 1
+
+
+class Policy(NamedTuple):
+    state: np.ndarray  # STATE [1]
+    rows: np.ndarray  # ROW [block], then the head of each queue
+    ghosts: np.ndarray  # uint32 [bucket, way]
+    expected: np.ndarray  # uint64 [place, 6]: a packed key and a note
+    places: np.ndarray  # uint16 [hash]: a place in `expected`
+
+
+def new_policy(blocks: int) -> Policy:
+    """Zeroed memory costs nothing until it is touched."""
+    policy = Policy(
+        np.zeros(1, STATE),
+        np.zeros(blocks + QUEUES, ROW),
+        np.zeros((blocks * GHOSTS_PER_BLOCK // GHOST_WAYS + 1, GHOST_WAYS), np.uint32),
+        np.zeros((EXPECTED_KEYS, 6), np.uint64),
+        np.zeros(8 * EXPECTED_KEYS, np.uint16),
+    )
+    heads = policy.rows[blocks:]
+    heads["older"] = heads["newer"] = np.arange(blocks, blocks + QUEUES)
+    policy.state["now"] = time.monotonic_ns()
+    return policy
+
+
+@compiled
+def class_of(uses: int, growth: int) -> int:
+    return GROWTHS * (i64(uses > 1) + (uses > 2) + (uses > 4) + (uses > 8)) + growth
+
+
+@compiled
+def growth_of(new_blocks: int) -> int:
+    return i64(new_blocks > 3) + (new_blocks > 15) + (new_blocks > 63)
+
+
+@compiled
+def age_of(state: np.record, row: np.record) -> int:
+    """In epochs, since the block's last touch."""
+    return min((state.epoch - i64(row.epoch)) & 0xFFFF, HORIZON - 1)

@@ -1,0 +1,121 @@
+"""Keeps unpinned blocks in the order in which they may go.
+
+A block without children stands in the queue of its class and epoch. All others stand in one queue
+of parents, which is drawn on only when no childless block can go. So a chain loses its tail first.
+"""
+
+import numpy as np
+
+from kvd.native import compiled, i64
+from kvd.store.policy import CLASSES, HORIZON, QUEUES, age_of, class_of
+
+_SORTING_STEPS = 8
+
+
+@compiled
+def remove(rows: np.ndarray, block: int) -> None:
+    row = rows[block]
+    if row.older:
+        rows[row.older].newer, rows[row.newer].older = row.newer, row.older
+        row.older = row.newer = 0
+
+
+@compiled
+def add(state: np.record, rows: np.ndarray, block: int) -> None:
+    """Queue a block that is in no queue."""
+    row = rows[block]
+    if row.children:
+        _insert(rows, block, len(rows) - 1)
+        return
+    kind = class_of(row.uses, row.growth)
+    head = _head(state, rows, kind, age_of(state, row))
+    state.first[kind] = HORIZON
+    place = head
+    if rows[rows[head].older].touched > row.touched:
+        # A parent that has just lost its last child, and belongs at or near the front.
+        place = i64(rows[head].newer)
+        for _ in range(_SORTING_STEPS):
+            if rows[place].touched < row.touched:
+                place = i64(rows[place].newer)
+    _insert(rows, block, place)
+
+
+@compiled
+def parent_of(rows: np.ndarray, block: int) -> int:
+    parent = i64(rows[block].parent)
+    return parent if rows[parent].generation == rows[block].parent_generation else 0
+
+
+@compiled
+def set_parent(state: np.record, rows: np.ndarray, block: int, parent: int) -> None:
+    """0 is none. The caller sees to it that no ring forms."""
+    former = parent_of(rows, block)
+    rows[block].parent, rows[block].parent_generation = parent, rows[parent].generation
+    if former and rows[former].children:
+        rows[former].children -= 1
+        if rows[former].older and not rows[former].children:
+            remove(rows, former)
+            add(state, rows, former)
+    if parent:
+        rows[parent].children += 1
+        if rows[parent].older:
+            # To the front: a chain that outgrows the pool gives way at its end.
+            remove(rows, parent)
+            _insert(rows, parent, i64(rows[len(rows) - 1].newer))
+
+
+@compiled
+def first(state: np.record, rows: np.ndarray) -> int:
+    """The queued block of least worth, and among equals the least recently touched, or 0."""
+    block, least = i64(0), np.inf
+    for kind in range(CLASSES):
+        age = state.first[kind]
+        if age == HORIZON or (age >= 0 and not _front(rows, _head(state, rows, kind, age))):
+            age = state.first[kind] = _first_age(state, rows, kind)
+        if age >= 0:
+            front, worth = _front(rows, _head(state, rows, kind, age)), state.worth[kind, age]
+            if worth < least or (worth == least and rows[front].touched < rows[block].touched):
+                block, least = front, worth
+    return block or _front(rows, len(rows) - 1)
+
+
+@compiled
+def make_way(state: np.record, rows: np.ndarray) -> None:
+    """The next epoch takes over the oldest queues, so their blocks join the second oldest."""
+    for kind in range(CLASSES):
+        oldest = _head(state, rows, kind, HORIZON - 1)
+        front = _front(rows, oldest)
+        if front:
+            head, back = _head(state, rows, kind, HORIZON - 2), rows[oldest].older
+            rows[back].newer, rows[rows[head].newer].older = rows[head].newer, back
+            rows[head].newer, rows[front].older = front, head
+            rows[oldest].older = rows[oldest].newer = oldest
+        if state.first[kind] >= 0:
+            state.first[kind] = HORIZON
+
+
+@compiled
+def _first_age(state: np.record, rows: np.ndarray, kind: int) -> int:
+    found, least = -1, np.inf
+    for age in range(HORIZON - 1, -1, -1):
+        if state.worth[kind, age] < least and _front(rows, _head(state, rows, kind, age)):
+            found, least = age, state.worth[kind, age]
+    return found
+
+
+@compiled
+def _head(state: np.record, rows: np.ndarray, kind: int, age: int) -> int:
+    return len(rows) - QUEUES + kind * HORIZON + (state.epoch - age) % HORIZON
+
+
+@compiled
+def _front(rows: np.ndarray, head: int) -> int:
+    block = i64(rows[head].newer)
+    return 0 if block == head else block
+
+
+@compiled
+def _insert(rows: np.ndarray, block: int, before: int) -> None:
+    older = rows[before].older
+    rows[block].older, rows[block].newer = older, before
+    rows[older].newer = rows[before].older = block

@@ -1,0 +1,46 @@
+"""Tells a new use of a block from one more touch by the same request.
+
+A request looks up, leases, and then gets and puts, once for each rank and layer. A step back in
+that order begins a new use.
+"""
+
+import numpy as np
+
+from kvd.native import compiled, i64
+from kvd.store.policy import EPOCHS_PER_POOL, age_of
+
+# What a request did with a chain of blocks.
+LOOKUP, LEASE, PULL, PUT, GET, HANDOFF = range(6)
+
+# How far a block's use has come. OFFERED is written and leased, but not read yet.
+ADMITTED, WRITTEN, _OFFERED, _LOOKED_UP, _LEASED, _MOVED = range(6)
+
+_LONG = EPOCHS_PER_POOL // 4  # after this, a touch is taken for another request's
+
+
+@compiled
+def is_question(kind: int) -> bool:
+    """Whether the request names its chain from the first block on, and moves nothing."""
+    return kind <= PULL
+
+
+@compiled
+def step(state: np.record, row: np.record, kind: int, leases: int) -> bool:
+    """Note a touch of a block that has so many leases. Returns whether it begins a new use."""
+    before, asks = i64(row.step), is_question(kind)
+    late = age_of(state, row) >= _LONG or (state.epoch - i64(row.began)) & 0xFF >= _LONG
+    after = _LOOKED_UP if kind == LOOKUP else _LEASED if asks else _MOVED
+    if before <= _OFFERED:
+        # The first read, if it comes soon or under the writer's lease, is a hand-off.
+        new = before != ADMITTED and late and kind != HANDOFF and leases <= (kind == LEASE)
+        if not new and kind in (PUT, HANDOFF):
+            after = max(before, WRITTEN)
+        elif not new and after == _LEASED and before != _OFFERED:
+            after = _OFFERED
+    elif after == before:
+        new = late or (asks and state.admitted > row.touched)
+    else:
+        new = after < before
+    if new or after != before:
+        row.step, row.began = after, state.epoch & 0xFF
+    return new

@@ -1,0 +1,116 @@
+"""Learns what a block is worth: the hits that keeping it would bring, for the time that it stays.
+
+For each class and age it counts how many blocks waited, and how many of them were asked for again.
+Evicted blocks count too, so what is learnt does not depend on what was kept.
+"""
+
+import numpy as np
+
+from kvd.native import compiled
+from kvd.store.policy import AGE_BINS, AGE_EDGES, EPOCHS_PER_POOL, GROWTHS, HORIZON, LEVELS
+
+_EDGES = np.array(AGE_EDGES)
+_BIN_OF = np.repeat(np.arange(AGE_BINS), np.diff(AGE_EDGES))
+
+# Until the traffic shows otherwise, blocks that were reused are worth more, and all fade with age.
+_LEVEL_ODDS = (1.0, 8.0, 16.0, 16.0, 16.0)
+_FADING = 0.1 / (EPOCHS_PER_POOL + _EDGES[:-1])
+
+_SMALL_POOL = 512  # blocks
+_PROTECTED = 1e9
+
+
+@compiled
+def count_reuse(state: np.record, kind: int, age: int) -> None:
+    if age < HORIZON - 1:
+        state.reused[kind, _BIN_OF[age]] += 1
+
+
+@compiled
+def leave_cohort(state: np.record, kind: int, age: int) -> None:
+    if age < HORIZON - 1:
+        state.cohorts[kind, (state.epoch - age) % HORIZON] -= 1
+
+
+@compiled
+def end_epoch(state: np.record, blocks: int) -> None:
+    # The counts fade over 32 pools' worth of writes, or more if that would be too few blocks.
+    decay = 1 - 1 / (EPOCHS_PER_POOL * max(32, 65536 // max(blocks, 1)))
+    for kind in range(LEVELS * GROWTHS):
+        for i in range(AGE_BINS):
+            waiting = 0
+            for age in range(_EDGES[i], _EDGES[i + 1]):
+                waiting += state.cohorts[kind, (state.epoch - age) % HORIZON]
+            state.waited[kind, i] = state.waited[kind, i] * decay + max(waiting, 0)
+            state.reused[kind, i] *= decay
+        state.cohorts[kind, (state.epoch + 1) % HORIZON] = 0
+    state.epoch += 1
+
+
+@compiled
+def appraise(state: np.record, blocks: int) -> None:
+    """Fill in `state.worth`, for a pool that holds this many blocks."""
+    # The newest eighth of the pool goes last. In a small pool that is hardly a prompt, so more.
+    protected = min(max(96 * EPOCHS_PER_POOL // max(blocks, 1), 4), 12)
+    doubt = max(blocks / 64, 64.0)  # the reuses that it takes to outweigh an assumption
+    reused, waited, scratch = state.reused, state.waited, state.scratch
+    pooled, by_level, by_class = scratch[0], scratch[1], scratch[2]
+    level_reused, level_waited = scratch[3], scratch[4]
+    evidence = 0.0
+    for i in range(AGE_BINS):
+        hits, exposure = 0.0, 0.0
+        for kind in range(LEVELS * GROWTHS):
+            hits += reused[kind, i]
+            exposure += waited[kind, i] * _LEVEL_ODDS[kind // GROWTHS]
+        pooled[i] = (hits + doubt) / (exposure + doubt / _FADING[i])
+        evidence += hits if _EDGES[i] >= protected else 0.0
+    plain = evidence < (32 if blocks < _SMALL_POOL else 4) * doubt
+    for level in range(LEVELS):
+        kinds = range(level * GROWTHS, (level + 1) * GROWTHS)
+        for i in range(AGE_BINS):
+            level_reused[i] = level_waited[i] = 0.0
+            for kind in kinds:
+                level_reused[i] += reused[kind, i]
+                level_waited[i] += waited[kind, i]
+            by_class[i] = pooled[i] * _LEVEL_ODDS[level]
+        _refine(by_class, level_reused, level_waited, doubt, by_level)
+        for kind in kinds:
+            if not plain:
+                _refine(by_level, reused[kind], waited[kind], doubt, by_class)
+            worth = state.worth[kind]
+            _best_yield(by_level if plain else by_class, worth)
+            for age in range(HORIZON):
+                if age < protected:
+                    worth[age] = _PROTECTED
+                elif plain:
+                    # With little to go on: the old go before the new, the unread before the read.
+                    worth[age] = min(worth[age], worth[age - 1])
+                    if level:
+                        worth[age] = max(worth[age], state.worth[kind - GROWTHS, age])
+
+
+@compiled
+def _refine(
+    assumed: np.ndarray, reused: np.ndarray, waited: np.ndarray, doubt: float, rates: np.ndarray
+) -> None:
+    """Rates of reuse by age: the assumed ones, first scaled and then bent to what was seen."""
+    seen, foreseen = doubt, doubt
+    for i in range(1, AGE_BINS):  # touches at age 0 are mostly one request's
+        seen += reused[i]
+        foreseen += waited[i] * assumed[i]
+    weight = 16 * doubt
+    for i in range(AGE_BINS):
+        rates[i] = (reused[i] + weight) / (waited[i] + weight / (assumed[i] * seen / foreseen))
+
+
+@compiled
+def _best_yield(rates: np.ndarray, worth: np.ndarray) -> None:
+    """For each age, the hits per epoch of keeping a block until the age that gives the most."""
+    for start in range(AGE_BINS):
+        left, hits, stay, best = 1.0, 0.0, 0.0, 0.0
+        for i in range(start, AGE_BINS):
+            reused = left * -np.expm1(-rates[i] * (_EDGES[i + 1] - _EDGES[i]))
+            hits, stay, left = hits + reused, stay + reused / rates[i], left - reused
+            best = max(best, hits / stay)
+        for age in range(_EDGES[start], _EDGES[start + 1]):
+            worth[age] = best
