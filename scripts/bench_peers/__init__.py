@@ -1,0 +1,1 @@
+"""`make bench`: kvd beside what a user would pick instead, for the performance page."""

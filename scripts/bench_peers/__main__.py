@@ -1,0 +1,108 @@
+"""Measures kvd beside its peers, and writes the performance page's table and chart."""
+
+import argparse
+import importlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import kvd
+from kvd.bench.report import Result
+from scripts.bench_peers import chart, page, setting, targets
+from scripts.bench_peers.errors import BenchFailed
+
+_MOONCAKE = "mooncake-transfer-engine-non-cuda"
+# Each part, with the environment and packages whose versions matter to it.
+_PARTS = {
+    "copies": (".venv", ["kvd", "numba", "torch"]),
+    "stores": (".venv-peers", [_MOONCAKE, "lmcache", "torch"]),
+    "pulls": (".venv-peers", [_MOONCAKE]),
+    "handoff": (".venv-vllm", ["vllm", "nixl"]),
+    "latency": (".venv", ["kvd", "grpcio"]),
+    "scale": (".venv", ["kvd"]),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/bench-peers.sh", description=__doc__)
+    parser.add_argument(
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help=f"{', '.join(_PARTS)} (default: all). The others keep their last figures",
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("docs"),
+        metavar="FOLDER",
+        help="of performance.md, performance.svg and performance.json (default: docs)",
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(_PARTS):
+        parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(_PARTS)}")
+    markdown, record = arguments.output / "performance.md", arguments.output / "performance.json"
+    page.with_section(markdown, "")  # fails now rather than after the run
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    measured = json.loads(record.read_text()) if record.exists() else {}
+    failed = []
+    for part in arguments.parts or _PARTS:
+        print(f"measuring {part} ...", flush=True)
+        try:
+            measured[part] = _measure(part)
+        except (BenchFailed, kvd.Error, subprocess.CalledProcessError) as error:
+            print(f"{part} failed: {error}", file=sys.stderr)
+            failed.append(part)
+            continue
+        measured = {name: measured[name] for name in _PARTS if name in measured}
+        record.write_text(json.dumps(measured, indent=1) + "\n")
+        _publish(measured, markdown)
+    if failed:
+        raise BenchFailed(f"no new figures for {', '.join(failed)}; see above")
+    print(f"the table is in {markdown}")
+    return 0
+
+
+def _measure(part: str) -> dict[str, Any]:
+    started = time.monotonic()
+    if part in ("stores", "pulls"):
+        subprocess.run(["scripts/bench_peers/install.sh"], check=True)
+        results = importlib.import_module(f"scripts.bench_peers.{part}").run()
+    elif part == "handoff":
+        subprocess.run(["scripts/build-vllm.sh"], check=True)
+        results = _results_of(".venv-vllm/bin/python", "-m", "kvd.bench.vllm", part, "--rounds=3")
+    else:
+        results = _results_of(sys.executable, "-m", "kvd", "bench", part)
+    print(*(result.line() for result in results), sep="\n")
+    print(f"{part} took {time.monotonic() - started:.0f} s", flush=True)
+    return {
+        "machine": setting.machine(),
+        "versions": setting.versions(*_PARTS[part]),
+        "results": [result._asdict() for result in results],
+    }
+
+
+def _results_of(*command: str) -> list[Result]:
+    output = subprocess.run([*command, "--json"], check=True, stdout=subprocess.PIPE).stdout
+    return [Result(*(found[field] for field in Result._fields)) for found in json.loads(output)]
+
+
+def _publish(measured: dict[str, Any], markdown: Path) -> None:
+    results = {
+        part: [Result(**fields) for fields in found["results"]] for part, found in measured.items()
+    }
+    machines = dict.fromkeys(found["machine"] for found in measured.values())
+    versions = sorted({version for found in measured.values() for version in found["versions"]})
+    text = f"From `make bench`, on {'; and on '.join(machines)}. Versions: {', '.join(versions)}."
+    markdown.write_text(page.with_section(markdown, page.section(results, text)))
+    markdown.with_suffix(".svg").write_text(chart.svg(targets.rows(results)))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except BenchFailed as error:
+        sys.exit(f"bench-peers: {error}")

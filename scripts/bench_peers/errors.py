@@ -1,0 +1,2 @@
+class BenchFailed(Exception):
+    """Its message names the cause, and the cure where there is one."""

@@ -1,0 +1,1 @@
+"""Programs that run in .venv-peers, where kvd is not installed."""
