@@ -4,11 +4,12 @@ import argparse
 import importlib
 import json
 import sys
+from collections.abc import Sequence
 
 from kvd.errors import InvalidRequest
 
 _USUAL = ("copies", "latency", "pull")
-_ALL = (*_USUAL, "scale", "directory", "gpu")
+_ALL = (*_USUAL, "scale", "restart", "directory", "gpu")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,18 +17,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "parts", nargs="*", metavar="PART", help=f"{', '.join(_ALL)} (default: the first three)"
     )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument(
+        "--trace", metavar="FILE", help="replay a request trace, and print hit rates by pool size"
+    )
+    parser.add_argument(
+        "--pool-blocks", metavar="N,N", type=_sizes, help="the pool sizes for --trace, in blocks"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if unknown := set(arguments.parts) - set(_ALL):
+    if arguments.trace is None and arguments.pool_blocks:
+        raise InvalidRequest("--pool-blocks sizes the pools of a replay; give --trace too")
+    if arguments.trace is None:
+        _measure(arguments.parts or _USUAL, arguments.json)
+    elif arguments.parts:
+        raise InvalidRequest("a replay runs by itself; give --trace or parts, not both")
+    else:
+        from kvd.bench import trace
+
+        rows = trace.run(arguments.trace, arguments.pool_blocks or ())
+        as_json = json.dumps([row._asdict() for row in rows], indent=2)
+        print(as_json if arguments.json else trace.table(rows))
+    return 0
+
+
+def _measure(parts: Sequence[str], as_json: bool) -> None:
+    if unknown := set(parts) - set(_ALL):
         raise InvalidRequest(f"there is no part {min(unknown)!r}; choose from {', '.join(_ALL)}")
     results = []
-    for part in arguments.parts or _USUAL:
+    for part in parts:
         print(f"measuring {part} ...", file=sys.stderr)
         found = importlib.import_module(f"kvd.bench.{part}").run()
         results += [{"part": part, **one._asdict(), "ratio": one.ratio} for one in found]
-        if not arguments.json:
+        if not as_json:
             print(*(result.line() for result in found), sep="\n", flush=True)
-    if arguments.json:
+    if as_json:
         print(json.dumps(results, indent=2))
-    return 0
+
+
+def _sizes(text: str) -> list[int]:
+    try:
+        return [int(size) for size in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError("give numbers of blocks, as in 2048,4096") from None

@@ -15,6 +15,7 @@ from kvd.geometry.plan import Move, plan_of
 from kvd.geometry.request import Request
 from kvd.store import eviction
 from kvd.store.index import Hold, Run, Store
+from kvd.store.keys import first_occurrences
 from kvd.store.writes import Slots, Write, Writers
 
 
@@ -38,7 +39,7 @@ class Transfers:
         self, worker: Endpoint, keys: np.ndarray, request: Request, chain: list[Hold] | None = None
     ) -> None:
         started, layout, total = time.perf_counter(), worker.layout, len(keys)
-        first = _first_occurrences(keys)
+        first = first_occurrences(keys)
         if first is not None:
             length = request.last_length if first[-1] == total - 1 else layout.space.block_tokens
             keys, request = keys[first], Request(request.want, request.pages[first], length)
@@ -137,15 +138,6 @@ def _missing_layers(frames: tuple[Frame, ...], shape: Shape, request: Request, l
     for part in cover(space, shape, request.want, length).missing:
         layers |= part.layers
     return layers
-
-
-def _first_occurrences(keys: np.ndarray) -> np.ndarray | None:
-    """Where each key first stands, or None if all differ. Two copies must not share a slot."""
-    words = np.sort(keys[:, 0] ^ keys[:, 3] * np.uint64(3))
-    if not (words[1:] == words[:-1]).any():
-        return None
-    first = np.unique(keys.view("V40").ravel(), return_index=True)[1]
-    return np.sort(first) if len(first) < len(keys) else None
 
 
 def _record(op: str, worker: Endpoint, moves: list[Move], started: float) -> None:

@@ -26,3 +26,12 @@ def pack_keys(keys: Sequence[bytes]) -> np.ndarray:
         ]
     packed[:, :4] = np.frombuffer(b"".join(keys), "<u8").reshape(-1, 4)
     return packed
+
+
+def first_occurrences(keys: np.ndarray) -> np.ndarray | None:
+    """Where each key first stands, or None if all differ. Two copies must not share a slot."""
+    words = np.sort(keys[:, 0] ^ keys[:, 3] * np.uint64(3))
+    if not (words[1:] == words[:-1]).any():
+        return None
+    first = np.unique(keys.view("V40").ravel(), return_index=True)[1]
+    return np.sort(first) if len(first) < len(keys) else None

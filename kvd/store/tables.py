@@ -25,8 +25,7 @@ EXTENT = np.dtype(  # a slot or a hole
         ("start", "<u4"),  # in granules
         ("frame", "<u2"),  # 0: a hole
         ("length", "<u2"),  # the block's tokens
-        ("seal", "<u2"),  # two checksums: see seal.py
-        ("next_seal", "<u2"),
+        ("seal", "<u4"),  # a checksum: see seal.py
         # The rest is rebuilt at start.
         ("before", "<u4"),
         ("after", "<u4"),
