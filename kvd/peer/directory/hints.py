@@ -1,6 +1,7 @@
 """Writes and reads hints. Nothing that the server returns is believed unchecked."""
 
 import secrets
+from collections import deque
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -53,9 +54,12 @@ class Member:
         self._calls = 0
         self._answered: dict[int, int] = {}  # for each partition, the last call that it answered
         self._since: dict[int, int] = {}
+        # The partitions that have lost hints of this node. They wait here for the caller, who may
+        # have given up on the call that found them.
+        self.lost: deque[int] = deque()
 
-    async def publish(self, server: Server, changes: Changes, everywhere: bool) -> list[int]:
-        """Returns the partitions that have lost hints of this node. It may be repeated safely.
+    async def publish(self, server: Server, changes: Changes, everywhere: bool) -> None:
+        """Send changes. It does no harm to send them again.
 
         `everywhere` also calls the partitions that have no changes, to stay on their rosters.
         """
@@ -69,12 +73,12 @@ class Member:
         replies = await server.run(calls)
         if not all(isinstance(since, int) for since in replies):
             raise ValueError(_MALFORMED)
-        lost = []
+        # A partition that is new after the first call means that a cluster has replaced a server.
+        first = not self._since
         for (partition, _, _), since in zip(calls, replies, strict=True):
-            if since != self._since.get(partition, since):
-                lost.append(partition)
+            if not first and since != self._since.get(partition):
+                self.lost.append(partition)
             self._since[partition], self._answered[partition] = since, self._calls
-        return lost
 
     async def leave(self, server: Server) -> None:
         await server.run([(i, _NO_NAMES, ("leave", self._node)) for i in range(server.partitions)])

@@ -6,6 +6,7 @@ it gets an event loop of its own. That thread sleeps while it waits, however slo
 
 import asyncio
 import contextlib
+import random
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -23,6 +24,8 @@ class Link:
     def __init__(self, settings: DirectorySettings) -> None:
         self._settings = settings
         self._loop = asyncio.new_event_loop()
+        self._members: list[dict[str, Any]] = []
+        self._attempts = 0
         self.server: Server | None = None
         threading.Thread(target=self._serve, name="directory", daemon=True).start()
 
@@ -48,7 +51,14 @@ class Link:
 
     async def _connect(self) -> Server:
         # The password is read each time, so it can be changed under a running daemon.
-        return await Server.connect(endpoint_of(self._settings))
+        endpoint = endpoint_of(self._settings)
+        # The server in the URL may be the one that a cluster has lost, so others get a turn.
+        self._attempts += 1
+        if self._members and self._attempts % 2 == 0:
+            endpoint |= random.choice(self._members)
+        server = await Server.connect(endpoint)
+        self._members, self._attempts = server.members(), 0
+        return server
 
     def _serve(self) -> None:
         self._loop.run_forever()

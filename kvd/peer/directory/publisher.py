@@ -19,6 +19,8 @@ _PAUSE_SECONDS = 0.05  # between batches, in which the ranks and layers of a put
 _CLUSTER_PAUSE_SECONDS = 0.2  # there, even a small batch costs a call in most partitions
 _STEP_ROWS = 256  # between two breaths of the event loop
 _BATCH_STEPS = 8
+# A batch that takes longer met a crowded server: after a wipe, all nodes fill it at once.
+_SLOW_SECONDS = 0.25
 
 
 class Publisher:
@@ -29,6 +31,7 @@ class Publisher:
         self._ttl = ttl
         self._work = work
         self._unsent: Changes | None = None
+        self._steps = _BATCH_STEPS
         self._ticked = time.monotonic()
         self.member = Member(address, math.ceil(min(_LEASE_SECONDS, ttl)), ttl)
         store.on_commit.append(self._committed)
@@ -47,14 +50,16 @@ class Publisher:
         if not heartbeat and not len(batch.names):
             self._unsent = None
             return _PAUSE_SECONDS
-        lost = await link.run(self.member.publish(server, batch, heartbeat), seconds)
-        self._unsent = None
+        started, steps = time.monotonic(), self._steps
+        await link.run(self.member.publish(server, batch, heartbeat), seconds)
+        slow = time.monotonic() - started > _SLOW_SECONDS
+        self._unsent, self._steps = None, 1 if slow else min(2 * steps, _BATCH_STEPS)
         added = int(batch.records["add"].sum())
         metrics.HINTS.labels("add").inc(added)
         metrics.HINTS.labels("withdraw").inc(len(batch.names) - added)
-        if lost:
+        if lost := [self.member.lost.popleft() for _ in range(len(self.member.lost))]:
             await self._refill(np.isin(np.arange(server.partitions), lost))
-        thin = server.partitions > 1 and 0 < len(batch.names) < _STEP_ROWS * _BATCH_STEPS
+        thin = server.partitions > 1 and 0 < len(batch.names) < _STEP_ROWS * steps
         return _CLUSTER_PAUSE_SECONDS if thin else _PAUSE_SECONDS
 
     def _committed(self, space: Space, keys: np.ndarray) -> None:
@@ -65,7 +70,7 @@ class Publisher:
         steps: list[Changes] = []
         while (step := self._ledger.take(_STEP_ROWS)) is not None:
             steps.append(step)
-            if len(steps) == _BATCH_STEPS:
+            if len(steps) == self._steps:
                 self._work.set()
                 break
             await asyncio.sleep(0)
@@ -73,6 +78,7 @@ class Publisher:
 
     async def _refill(self, partitions: np.ndarray) -> None:
         metrics.REFILLS.inc()
+        self._steps = 1
         for start in range(0, self._ledger.used, WINDOW):
             self._ledger.lost(start, partitions)
             await asyncio.sleep(0)

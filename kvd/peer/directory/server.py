@@ -50,6 +50,11 @@ class Server:
             raise
         return server
 
+    def members(self) -> list[dict[str, Any]]:
+        """The host and port of each server of a cluster."""
+        nodes = self._client.get_nodes() if self.partitions > 1 else []
+        return [{"host": node.host, "port": node.port} for node in nodes]
+
     async def close(self) -> None:
         await self._client.aclose()
 

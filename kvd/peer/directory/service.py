@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 2.0
 _RETRY_SECONDS = (0.1, 2.0)  # the first wait after a failure, and the longest
-_CONNECT_SECONDS = 3.0
+# Nobody waits for a batch, and giving up on one that a busy server still runs doubles its work.
+_PATIENCE_SECONDS = 5.0
 _BRIEF_SECONDS = 0.5  # for which the directory may hold up the daemon's start or stop
 _LOOKUPS_AT_ONCE = 16
 
@@ -123,8 +124,8 @@ class Directory:
 
     async def _exchange(self, heartbeat: bool) -> float:
         """Returns the seconds to wait before the next one."""
-        link, seconds = self._link, self._settings.directory_timeout
-        server = link.server or await link.connect(_CONNECT_SECONDS + seconds)
+        link, seconds = self._link, _PATIENCE_SECONDS + self._settings.directory_timeout
+        server = link.server or await link.connect(seconds)
         pause = 0.0
         if self._publisher:
             pause = await self._publisher.send(link, server, heartbeat, seconds)

@@ -70,6 +70,11 @@ class Node:
 
         await until(found, f"a lookup to give {[node.address for node in nodes]}")
 
+    async def finds_each(self, model, keys, node):
+        """The same for about twenty of the keys, one by one: a chain's head would hide the rest."""
+        for key in keys[:: -(len(keys) // 20 + 1)]:
+            await self.finds(model, [key], node)
+
     async def die(self):
         """Fall silent, with no goodbye."""
         self.directory._publisher = None

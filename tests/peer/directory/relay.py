@@ -6,7 +6,7 @@ import contextlib
 
 class Relay:
     def __init__(self, port):
-        self._port = port
+        self.port = port
         self._pumps = set()
         self.round_trips = 0
         self.lose_replies = False
@@ -23,7 +23,7 @@ class Relay:
         await asyncio.sleep(0.01)
 
     async def _relay(self, from_client, to_client):
-        from_server, to_server = await asyncio.open_connection("127.0.0.1", self._port)
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", self.port)
         self._pumps |= {to_client, to_server}
         asked = b""
 
