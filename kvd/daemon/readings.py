@@ -5,7 +5,12 @@ import concurrent.futures
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from kvd.daemon.health import Health
@@ -13,6 +18,7 @@ from kvd.daemon.node import Node
 from kvd.daemon.side import SideServer
 from kvd.daemon.status import VERSION
 from kvd.daemon.text import plain
+from kvd.store.eviction import evicted_ages
 
 _MAX_MODELS = 20
 _MAX_LABEL = 200
@@ -64,6 +70,11 @@ class Readings(Collector):
             yield GaugeMetricFamily(f"kvd_{name}", text, value)
         yield CounterMetricFamily("kvd_leases_expired", "Leases that ran out.", leases.expired)
         yield CounterMetricFamily("kvd_evictions", "Blocks that made room.", store.evictions)
+        yield HistogramMetricFamily(
+            "kvd_evicted_age_seconds",
+            "Time from a block's last use to its eviction.",
+            *evicted_ages(store.policy),
+        )
         yield _labelled("kvd_build_info", "The daemon's version.", "version", {VERSION: 1})
         yield _labelled("kvd_pool_state_bytes", "The pool's bytes, by state.", "state", states)
 
