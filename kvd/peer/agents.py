@@ -63,13 +63,14 @@ class Agent:
             self._destroy_if_done()
 
     async def metadata(self) -> bytes:
+        """Waits until the agent is made, which takes as long as registering the pool does."""
         if self._engine.done() and not self._engine.exception():
             return self._engine.result().metadata
-        return await self._call(lambda engine: engine.metadata)
+        return await self._call(lambda engine: engine.metadata, None)
 
     async def await_greeting(self, words: str, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        while not await self._call(lambda engine: engine.was_greeted(words)):
+        while not await self._call(lambda engine: engine.was_greeted(words), timeout):
             if time.monotonic() > deadline:
                 raise PullFailed(f"NIXL made no connection in {timeout:g} s; {_CHECK_PATH}")
 
@@ -81,10 +82,11 @@ class Agent:
         timeout: float,
     ) -> None:
         """Write to another agent. `confirm` returns once that agent has had a greeting."""
-        link = await self._call(lambda engine: engine.link(metadata))
+        await self.metadata()
+        link = await self._call(lambda engine: engine.link(metadata), timeout)
         if time.monotonic() - link.proven > _PROOF_LASTS:
             words = secrets.token_hex(16)
-            await self._call(lambda engine: engine.greet(metadata, words))
+            await self._call(lambda engine: engine.greet(metadata, words), timeout)
             await confirm(words)
             link.proven = time.monotonic()
         transfer, started = Transfer(link, batches), time.monotonic()
@@ -97,7 +99,7 @@ class Agent:
         finally:
             link.transfers -= 1
 
-    async def _call(self, step: Callable[[Engine], T], timeout: float | None = None) -> T:
+    async def _call(self, step: Callable[[Engine], T], timeout: float | None) -> T:
         job = asyncio.wrap_future(self._thread.submit(lambda: step(self._engine.result())))
         try:
             return await asyncio.wait_for(job, timeout)

@@ -18,6 +18,7 @@ from kvd.peer.line import stop_all
 from kvd.peer.needs import fetches_for
 from kvd.peer.sources import Remote, Source
 from kvd.store.index import Store
+from kvd.store.keys import first_occurrences
 from kvd.store.writes import Slots, Write, Writers
 from kvd.v1 import peer_pb2 as pb
 
@@ -143,8 +144,3 @@ def _fence_off(write: Write, agents: Sequence[Agent]) -> None:
     asyncio.gather(*(a.destroyed for a in agents)).add_done_callback(lambda _: quarantine.lift())
     for agent in agents:
         agent.retire()
-
-
-def first_occurrences(keys: np.ndarray) -> np.ndarray | None:
-    first = np.unique(keys.view("V40").ravel(), return_index=True)[1]
-    return np.sort(first) if len(first) < len(keys) else None

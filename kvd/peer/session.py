@@ -60,8 +60,14 @@ class Session:
 
     async def _make_offers(self, offer: Offer, spaces: list[Space], version: int) -> None:
         await offer.pin(spaces)
-        async for inventories in offer.inventories():
-            await self._line.send(pb.FromSource(offer=messages.offer_message(version, inventories)))
+        try:
+            async for inventories in offer.inventories():
+                message = messages.offer_message(version, inventories)
+                await self._line.send(pb.FromSource(offer=message))
+        except PullFailed:
+            # The lease has ended, but a reader that has begun to fetch waits for no more blocks.
+            if not self._sent:
+                raise
         await asyncio.Future()
 
     async def _serve_writes(self, offer: Offer) -> None:

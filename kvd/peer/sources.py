@@ -149,7 +149,10 @@ class Remote(Source):
             if message.HasField("failure"):
                 raise PullFailed(message.failure[:1000])
             if message.HasField("offer"):
-                self.offered = messages.offer_from(message.offer, spaces, keys)
+                offered = messages.offer_from(message.offer, spaces, keys)
+                if not self._ticket and any(i.growing.any() for i in offered.values()):
+                    raise messages.malformed("a promise of blocks without a lease")
+                self.offered = offered
                 self._changed()
             elif self._writing and self._replies.empty():
                 self._replies.put_nowait(message)

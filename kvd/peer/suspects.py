@@ -10,7 +10,7 @@ from kvd.errors import PullFailed
 from kvd.peer.addresses import Address
 from kvd.peer.line import stop_all
 
-_REST = 5.0  # seconds before a suspect is tried again
+_REST = 2.0  # seconds before a suspect is tried again
 
 
 class Suspects:

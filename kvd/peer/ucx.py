@@ -19,6 +19,8 @@ _DEFAULTS = {
     # Shared-memory transports write straight into the reader's process, and destroying its agent
     # would not stop them.
     "UCX_TLS": "^sm",
+    # The progress thread and the polling one share a lock, and spinning on it doubles a send's CPU.
+    "UCX_USE_MT_MUTEX": "y",
     # One unreachable peer would block the whole agent for two minutes.
     "UCX_TCP_CONN_NB": "y",
     # A dropped link becomes an error in about four seconds.

@@ -1,6 +1,7 @@
 """Each side checks what the other says. Damage ends one pull, and neither daemon."""
 
 import hashlib
+import os
 import queue
 import random
 import threading
@@ -23,7 +24,7 @@ def trio():
         source, reader = started(
             stack,
             {"peer_listen": address, "peer_advertise": relay.address},
-            {"peer_listen": None, "pool_size": "4MiB", "peer_max_pulls": 2},
+            {"peer_listen": None, "pool_size": "4MiB", "peer_max_pulls": 2, "peer_timeout": 60},
         )
         yield source, relay, reader
 
@@ -124,8 +125,10 @@ def test_corrupt_agent_metadata_never_reaches_nixl(trio, between):
             reader.pull(*between).result(60)
 
 
-def test_a_write_that_starts_after_the_reader_gave_up_lands_nowhere(trio, between):
-    source, relay, reader = trio
+def test_a_late_write_does_not_reach_the_next_agent_on_the_same_port(trio, between, stack):
+    source, relay, _ = trio
+    one_port = {"UCX_TCP_PORT_RANGE": str(free_port())}
+    (reader,) = started(stack, {"peer_listen": None, "pool_size": "4MiB", "env": one_port})
     said = []
 
     def keep(message):
@@ -138,8 +141,10 @@ def test_a_write_that_starts_after_the_reader_gave_up_lands_nowhere(trio, betwee
         reader.pull(*between).result(60)
     relay.edits.clear()
     reader.wait_empty()
-    next_owners = Blocks(64)
-    reader.put(next_owners)
+    next_owners = Blocks(48)
+    ticket = source.offer(next_owners)
+    assert reader.fetches(next_owners, ticket)
+    source.client.release(ticket)
 
     said[0].open.timeout = 0.5
     outbox = queue.SimpleQueue()
@@ -150,9 +155,49 @@ def test_a_write_that_starts_after_the_reader_gave_up_lands_nowhere(trio, betwee
             next(reply for reply in replies if reply.HasField("offer"))
     kinds = {reply.WhichOneof("kind") for reply in replies}
     outbox.put(None)
-    assert "failure" in kinds and "written" not in kinds
     assert reader.has(next_owners)
+    assert "failure" in kinds and "written" not in kinds
     assert source.metric("kvd_peer_failed_reads_total")
+
+
+def test_failures_leave_no_threads_or_descriptors(trio):
+    source, relay, reader = trio
+    blocks = Blocks(1)
+    ticket = source.offer(blocks)
+    relay.edits["written"] = setting("written", 1)
+
+    def after_failures(count):
+        for _ in range(count):
+            with pytest.raises(kvd.PullFailed):
+                reader.pull(blocks, ticket).result(60)
+        reader.wait_empty()
+        return [
+            len(os.listdir(f"/proc/{node.process.pid}/{kind}"))
+            for node in (source, reader)
+            for kind in ("fd", "task")
+        ]
+
+    before = after_failures(1)
+    after_failures(16)
+    relay.edits.clear()
+    source.client.release(ticket)
+    # gRPC's own threads and connections come and go, but not one for each failure.
+    wait_until(
+        lambda: all(a < b + 8 for a, b in zip(after_failures(0), before, strict=True)), timeout=10
+    )
+
+
+def test_a_pull_that_has_begun_outlives_a_pending_lease(trio):
+    source, relay, reader = trio
+    blocks = Blocks(2)
+    lease = source.client.lease(blocks.model, blocks.keys, pending=True)
+    source.put(blocks, slice(1))
+    reader.put(blocks, slice(1, 2))
+    relay.edits["greeting"] = relay.edits["written"] = lambda _: lease.release()
+    try:
+        assert reader.fetches(blocks, lease.ticket)
+    finally:
+        relay.edits.clear()
 
 
 def test_pulls_past_the_bound_wait_and_quarantine_outlasts_healthy_pulls(trio, source):

@@ -42,6 +42,15 @@ def test_killed_and_restarted(net):
     net.reader.wait_ready()
 
 
+def test_stopped(net):
+    _, ticket, pull = net.start_pull()
+    assert net.reader.stop() == 0
+    with pytest.raises((kvd.Unavailable, kvd.PullFailed)):
+        pull.result(60)
+    net.source.client.release(ticket)
+    net.reader.start()
+
+
 def test_paused(net):
     blocks, ticket, pull = net.start_pull()
     net.reader.pause()
