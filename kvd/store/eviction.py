@@ -55,6 +55,7 @@ def admit(t: Tables, policy: Policy, block: int) -> None:
     """A block has got a row. If it has no piece yet, it must be pinned, and later released."""
     state, rows = policy.state[0], policy.rows
     row = rows[block]
+    ghosts.fault_in(state, policy.ghosts, block)
     count, growth, age = ghosts.find(state, policy.ghosts, names.hash_of(t, block), True)
     if count:
         worth.count_reuse(state, class_of(count, growth), age)
@@ -65,7 +66,9 @@ def admit(t: Tables, policy: Policy, block: int) -> None:
     row.growth, row.step = max(growth, 0), uses.ADMITTED
     _stamp(state, row)
     state.admitted = state.now
-    if parent != block and state.chained[t.names[block].space]:
+    if queues.is_orphan(rows, parent):
+        queues.make_orphan(state, rows, block)
+    elif parent != block and state.chained[t.names[block].space]:
         queues.set_parent(state, rows, block, parent)
     if t.blocks[block].first:
         queues.add(state, rows, block)
@@ -103,6 +106,7 @@ def release(t: Tables, policy: Policy, chain: np.ndarray, now: int) -> None:
     """These blocks have lost a pin. A block starts to age when it loses its last."""
     state, rows = policy.state[0], policy.rows
     _catch_up(t, policy, now)
+    orphans = len(chain) > 0 and queues.is_orphan(rows, chain[0])
     for i in range(len(chain) - 1, -1, -1):
         block = chain[i]
         if block and t.blocks[block].first and not t.blocks[block].pins:
@@ -110,6 +114,8 @@ def release(t: Tables, policy: Policy, chain: np.ndarray, now: int) -> None:
             worth.leave_cohort(state, class_of(row.uses, row.growth), age_of(state, row))
             if row.step <= uses.WRITTEN:
                 row.began = state.epoch & 0xFF
+                if orphans:
+                    queues.make_orphan(state, rows, block)
             _stamp(state, row)
             queues.remove(rows, block)
             queues.add(state, rows, block)
@@ -169,7 +175,7 @@ def _link(state: np.record, rows: np.ndarray, chain: np.ndarray, from_root: bool
         for i in range(1, len(chain)):
             block, parent = chain[i], chain[i - 1]
             alone = not rows[block].children and not queues.parent_of(rows, block)
-            if alone and block and parent != block:
+            if alone and block and parent != block and not queues.is_orphan(rows, parent):
                 queues.set_parent(state, rows, block, parent)
         return
     count, moved_a_parent = 0, False
@@ -181,5 +187,5 @@ def _link(state: np.record, rows: np.ndarray, chain: np.ndarray, from_root: bool
         if parent != block and parent != queues.parent_of(rows, block):
             moved_a_parent |= rows[block].children != 0
             queues.set_parent(state, rows, block, parent)
-    if moved_a_parent:
+    if moved_a_parent or queues.is_orphan(rows, chain[0]):
         queues.set_parent(state, rows, chain[0], i64(0))

@@ -11,6 +11,13 @@ _EPOCH_MASK = (1 << _GROWTH_SHIFT) - 1
 
 
 @compiled
+def fault_in(state: np.record, ghosts: np.ndarray, block: int) -> None:
+    """Touch the table as the pool fills, or the first evictions would touch all of it at once."""
+    if not state.ghost_buckets:
+        ghosts[block * GHOSTS_PER_BLOCK // GHOST_WAYS, 0] = 0
+
+
+@compiled
 def fit(state: np.record, ghosts: np.ndarray, blocks: int) -> None:
     """Follow the number of blocks in the pool. A change of size loses the ghosts."""
     # In a small pool, reuse comes after more pools' worth of writes, and ghosts cost nothing.

@@ -60,7 +60,7 @@ STATE = np.dtype(
         ("chained", "u1", MAX_IDS),  # by space: whether a block is useless without its parent
     ]
 )
-QUEUES = CLASSES * HORIZON + 1
+QUEUES = CLASSES * HORIZON + 2
 
 
 class Policy(NamedTuple):

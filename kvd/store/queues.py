@@ -2,6 +2,7 @@
 
 A block without children stands in the queue of its class and epoch. All others stand in one queue
 of parents, which is drawn on only when no childless block can go. So a chain loses its tail first.
+Orphans, whose parent is gone, have a queue that goes before all others.
 """
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from kvd.native import compiled, i64
 from kvd.store.policy import CLASSES, HORIZON, QUEUES, age_of, class_of
 
+_PARENTS, _ORPHANS = 1, 2  # the heads of these queues, counted from the end of the rows
 _SORTING_STEPS = 8
 
 
@@ -24,8 +26,8 @@ def remove(rows: np.ndarray, block: int) -> None:
 def add(state: np.record, rows: np.ndarray, block: int) -> None:
     """Queue a block that is in no queue."""
     row = rows[block]
-    if row.children:
-        _insert(rows, block, len(rows) - 1)
+    if row.children or is_orphan(rows, block):
+        _insert(rows, block, len(rows) - (_PARENTS if row.children else _ORPHANS))
         return
     kind = class_of(row.uses, row.growth)
     head = _head(state, rows, kind, age_of(state, row))
@@ -47,6 +49,17 @@ def parent_of(rows: np.ndarray, block: int) -> int:
 
 
 @compiled
+def is_orphan(rows: np.ndarray, block: int) -> bool:
+    return rows[block].parent != 0 and not parent_of(rows, block)
+
+
+@compiled
+def make_orphan(state: np.record, rows: np.ndarray, block: int) -> None:
+    set_parent(state, rows, block, i64(0))
+    rows[block].parent, rows[block].parent_generation = block, rows[block].generation ^ 1
+
+
+@compiled
 def set_parent(state: np.record, rows: np.ndarray, block: int, parent: int) -> None:
     """0 is none. The caller sees to it that no ring forms."""
     former = parent_of(rows, block)
@@ -61,13 +74,15 @@ def set_parent(state: np.record, rows: np.ndarray, block: int, parent: int) -> N
         if rows[parent].older:
             # To the front: a chain that outgrows the pool gives way at its end.
             remove(rows, parent)
-            _insert(rows, parent, i64(rows[len(rows) - 1].newer))
+            _insert(rows, parent, i64(rows[len(rows) - _PARENTS].newer))
 
 
 @compiled
 def first(state: np.record, rows: np.ndarray) -> int:
     """The queued block of least worth, and among equals the least recently touched, or 0."""
-    block, least = i64(0), np.inf
+    block, least = _front(rows, len(rows) - _ORPHANS), np.inf
+    if block:
+        return block
     for kind in range(CLASSES):
         age = state.first[kind]
         if age == HORIZON or (age >= 0 and not _front(rows, _head(state, rows, kind, age))):
@@ -76,7 +91,7 @@ def first(state: np.record, rows: np.ndarray) -> int:
             front, worth = _front(rows, _head(state, rows, kind, age)), state.worth[kind, age]
             if worth < least or (worth == least and rows[front].touched < rows[block].touched):
                 block, least = front, worth
-    return block or _front(rows, len(rows) - 1)
+    return block or _front(rows, len(rows) - _PARENTS)
 
 
 @compiled

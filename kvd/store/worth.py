@@ -62,7 +62,9 @@ def appraise(state: np.record, blocks: int) -> None:
         for kind in range(LEVELS * GROWTHS):
             hits += reused[kind, i]
             exposure += waited[kind, i] * _LEVEL_ODDS[kind // GROWTHS]
-        pooled[i] = (hits + doubt) / (exposure + doubt / _FADING[i])
+        # An age that few blocks have reached must not look better than the one before for that.
+        assumed = _FADING[i] if _EDGES[i] <= protected else min(_FADING[i], pooled[i - 1])
+        pooled[i] = (hits + doubt) / (exposure + doubt / assumed)
         evidence += hits if _EDGES[i] >= protected else 0.0
     plain = evidence < (32 if blocks < _SMALL_POOL else 4) * doubt
     for level in range(LEVELS):
@@ -74,6 +76,9 @@ def appraise(state: np.record, blocks: int) -> None:
                 level_waited[i] += waited[kind, i]
             by_class[i] = pooled[i] * _LEVEL_ODDS[level]
         _refine(by_class, level_reused, level_waited, doubt, by_level)
+        for i in range(0 if level else AGE_BINS):
+            # Blocks that were used once get no benefit of the doubt, so a scan flushes nothing.
+            by_level[i] *= (level_reused[i] + doubt / 256) / (level_reused[i] + doubt / 4)
         for kind in kinds:
             if not plain:
                 _refine(by_level, reused[kind], waited[kind], doubt, by_class)

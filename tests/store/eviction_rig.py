@@ -1,0 +1,110 @@
+"""The daemon's own handlers around a store in this process: thousands of requests a second."""
+
+import asyncio
+import itertools
+from collections import OrderedDict
+from types import SimpleNamespace
+
+import numpy as np
+
+import kvd
+from kvd import wire
+from kvd.client.arguments import blocks_message
+from kvd.daemon.inline import InlineBlocks
+from kvd.daemon.service import Service
+from kvd.daemon.transfers import Transfers
+from kvd.geometry.shard import wants_of
+from kvd.store.index import Store
+from kvd.store.keys import pack_keys
+from kvd.store.leases import Leases
+from kvd.store.pool import Pool
+from kvd.store.writes import Writers
+from kvd.v1 import kvd_pb2 as pb
+
+BLOCK = 4096
+_numbers = itertools.count()
+
+
+def model_of(name="m", blocks=1, **group):
+    """Two heads, so that two ranks can write a block."""
+    size = BLOCK * blocks // 2
+    return kvd.Model(
+        name, block_tokens=1, layers=1, kv_heads=2, head_dim=size, dtype="uint8", planes=1, **group
+    )
+
+
+MODEL = model_of()
+
+
+def chain(length):
+    """Keys that nobody has seen."""
+    return [next(_numbers).to_bytes(8, "little") for _ in range(length)]
+
+
+def lru_hits(requests, pool):
+    cached, hits = OrderedDict(), 0
+    for keys in requests:
+        hits += len(list(itertools.takewhile(cached.__contains__, keys)))
+        for key in keys[::-1]:
+            cached[key] = cached.pop(key, None)
+        while len(cached) > pool:
+            cached.popitem(last=False)
+    return hits
+
+
+class _NoCopies:
+    async def run(self, moves, to_pool):
+        pass
+
+
+class Rig:
+    def __init__(self, blocks):
+        self.store = Store(Pool(blocks * BLOCK))
+        self.leases = Leases(self.store, blocks * BLOCK)
+        self._transfers = Transfers(self.store, Writers(self.store), "HND")
+        self._service = Service(SimpleNamespace(store=self.store), None)
+        self._loop = asyncio.new_event_loop()
+        self.run = self._loop.run_until_complete
+
+    def __del__(self):
+        self._loop.close()
+
+    def lookup(self, keys, model=MODEL):
+        return self.run(self._service.Lookup(blocks_message(model, keys, None), None)).count
+
+    def lease(self, keys, pending=False):
+        async def grant():
+            return self.leases.grant(MODEL, wants_of(MODEL, ()), pack_keys(keys), 600, pending)
+
+        return self.run(grant())
+
+    def release(self, lease):
+        self.leases.release(lease.id)
+
+    def put(self, keys, model=MODEL, tp=(0, 1)):
+        size = len(keys) * model.groups["default"].head_dim * 2 // tp[1]
+        self.run(self._inline(keys, model, tp).put(bytes(size)))
+
+    def get(self, keys, model=MODEL, tp=(0, 1)):
+        return self.run(self._inline(keys, model, tp).get()).loaded
+
+    def request(self, keys):
+        """As an engine does it. Returns the hits."""
+        hits = self.lookup(keys)
+        self.get(keys[:hits])
+        self.put(keys[hits:])
+        return hits
+
+    def scan(self, blocks, length=16):
+        for _ in range(blocks // length):
+            self.request(chain(length))
+
+    def there(self, keys, model=MODEL):
+        """For each key, whether it has a block. Eviction does not notice the question."""
+        (space,) = wants_of(model, ())
+        return np.not_equal(self.store.find(space, pack_keys(keys)), 0).tolist()
+
+    def _inline(self, keys, model, tp):
+        shard = wire.shard_message(kvd.Shard(tp=tp))
+        message = pb.Inline(model=wire.model_message(model), keys=keys, shard=shard)
+        return InlineBlocks(message, self._transfers, _NoCopies())

@@ -1,0 +1,70 @@
+"""`kvd bench --trace`: its daemon, its baselines and its errors."""
+
+import functools
+import gzip
+import itertools
+import json
+import random
+
+import pytest
+
+import kvd
+from kvd.bench import trace
+from kvd.bench.trace_baselines import optimal_hits
+
+
+def test_a_trace_is_replayed_through_a_daemon(tmp_path):
+    """A shared prefix comes back after each scan; the last prompt is longer than the pool."""
+    ids, requests = itertools.count(), []
+    shared = [f"shared-{i}" for i in range(16)]
+    for _ in range(3):
+        requests += [shared] * 3 + [list(itertools.islice(ids, 16)) for _ in range(5)]
+    requests += [[], list(itertools.islice(ids, 116))]
+    path = tmp_path / "trace.jsonl"
+    path.write_text("".join(json.dumps({"hash_ids": one}) + "\n\n" for one in requests))
+    rows = trace.run(str(path), [64])
+    assert rows == [trace.Row(64, kvd=8 * 16 / 500, lru=6 * 16 / 500, optimum=8 * 16 / 500)]
+    assert trace.table(rows).splitlines()[1].split() == ["64", "0.256", "0.192", "0.256", "1.33x"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_optimum_equals_a_search_of_all_choices(seed):
+    rng, pool = random.Random(seed), 3
+    paths = ["".join(rng.choices("ab", k=rng.randint(1, 3))) for _ in range(9)]
+    requests = [[int("1" + p[: i + 1], 16) for i in range(len(p))] for p in paths]
+
+    @functools.cache
+    def best(number, cached):
+        if number == len(requests):
+            return 0
+        hits = len(list(itertools.takewhile(cached.__contains__, requests[number])))
+        seen = sorted({*cached, *requests[number]})
+        choices = itertools.combinations(seen, min(pool, len(seen)))
+        return hits + max(best(number + 1, kept) for kept in choices)
+
+    assert optimal_hits(requests, pool) == best(0, ())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "cannot read the trace .* No such file"),
+        (b"", "names no blocks"),
+        (b'{"hash_ids": []}', "names no blocks"),
+        (gzip.compress(b'{"hash_ids": [1]}'), "unpack it"),
+        (b'{"hash_ids": [1]}\n{"hash_ids": [1,', "line 2, is not JSON"),
+        (b"[1, 2]", "line 1, has no hash_ids"),
+        (b'{"input_length": 7}', "line 1, has no hash_ids"),
+        (b'{"hash_ids": [1, null]}', "line 1, has no hash_ids list of whole numbers"),
+    ],
+)
+def test_a_bad_trace_is_explained(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "trace").write_bytes(content)
+    with pytest.raises(kvd.InvalidRequest, match=message):
+        trace.run(str(tmp_path / "trace"))
+
+
+def test_a_bad_pool_size_is_explained():
+    with pytest.raises(kvd.InvalidRequest, match="size in blocks is 0"):
+        trace.run("unread", [0])
