@@ -13,7 +13,9 @@ from typing import Any
 
 from kvd.errors import Unavailable
 
+# By their names in cuda.h, against which a test checks them and the signatures.
 CONSTANTS = {
+    "CUDA_ERROR_INVALID_VALUE": (INVALID_VALUE := 1),
     "CUDA_ERROR_NO_DEVICE": (NO_DEVICE := 100),
     "CUDA_ERROR_NOT_SUPPORTED": (NOT_SUPPORTED := 801),
     "CU_COMPUTEMODE_DEFAULT": (COMPUTE_MODE_DEFAULT := 0),

@@ -51,7 +51,7 @@ def _measure(
         local_daemon(
             pool_size=2 * _SIZE, cuda_mover="auto" if staged else way, metrics_listen=metrics
         ) as daemon,
-        kvd.connect(daemon.socket) as client,
+        kvd.connect(daemon.socket, timeout=60) as client,
         mock.patch.dict(os.environ, KVD_STAGED=str(int(staged))),
     ):
         free, total = torch.cuda.mem_get_info()

@@ -12,7 +12,7 @@ from kvd.copy import Mover
 from kvd.copy.cpu import CpuMover
 from kvd.copy.cuda.ipc import DeviceMemory, Gpus, device_with
 from kvd.copy.cuda.metrics import FALLBACK_WORKERS
-from kvd.copy.cuda.mover import PROBE_BYTES
+from kvd.copy.cuda.mover import PROBE_BYTES, GpuMover
 from kvd.copy.cuda.settings import CudaSettings
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.store.pool import Pool
@@ -129,15 +129,16 @@ class Memories:
             scratch = memory.parts[probe.memory]
             if probe.offset + 2 * PROBE_BYTES > scratch.size:
                 raise InvalidRequest("the probe ends past its memory; fix its offset")
-            mover = self._gpus.mover(device)
-            mover.prove(scratch.address + probe.offset, probe.content)
+            gpu = self._gpus.get(device)
+            gpu.prove(scratch.address + probe.offset, probe.content)
         except Unavailable as error:
             self._gpus.check()
             raise InvalidRequest(
                 f"the daemon cannot use the worker's GPU memory ({error}); give it that GPU with "
                 "1 GiB free, and in containers the IPC and PID namespaces of the worker"
             ) from None
-        memory.mover, memory.path = mover, "cuda-ipc"
+        memory.mover = GpuMover(gpu, [part.address for part in memory.parts])
+        memory.path = "cuda-ipc"
 
 
 def _open_shared(request: pb.AttachRequest, fds: Sequence[int], memory: WorkerMemory) -> None:

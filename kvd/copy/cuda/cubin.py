@@ -59,6 +59,7 @@ def _compile(capability: int) -> bytes:
             subprocess.run(
                 [sys.executable, "-m", "kvd.copy.cuda.kernel", str(capability), output],
                 env=os.environ | {"TRITON_CACHE_DIR": folder, "TRITON_INTERPRET": "0"},
+                cwd=_HERE.parents[2],  # where Python looks first, so that it finds this kvd
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=_COMPILE_SECONDS,

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from kvd import libcuda
 from kvd.copy.cpu import CpuMover
-from kvd.copy.cuda.mover import GpuMover
+from kvd.copy.cuda.mover import Gpu
 from kvd.copy.cuda.pinning import Pinner
 from kvd.copy.cuda.survey import name_of
 from kvd.errors import Unavailable
@@ -55,21 +55,21 @@ class Gpus:
     def __init__(self, choice: str, pool_address: int, pool_size: int, cpu: CpuMover) -> None:
         self._choice, self._cpu = choice, cpu
         self._pinner = Pinner(pool_address, pool_size)
-        self._movers: dict[int, GpuMover] = {}
+        self._gpus: dict[int, Gpu] = {}
         self._lock = threading.Lock()
 
-    def mover(self, device: int) -> GpuMover:
+    def get(self, device: int) -> Gpu:
         with self._lock:
-            if device not in self._movers:
-                self._movers[device] = GpuMover(device, self._choice, self._cpu, self._pinner)
+            if device not in self._gpus:
+                self._gpus[device] = Gpu(device, self._choice, self._cpu, self._pinner)
                 log.info("using %s", name_of(libcuda.uuid_of(device)))
-                self._pinner.start(self._movers[device].context)
-            return self._movers[device]
+                self._pinner.start(self._gpus[device].context)
+            return self._gpus[device]
 
     def check(self) -> None:
         """End the daemon if a context is spoilt, as one can be while no copy runs."""
-        for mover in list(self._movers.values()):
-            mover.check()
+        for gpu in list(self._gpus.values()):
+            gpu.check()
 
     def stuck_for(self) -> float:
-        return max((mover.stuck_for() for mover in list(self._movers.values())), default=0.0)
+        return max((gpu.stuck_for() for gpu in list(self._gpus.values())), default=0.0)

@@ -65,7 +65,7 @@ class Lane:
         self, context: Context, to_pool: bool, kernel: int | None, cpu: CpuMover, buffer_bytes: int
     ) -> None:
         self._context, self._to_pool, self._cpu = context, to_pool, cpu
-        self._streams = Streams(context.device, to_pool, kernel)
+        self.streams = Streams(context.device, to_pool, kernel)
         self._stages = itertools.cycle([Stage(buffer_bytes, bool(kernel)) for _ in range(2)])
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._flying: deque[_Flight] = deque()
@@ -82,7 +82,7 @@ class Lane:
         """End the daemon unless the streams can run dry: a spoilt context fails every call."""
         try:
             with self._context.current():
-                self._streams.drain()
+                self.streams.drain()
         except CudaError:
             end_daemon()
 
@@ -116,7 +116,7 @@ class Lane:
         if steps.cpu and not self._to_pool:
             self._run_on_cpu(steps.cpu)
         self.busy_since = time.monotonic()
-        self._streams.enqueue(steps, stage)
+        self.streams.enqueue(steps, stage)
         job.holds += 1
         self._flying.append(_Flight(job, batch, steps, stage))
 

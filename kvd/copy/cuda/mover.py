@@ -13,19 +13,19 @@ from kvd.copy.cpu import CpuMover
 from kvd.copy.cuda.cubin import cubin_for
 from kvd.copy.cuda.lane import Job, Lane
 from kvd.copy.cuda.pinning import Pinner
-from kvd.copy.cuda.routes import BUFFER_BYTES, batches_of
+from kvd.copy.cuda.routes import BUFFER_BYTES, LONG_RUN, LONG_RUN_UNBATCHED, Terms, batches_of
 from kvd.copy.cuda.streams import load_kernel
 from kvd.errors import Unavailable
 from kvd.geometry.plan import Move, Plan, nest
 
 log = logging.getLogger(__name__)
 
-PROBE_SIDE = 16  # a probe is a square of 8-byte words
-PROBE_BYTES = 8 * PROBE_SIDE**2
+_PROBE_SIDE = 16  # a probe is two squares of 4-byte words
+PROBE_BYTES = 2 * 4 * _PROBE_SIDE**2
 
 
-class GpuMover:
-    """It keeps the device's context until the daemon ends. `choice` is auto, dma or kernel."""
+class Gpu:
+    """One GPU's lanes and context, kept until the daemon ends. `choice` is auto, dma or kernel."""
 
     def __init__(self, device: int, choice: str, cpu: CpuMover, pinner: Pinner) -> None:
         self._pinner = pinner
@@ -44,10 +44,15 @@ class GpuMover:
         for lane in self._lanes.values():
             lane.start()
 
-    async def run(self, moves: Sequence[Move], to_pool: bool) -> None:
-        if moves:
-            job = self._submit(moves, to_pool, self._choice)
-            await drained(asyncio.wrap_future(job.future), job.abandon)
+    def submit(
+        self, moves: Sequence[Move], to_pool: bool, allocations: np.ndarray, choice: str = ""
+    ) -> Job:
+        lane = self._lanes[to_pool]
+        long_run = LONG_RUN if lane.streams.batched else LONG_RUN_UNBATCHED
+        terms = Terms(choice or self._choice, self._pinner.pinned, allocations, long_run)
+        job = Job(batch for move in moves for batch in batches_of(move, to_pool, terms))
+        lane.submit(job)
+        return job
 
     def stuck_for(self) -> float:
         """Seconds for which the slower direction has been in one batch."""
@@ -68,27 +73,36 @@ class GpuMover:
             self.prove(address, content)
 
     def _round_trip(self, address: int, content: bytes, choice: str) -> bool:
-        expected = np.frombuffer(content, np.uint64).reshape(PROBE_SIDE, PROBE_SIDE).T
-        host = np.zeros(expected.shape, np.uint64)
+        """Two pages, transposed and out of order, so that it takes a permute and a batch."""
+        page, side = PROBE_BYTES // 2, _PROBE_SIDE
+        expected = np.frombuffer(content, np.uint32).reshape(2, side, side)[::-1].swapaxes(1, 2)
+        host = np.zeros(expected.shape, np.uint32)
+        slots = host.ctypes.data + np.array([0, page])
 
-        def copy(half: int, to_pool: bool) -> None:
-            loops = [(PROBE_SIDE, 8 * PROBE_SIDE, 8), (PROBE_SIDE, 8, 8 * PROBE_SIDE)]
-            rows = np.array([[address, PROBE_BYTES, 0, 0, *nest(loops, 8, to_pool)]])
-            move = Move(Plan(rows, PROBE_BYTES), np.array([host.ctypes.data]), np.array([[half]]))
-            self._submit([move], to_pool, choice).future.result()
+        def copy(pages: list[int], to_pool: bool) -> None:
+            loops = nest([(side, 4 * side, 4), (side, 4, 4 * side)], 4, to_pool)
+            plan = Plan(np.array([[address, page, 0, 0, *loops]]), page)
+            move = Move(plan, slots, np.array(pages)[:, None])
+            self.submit([move], to_pool, np.array([address]), choice).future.result()
 
-        copy(1, False)  # so that nothing is left of an earlier trip
-        copy(0, True)
-        copy(1, False)
+        copy([3, 2], False)  # so that nothing is left of an earlier trip
+        copy([1, 0], True)
+        copy([3, 2], False)
         host[:] = 0
-        copy(1, True)
+        copy([3, 2], True)
         return np.array_equal(host, expected)
 
-    def _submit(self, moves: Sequence[Move], to_pool: bool, choice: str) -> Job:
-        pinned = self._pinner.pinned
-        job = Job(batch for move in moves for batch in batches_of(move, to_pool, choice, pinned))
-        self._lanes[to_pool].submit(job)
-        return job
+
+class GpuMover:
+    """Copies for one worker, whose allocations begin at `allocations`."""
+
+    def __init__(self, gpu: Gpu, allocations: Sequence[int]) -> None:
+        self._gpu, self._allocations = gpu, np.sort(allocations)
+
+    async def run(self, moves: Sequence[Move], to_pool: bool) -> None:
+        if moves:
+            job = self._gpu.submit(moves, to_pool, self._allocations)
+            await drained(asyncio.wrap_future(job.future), job.abandon)
 
 
 def _kernel_for(device: int) -> int | None:

@@ -18,6 +18,8 @@ from kvd.geometry.plan import Move, Plan, runs_of
 
 # An entry costs a DMA engine about 0.6 us, in which PCIe 5 moves this much.
 LONG_RUN = 32 << 10
+# Without batches each entry is a call from Python, which takes some ten times as long.
+LONG_RUN_UNBATCHED = 256 << 10
 BUFFER_BYTES = 32 << 20
 # Page numbers and addresses in one batch. With its rows, they are what a kernel is told.
 MAX_INDICES = 1 << 16
@@ -49,18 +51,29 @@ class Steps(NamedTuple):
     cpu: Move | None
 
 
+class Terms(NamedTuple):
+    """What decides a move's route and batches, beside its plan."""
+
+    mover: str  # auto, dma or kernel
+    pinned: Pinned
+    allocations: np.ndarray  # where the worker's begin, in order. No copy may span two either.
+    long_run: int = LONG_RUN
+    buffer_bytes: int = BUFFER_BYTES
+
+
 class Batch(NamedTuple):
     """As much of a move as fits the buffers."""
 
     part: Part
     slots: np.ndarray
     pages: np.ndarray
+    terms: Terms
     kernel: bool
-    pinned: Pinned | None  # None: through the bounce buffer
+    bounce: bool
 
     @property
     def route(self) -> str:
-        return ("kernel" if self.kernel else "dma") + ("" if self.pinned else "-bounce")
+        return ("kernel" if self.kernel else "dma") + ("-bounce" if self.bounce else "")
 
     @property
     def size(self) -> int:
@@ -69,51 +82,54 @@ class Batch(NamedTuple):
     def steps(self, buffers: Buffers) -> Steps:
         part, slots, pages = self.part, self.slots, self.pages
         places = np.arange(len(slots)) * part.whole.size
-        kernel = Move(part.near, buffers.device + places, pages) if self.kernel else None
-        if self.pinned:
-            if kernel:
-                runs = runs_of(Move(part.far, slots, kernel.slots[:, None]))
-            else:
-                runs = runs_of(Move(part.whole, slots, pages))
-            return Steps(kernel, _within_chunks(runs, self.pinned), None)
-        bounced = buffers.bounce + places
-        if kernel:
+        on_device, bounced = buffers.device + places, buffers.bounce + places
+        if self.kernel and self.bounce:
             runs = np.array([[buffers.device, buffers.bounce, self.size]], np.int64)
-        else:
+        elif self.kernel:
+            runs = runs_of(Move(part.far, slots, on_device[:, None]))
+        elif self.bounce:
             runs = runs_of(Move(part.near, bounced, pages))
-        return Steps(kernel, runs, Move(part.far, slots, bounced[:, None]))
+        else:
+            runs = runs_of(Move(part.whole, slots, pages))
+        if not self.kernel:
+            runs = _cut(runs, 0, self.terms.allocations)
+        if not self.bounce:
+            address, size, chunk = self.terms.pinned
+            runs = _cut(runs, 1, np.arange(address, address + size, chunk))
+        return Steps(
+            Move(part.near, on_device, pages) if self.kernel else None,
+            runs,
+            Move(part.far, slots, bounced[:, None]) if self.bounce else None,
+        )
 
 
-def batches_of(
-    move: Move, to_pool: bool, mover: str, pinned: Pinned, buffer_bytes: int = BUFFER_BYTES
-) -> Iterator[Batch]:
-    """`mover` is auto, dma or kernel."""
+def batches_of(move: Move, to_pool: bool, terms: Terms) -> Iterator[Batch]:
     if not move.size:
         return
-    facts, reachable = _facts(move.plan), pinned.holds(move)
-    kernel = mover == "kernel" or (mover == "auto" and facts.worker_run < LONG_RUN)
+    facts, reachable = _facts(move.plan), terms.pinned.holds(move)
+    short = facts.worker_run < terms.long_run
+    kernel = terms.mover == "kernel" or (terms.mover == "auto" and short)
     if kernel:
-        direct = reachable and facts.slot_run >= LONG_RUN
-        run = facts.slot_run if direct else buffer_bytes
+        direct = reachable and facts.slot_run >= terms.long_run
+        run = facts.slot_run if direct else terms.buffer_bytes
     else:
-        direct = reachable and facts.run >= min(LONG_RUN, facts.worker_run)
+        direct = reachable and facts.run >= min(terms.long_run, facts.worker_run)
         run = facts.run if direct else facts.worker_run
-    limit = min(buffer_bytes, int(run * _MAX_ENTRIES))
+    limit = min(terms.buffer_bytes, int(run * _MAX_ENTRIES))
     side = SLOT_SIDE if kernel or direct else WORKER_SIDE
     for part in _parts(move.plan, side, limit, to_pool)[1]:
         keys = min(limit // part.whole.size, MAX_INDICES // (move.pages.shape[1] + 1))
         for start in range(0, len(move.slots), keys):
             some = slice(start, start + keys)
-            yield Batch(
-                part, move.slots[some], move.pages[some], kernel, pinned if direct else None
-            )
+            yield Batch(part, move.slots[some], move.pages[some], terms, kernel, not direct)
 
 
-def _within_chunks(runs: np.ndarray, pinned: Pinned) -> np.ndarray:
-    """Cut runs where one chunk ends and the next begins."""
+def _cut(runs: np.ndarray, column: int, edges: np.ndarray) -> np.ndarray:
+    """Cut runs where the addresses in `column` pass one of `edges`."""
+    edges = np.append(edges, np.iinfo(np.int64).max)
     done: list[np.ndarray] = []
     while True:
-        room = pinned.chunk - (runs[:, 1] - pinned.address) % pinned.chunk
+        room = edges[np.searchsorted(edges, runs[:, column], "right")] - runs[:, column]
         over = runs[:, 2] > room
         if not over.any():
             return np.concatenate([*done, runs]) if done else runs

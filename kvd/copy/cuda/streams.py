@@ -1,6 +1,7 @@
 """Queues a batch's steps on a device. Every call here needs the device's context to be current."""
 
 import ctypes
+import logging
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from kvd.copy.cuda import launch
 from kvd.copy.cuda.routes import Buffers, Steps
 from kvd.geometry.plan import Move
 from kvd.libcuda import call, fetch
+
+log = logging.getLogger(__name__)
 
 # Without the flag, the driver may copy with a kernel, which would wait for the engine's.
 _ATTRIBUTES = libcuda.CopyAttributes(
@@ -71,15 +74,19 @@ class Streams:
     def _copy(self, runs: np.ndarray) -> None:
         device, host, sizes = np.ascontiguousarray(runs.T)
         targets, sources = (host, device) if self._to_pool else (device, host)
+        refusal = None
         if self.batched and len(sizes) > 1:
             try:
                 return self._copy_batch(targets, sources, sizes)
             except libcuda.CudaError as error:
-                if error.code != libcuda.NOT_SUPPORTED:
+                if error.code not in (libcuda.NOT_SUPPORTED, libcuda.INVALID_VALUE):
                     raise
-                self.batched = False
+                refusal = error
         for run in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
             call("cuMemcpyAsync", *run, self._copies)
+        if refusal:
+            log.warning("this driver takes copies only one by one (%s); upgrade it", refusal)
+            self.batched = False
 
     def _copy_batch(self, targets: np.ndarray, sources: np.ndarray, sizes: np.ndarray) -> None:
         lists = (targets.ctypes.data, sources.ctypes.data, sizes.ctypes.data)

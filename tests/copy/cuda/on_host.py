@@ -14,7 +14,7 @@ import torch
 from kvd.client.tensors import Pages
 from kvd.copy.cpu import CpuMover
 from kvd.copy.cuda.launch import TABLE_BYTES, launch_of
-from kvd.copy.cuda.routes import Buffers, Pinned, batches_of
+from kvd.copy.cuda.routes import LONG_RUN, Buffers, Pinned, Terms, batches_of
 from kvd.geometry.piece import Piece, cover, cut, frames_of
 from kvd.geometry.plan import Move, plan_of
 from kvd.geometry.request import request_of
@@ -33,7 +33,7 @@ def interpreted_kernel():
 
 
 class HostPool:
-    """Slots, and as little of a store as moves need. `routes` counts the batches of each."""
+    """Slots, and as little of a store as moves need. `routes` are those that have been taken."""
 
     def __init__(self, mover, order="HND", pinned=True, buffer_bytes=32 << 20, chunk=64 << 20):
         self.mover, self.order, self.buffer_bytes = mover, order, buffer_bytes
@@ -43,6 +43,7 @@ class HostPool:
         self.buffers = Buffers(*(buffer.ctypes.data for buffer in self._buffers))
         self.pinned = Pinned(self.memory.ctypes.data, len(self.memory) * pinned, chunk)
         self.free, self.pieces, self.routes, self.entries = self.pinned.address, [], set(), 0
+        self.allocations, self.long_run = np.zeros(1, np.int64), LONG_RUN
 
     def put(self, worker, pages, tokens):
         for layout, key_pages, length, blocks in _groups(worker, pages, tokens):
@@ -65,7 +66,8 @@ class HostPool:
                 self.run(Move(plan, slots[index], key_pages), False)
 
     def run(self, move, to_pool):
-        batches = list(batches_of(move, to_pool, self.mover, self.pinned, self.buffer_bytes))
+        terms = Terms(self.mover, self.pinned, self.allocations, self.long_run, self.buffer_bytes)
+        batches = list(batches_of(move, to_pool, terms))
         assert sum(batch.size for batch in batches) == move.size
         for batch in batches:
             assert batch.size <= self.buffer_bytes
@@ -85,6 +87,7 @@ class HostPool:
         self.entries += len(runs)
         start, size, chunk = self.pinned
         for device, host, length in reversed(runs.tolist()):
+            assert not any((device < self.allocations) & (self.allocations < device + length))
             if 0 <= host - self.buffers.bounce < self.buffer_bytes:
                 assert host + length <= self.buffers.bounce + self.buffer_bytes
             else:

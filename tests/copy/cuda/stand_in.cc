@@ -235,7 +235,7 @@ static CUresult batch(BATCH, CUstream s) {
     RULE(sets == 1 && starts[0] == 0 && count > 0);
     RULE(attributes->srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);
     RULE(attributes->flags == CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE);
-    return copy(to, from, sizes, count, s);
+    return exists("no-batches") ? CUDA_ERROR_NOT_SUPPORTED : copy(to, from, sizes, count, s);
 }
 CUresult cuMemcpyBatchAsync_v2(BATCH, CUstream s) {
     IN_CONTEXT; note("batch-13.0");

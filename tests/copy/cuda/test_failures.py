@@ -49,12 +49,15 @@ def test_every_failure_to_attach_ends_on_the_staged_path(start_daemon, late, nam
     ("cause", "logged"),
     [("bad-kernel", "gives wrong bytes"), ("no-compiler", "no copy kernel")],
 )
-def test_dma_serves_without_a_sound_kernel_or_a_pinned_pool(
+def test_dma_serves_without_a_sound_kernel_a_pinned_pool_or_batches(
     start_daemon, tmp_path, name, cause, logged
 ):
     (tmp_path / "triton.py").write_text("raise ImportError('broken')")
     broken = {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
-    env, steer = broken if cause == "no-compiler" else {}, [cause, "cuMemHostRegister_v2"]
+    env, steer = (
+        broken if cause == "no-compiler" else {},
+        [cause, "cuMemHostRegister_v2", "no-batches"],
+    )
     with (
         start_daemon(steer=steer, env=env, cuda_mover="kernel") as daemon,
         kvd.connect(daemon.socket, timeout=60) as client,
@@ -62,7 +65,7 @@ def test_dma_serves_without_a_sound_kernel_or_a_pinned_pool(
         worker, *rest = filled(name, layout="BHKND")
         cache = worker.attach(client)
         wait_until(lambda: "memlock" in daemon.log, "the warning")
-        assert cache.path == "cuda-ipc" and logged in daemon.log
+        assert cache.path == "cuda-ipc" and logged in daemon.log and "one by one" in daemon.log
         before = daemon.moved()
         assert works(cache, worker, *rest)
         assert [route for route, size in daemon.moved().items() if size != before[route]] == [

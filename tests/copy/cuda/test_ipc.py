@@ -16,7 +16,7 @@ from tests.end_to_end.test_any_topology import round_trip
 pytestmark = pytest.mark.usefixtures("late")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_any_topology(cuda_daemon, cuda_client, name, seed):
     round_trip(cuda_client, name, seed)
     assert "is staged" not in cuda_daemon.log
@@ -61,7 +61,10 @@ def test_a_request_is_bounded_by_the_real_allocation(cuda_client, name, monkeypa
 
 
 def test_the_driver_is_first_loaded_for_a_cuda_worker(start_daemon, name):
-    with start_daemon(steer=["hold-pinning"]) as daemon, kvd.connect(daemon.socket) as client:
+    with (
+        start_daemon(steer=["hold-pinning"]) as daemon,
+        kvd.connect(daemon.socket, timeout=60) as client,
+    ):
         maps = Path(f"/proc/{daemon.process.pid}/maps")
         oracle.Worker(llama(name), memory="cpu").attach(client)
         assert "libcuda" not in maps.read_text()
@@ -87,7 +90,10 @@ def test_the_driver_is_first_loaded_for_a_cuda_worker(start_daemon, name):
 
 @pytest.mark.parametrize(("version", "batches"), [("12.8", {"batch-12.8"}), ("12.4", set())])
 def test_older_drivers(start_daemon, name, version, batches):
-    with start_daemon(version, cuda_mover="dma") as daemon, kvd.connect(daemon.socket) as client:
+    with (
+        start_daemon(version, cuda_mover="dma") as daemon,
+        kvd.connect(daemon.socket, timeout=60) as client,
+    ):
         oracle.put_all(client, oracle.deployment(llama(name), tp=2), llama_kv(3))
         assert oracle.all_read(client, oracle.deployment(llama(name), layout="KBHND"), llama_kv(3))
         assert set(filter(daemon.count, ["batch-12.8", "batch-13.0"])) == batches

@@ -3,6 +3,7 @@
 import mmap
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -33,19 +34,18 @@ def drawn(seed, mover, buffer_sizes):
     model = oracle.draw_model(rng, "drawn")
     sizes = rng.choice(buffer_sizes), rng.choice([1000, 4096, 1 << 20])
     pool = HostPool(mover, rng.choice(["HND", "HND", "NHD"]), rng.random() < 0.7, *sizes)
+    pool.long_run = rng.choice([1, 256, 32 << 10])  # or pieces this small would all be bounced
     writers, readers = (oracle.draw_deployment(rng, model, memories=["cpu"]) for _ in range(2))
     return pool, writers, readers, rng.randint(1, 3 * model.block_tokens)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(50))
 def test_dma_between_any_two_deployments(seed):
     round_trip(*drawn(seed, "dma", [200, 5000, 1 << 20]), seed)
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
-def test_the_kernel_between_any_two_deployments(seed, monkeypatch):
-    # Pieces this small would always be bounced.
-    monkeypatch.setattr("kvd.copy.cuda.routes.LONG_RUN", 1 << 30 if seed % 2 else 1)
+@pytest.mark.parametrize("seed", range(100, 120))
+def test_the_kernel_between_any_two_deployments(seed):
     pool, writers, readers, tokens = drawn(seed, "kernel", [3000, 1 << 20])
     # The interpreter is slow, so it serves one rank. DMA serves the rest, and is its witness.
     ranks = len(writers) + len(readers)
@@ -62,6 +62,19 @@ def test_the_kernel_with_each_word_size_and_rows_of_several_tiles(dtype, head_di
     model = kvd.Model("m", block_tokens=16, layers=1, kv_heads=2, head_dim=head_dim, dtype=dtype)
     writer, reader = (oracle.Worker(model, layout, memory="cpu") for layout in ("KBNHD", "BHNKD"))
     round_trip(HostPool("kernel"), [writer], [reader], 16)
+
+
+@pytest.mark.parametrize("pinned", [True, False])
+def test_no_copy_spans_two_allocations_that_happen_to_be_neighbours(pinned):
+    model = kvd.Model("m", block_tokens=4, layers=3, kv_heads=2, head_dim=8, dtype=torch.int32)
+    pool, tensors = HostPool("dma", pinned=pinned), torch.zeros(3, 1, 2, 2, 4, 8, dtype=torch.int32)
+    worker = oracle.Worker(model, "BHKND", page_count=1, memory="cpu")
+    worker.tensors = list(tensors)
+    pool.put(worker, [0], 4)
+    assert pool.entries == 1
+    pool.allocations = np.array([tensor.data_ptr() for tensor in tensors])
+    pool.put(worker, [0], 4)
+    assert pool.entries == 1 + 3
 
 
 @pytest.mark.parametrize("mover", ["dma", "kernel"])

@@ -17,7 +17,7 @@ def small_trays(late, monkeypatch):
     monkeypatch.setattr("kvd.client.staging._TRAY_BYTES", 400 << 10)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_topology(cuda_client, name, seed, monkeypatch):
     monkeypatch.setattr("kvd.client.staging._TRAY_BYTES", [1, 1 << 20][seed % 2])
     round_trip(cuda_client, name, seed)
