@@ -14,16 +14,7 @@ from kvd.bench.report import Result
 from scripts.bench_peers import chart, page, setting, targets
 from scripts.bench_peers.errors import BenchFailed
 
-_MOONCAKE = "mooncake-transfer-engine-non-cuda"
-# Each part, with the environment and packages whose versions matter to it.
-_PARTS = {
-    "copies": (".venv", ["kvd", "numba", "torch"]),
-    "stores": (".venv-peers", [_MOONCAKE, "lmcache", "torch"]),
-    "pulls": (".venv-peers", [_MOONCAKE]),
-    "handoff": (".venv-vllm", ["vllm", "nixl"]),
-    "latency": (".venv", ["kvd", "grpcio"]),
-    "scale": (".venv", ["kvd"]),
-}
+_PARTS = ("copies", "stores", "pulls", "handoff", "latency", "scale")
 
 
 def main() -> int:
@@ -80,7 +71,7 @@ def _measure(part: str) -> dict[str, Any]:
     print(f"{part} took {time.monotonic() - started:.0f} s", flush=True)
     return {
         "machine": setting.machine(),
-        "versions": setting.versions(*_PARTS[part]),
+        "versions": setting.versions(),
         "results": [result._asdict() for result in results],
     }
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from scripts.bench_peers.page import ratio
 from scripts.bench_peers.targets import Row
 
-_WIDTH, _LEFT, _BARS, _TOP, _LINE = 920, 450, 340, 64, 24
+_WIDTH, _LEFT, _BARS, _TOP, _LINE = 940, 480, 340, 64, 24
 _INK, _GRID = "#24292f", "#d0d7de"
 _MET, _MISSED, _UNJUDGED = "#2f6fbf", "#d1642a", "#9aa5b1"
 

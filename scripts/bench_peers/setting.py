@@ -3,9 +3,14 @@
 import os
 import platform
 import re
-from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
+
+_PACKAGES = {
+    ".venv": ["kvd", "grpcio", "nixl", "numba", "torch"],
+    ".venv-peers": ["lmcache", "mooncake-transfer-engine-non-cuda"],
+    ".venv-vllm": ["vllm"],
+}
 
 
 def machine() -> str:
@@ -19,10 +24,13 @@ def machine() -> str:
     )
 
 
-def versions(venv: str, packages: Iterable[str]) -> list[str]:
-    path = [str(folder) for folder in Path(venv).glob("lib/python*/site-packages")]
-    return [
-        f"{package} {found.version}"
-        for package in packages
-        for found in metadata.distributions(name=package, path=path)
-    ]
+def versions() -> list[str]:
+    """Of those that are installed."""
+    found = []
+    for venv, names in _PACKAGES.items():
+        path = [str(folder) for folder in Path(venv).glob("lib/python*/site-packages")]
+        for name in names:
+            found += [
+                f"{name} {one.version}" for one in metadata.distributions(name=name, path=path)
+            ]
+    return found

@@ -1,7 +1,7 @@
 """Mooncake Store, by its zero-copy batch calls, with the segment in the worker's own process.
 
-That is its fastest form: every transfer is a memcpy. A client copies on one thread, so there is
-a client for each thread, and each keeps its blocks in its own segment.
+Every transfer is then a memcpy. A client copies on one thread, so there is a client for each
+thread, and each keeps its blocks in its own segment.
 """
 
 import itertools
