@@ -19,7 +19,7 @@ from kvd.peer.line import Line, first_to_end
 from kvd.peer.messages import malformed
 from kvd.peer.needs import travelling_bytes
 from kvd.peer.offer import Offer
-from kvd.store import eviction
+from kvd.store import eviction, prefix
 from kvd.store.index import Store
 from kvd.store.leases import Lease
 from kvd.v1 import peer_pb2 as pb
@@ -32,7 +32,7 @@ class Session:
         self._line = line
         self._reader = reader
         self._inbox: asyncio.Queue[pb.FromReader] = asyncio.Queue(1)
-        self._sent: dict[Space, np.ndarray] = {}  # bool [key]
+        self._sent: dict[Space, int] = {}  # how far into the keys the reader has asked
 
     async def serve(self, request: pb.Open, version: int, lease: Lease | None) -> None:
         model, keys = wire.model_from(request.model), messages.keys_from(request.keys)
@@ -50,7 +50,7 @@ class Session:
             finally:
                 kind = eviction.HANDOFF if lease else eviction.PULL
                 for space, sent in self._sent.items():
-                    self._store.use(offer.rows[space][sent], kind)
+                    self._store.use(offer.rows[space][prefix.kept(space, sent)], kind)
 
     async def _listen(self) -> None:
         while message := await self._line.receive():
@@ -119,7 +119,7 @@ class Session:
         if keys.max() >= len(rows) or slots.min() < 0 or slots.max() >= 1 << 62:
             raise malformed("a key or an address out of range")
         own = self._store.addresses(self._extents(rows[keys], piece))
-        self._sent.setdefault(space, np.zeros(len(rows), np.bool_))[keys] = True
+        self._sent[space] = max(self._sent.get(space, 0), int(keys.max()) + 1)
         return Copy(frame, target, piece.length, np.column_stack([own, slots]))
 
     def _extents(self, rows: np.ndarray, wanted: Piece) -> np.ndarray:
