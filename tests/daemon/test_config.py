@@ -1,0 +1,163 @@
+"""Flags, variables and the file."""
+
+import argparse
+import codecs
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import kvd
+from kvd.daemon import config, host
+from kvd.daemon.settings import Settings
+from kvd.daemon.text import parse_size
+from tests.daemon.helpers import refusal
+
+TEXT = '# Größe\npool_size = "64GiB"\nhost_layout = "NHD"\npeer_allow = [\n  "10.0.0.0/8",\n]\n'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*flags, file=None, **environment):
+        parser = argparse.ArgumentParser()
+        config.add_flags(parser)
+        if file is not None:
+            (tmp_path / "kvd.toml").write_bytes(file if isinstance(file, bytes) else file.encode())
+            environment["KVD_CONFIG"] = str(tmp_path / "kvd.toml")
+        return config.load(parser.parse_args(flags), environment)
+
+    return load
+
+
+def test_flags_beat_variables_which_beat_the_file(load):
+    settings = load(
+        "--copy-threads=1",
+        file='copy_threads = 3\npool_size = "3MiB"\nlease_limit = 0.3',
+        KVD_COPY_THREADS="2",
+        KVD_POOL_SIZE="2MiB",
+    )
+    assert (settings.copy_threads, settings.pool_size, settings.lease_limit) == (1, 2 << 20, 0.3)
+
+
+def test_a_flag_can_turn_off_what_the_file_turns_on(load):
+    file = 'discard_unfit_pool = true\npool_file = "/dev/shm/kvd"'
+    settings = load("--discard-unfit-pool=false", "--pool-file=", file=file)
+    assert (settings.discard_unfit_pool, settings.pool_file) == (False, "")
+    assert load("--discard-unfit-pool").discard_unfit_pool
+
+
+def test_an_empty_variable_is_no_value(load):
+    assert load(file="pool_size = 1048576", KVD_POOL_SIZE="").pool_size == 1 << 20
+
+
+def test_lists_are_arrays_or_have_commas(load):
+    expected = ("10.0.0.0/8", "::1")
+    assert load(file='peer_allow = ["10.0.0.0/8", "::1"]').peer_allow == expected
+    assert load(KVD_PEER_ALLOW="10.0.0.0/8, ::1").peer_allow == expected
+    assert load("--peer-allow=10.0.0.0/8", "--peer-allow=::1").peer_allow == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("64GiB", 64 * 2**30),
+        ("64 gb", 64 * 10**9),
+        ("64Gi", 64 * 2**30),
+        ("64g", 64 * 2**30),
+        (" 1.5\u00a0TiB ", 3 * 2**39),
+        (".5mib", 2**19),
+        ("1_048_576", 2**20),
+        ("4096 bytes", 4096),
+        ("50%", 500),
+        ("12.5 %", 125),
+    ],
+)
+def test_sizes_as_people_type_them(text, size):
+    assert parse_size(text, 1000) == size
+
+
+def test_a_percentage_is_of_the_memory_in_whole_pages(load):
+    size = load("--pool-size=50%").pool_size
+    assert size % 4096 == 0
+    assert 0 <= host.memory().total / 2 - size < 65536
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.replace("\n", "\r\n").encode(),
+        codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+        TEXT.encode("cp1252"),
+        TEXT.replace(" ", "\xa0").encode(),
+    ],
+    ids=["crlf", "bom", "utf-16", "utf-16-be", "cp1252", "no-break spaces"],
+)
+def test_a_file_saved_on_windows_reads_the_same(load, data):
+    assert load(file=data) == Settings(
+        pool_size=64 << 30, host_layout="NHD", peer_allow=("10.0.0.0/8",)
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        ('pool_sise = "1GiB"', "'pool_sise'; did you mean pool_size"),
+        ('metrics-listen = "off"', "did you mean metrics_listen"),
+        ('[pool]\nsize = "1GiB"', r"table \[pool\].*pool_size"),
+        ("pool_size = 64GiB", 'line 1.*pool_size = "64GiB"'),
+        ("pool_size = 64", "pool_size in .* is 64: .*with its unit"),
+        ('pool_size = "1,5 GiB"', "give a size"),
+        ('pool_size = "-1GiB"', "give a size"),
+        ('pool_size = "150%"', "at most 100%"),
+        ("pool_size = true", "give a size"),
+        ('pool_size = ["1GiB"]', "one value"),
+        ("copy_threads = 0", "from 1 to"),
+        ("copy_threads = 1.5", "whole number"),
+        ("lease_limit = 90", "0.9 or 90%"),
+        ("stall_timeout = nan", "seconds"),
+        ("peer_timeout = inf", "a number"),
+        ('host_layout = "DHN"', "one of HND, NHD"),
+        ('discard_unfit_pool = "maybe"', "true or false"),
+        ('metrics_listen = "localhost"', "HOST:PORT"),
+        ('metrics_listen = "localhost:70000"', "HOST:PORT"),
+        ('numa = "all"', "interleave"),
+        ("socket = 5", "in quotes"),
+        ('socket = ""', "some text"),
+        ('socket = "/run/größe"'.encode("cp1252"), "UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cure(load, file, words):
+    with pytest.raises(kvd.InvalidRequest, match=words):
+        load(file=file)
+
+
+def test_a_bad_value_names_where_it_came_from(load):
+    with pytest.raises(kvd.InvalidRequest, match="KVD_POOL_SIZE is 'lots'"):
+        load(KVD_POOL_SIZE="lots")
+    with pytest.raises(kvd.InvalidRequest, match=r"cannot read /no/kvd\.toml"):
+        load("--config=/no/kvd.toml")
+
+
+def test_an_error_does_not_show_a_password(load):
+    with pytest.raises(kvd.InvalidRequest) as caught:
+        load(file='directory = ["redis://:hunter2@localhost"]')
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_misspelt_variable_is_reported_and_a_foreign_one_is_not(load, caplog):
+    load(KVD_POOLSIZE="1GiB", KVD_SERVICE_HOST="10.0.0.1", KVD_PORT="tcp://x", KVD_STAGED="1")
+    assert caplog.messages == ["KVD_POOLSIZE is no setting; did you mean KVD_POOL_SIZE?"]
+
+
+def test_the_daemon_refuses_a_bad_file_in_one_line(tmp_path):
+    (tmp_path / "kvd.toml").write_text("copy_thread = 2")
+    status, error = refusal(config=tmp_path / "kvd.toml")
+    assert status == 78
+    assert "did you mean copy_threads" in error
+
+
+def test_the_manual_has_every_setting():
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    assert [field.name for field in fields(Settings) if f"`{field.name}`" not in page] == []

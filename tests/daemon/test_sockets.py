@@ -1,0 +1,26 @@
+"""The daemon takes a socket's path only if nothing else has it."""
+
+import socket
+
+import pytest
+
+import kvd
+from kvd.daemon.sockets import SocketPath
+
+
+def test_a_file_in_the_way_is_left_alone(tmp_path):
+    (tmp_path / "kvd.sock").write_text("notes")
+    with pytest.raises(kvd.InvalidRequest, match="not a socket"):
+        SocketPath(str(tmp_path / "kvd.sock"))
+    assert (tmp_path / "kvd.sock").read_text() == "notes"
+
+
+def test_a_live_socket_is_left_alone_even_without_its_lock_and_a_dead_one_goes(tmp_path):
+    path = tmp_path / "kvd.sock"
+    with socket.create_server(str(path), family=socket.AF_UNIX):
+        with pytest.raises(kvd.Unavailable, match="already serving"):
+            SocketPath(str(path))
+        assert path.is_socket()
+    (tmp_path / "kvd.sock.lock").unlink()
+    SocketPath(str(path))
+    assert not path.exists()
