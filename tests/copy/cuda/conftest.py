@@ -35,7 +35,8 @@ def cuda_daemon(start_daemon):
     with start_daemon(pool_size="256MiB") as running:
         yield running
         assert running.process.poll() is None, running.log
-        assert "Traceback" not in running.log, running.log
+        for trouble in ("Traceback", "no copy kernel", "wrong bytes"):
+            assert trouble not in running.log, running.log
 
 
 @pytest.fixture
