@@ -94,6 +94,21 @@ def test_more_requests_than_are_looked_up_ahead_all_hit(plain, prompt):
     assert [(result.tokens, 128) for result in cold] == [result[:2] for result in warm]
 
 
+def test_newcomers_do_not_pass_a_long_queue(plain, prompt):
+    def keep_arriving(driver, prompts):
+        names = [driver.add(tokens, count=1) for tokens in prompts[:80]]
+        for tokens in prompts[80:]:
+            driver.step()
+            names.append(driver.add(tokens, count=1))
+        driver.step_until(lambda: len(driver.finished) == len(names))
+        order = [names.index(name) for name in driver.finished]
+        driver.results(*names)
+        return order
+
+    order = plain.call(keep_arriving, [prompt(4) for _ in range(110)])
+    assert max(abs(place - arrival) for place, arrival in enumerate(order)) < 8  # one batch
+
+
 def test_preempted_requests_resume_from_kvd(start_engine, daemon, plain, prompt):
     def run_all(driver, prompts):
         results = driver.results(*(driver.add(tokens, count=90) for tokens in prompts))

@@ -109,7 +109,9 @@ def streamed(url, body):
 def test_one_flag_and_data_parallel_ranks(weights, daemon, prompt, tmp_path):
     flag = {"kv_connector": "KvdConnector", "kv_role": "kv_both"}
     flags = [*FLAGS, "--skip-tokenizer-init", "--data-parallel-size=2", "--api-server-count=1"]
-    env = {"KVD_SOCKET": daemon.socket}
+    flags += ["--distributed-executor-backend=uni"]
+    # With this variable set, to any value, ranks may share a NUMA node.
+    env = {"KVD_SOCKET": daemon.socket, "VLLM_CPU_SIM_MULTI_NUMA": "0"}
     with Server(weights("gqa"), flag, tmp_path / "log", flags, env) as server:
 
         def ask(rank, tokens, count):

@@ -14,7 +14,7 @@ class Chain:
     """One request's keys, which grow with it."""
 
     def __init__(self, model: kvd.Model, request: Any, root: bytes, lookahead: int) -> None:
-        self._model, self._request, self._root, self._lookahead = model, request, root, lookahead
+        self._model, self._request, self._root, self.lookahead = model, request, root, lookahead
         self._keys: list[bytes] = []
 
     def keys(self, tokens: int) -> list[bytes]:
@@ -26,7 +26,7 @@ class Chain:
         return self._keys[:full] + ([self._key(full, tokens)] if tokens % size else [])
 
     def _key(self, index: int, end: int) -> bytes:
-        start, reach = index * self._model.block_tokens, end + self._lookahead
+        start, reach = index * self._model.block_tokens, end + self.lookahead
         tokens = self._request.all_token_ids[start:reach]
         salt = self._keys[index - 1] if index else self._root
         # An image counts from the block where it starts, so the text before it is still shared.
@@ -35,7 +35,7 @@ class Chain:
             for item in self._request.mm_features
             if start <= item.mm_position.offset < reach
         ]
-        if media or self._lookahead:
+        if media or self.lookahead:
             salt += digest([media, list(tokens[end - start :])])
         return self._model.keys(tokens[: end - start], salt=salt, partial=True)[0]
 

@@ -30,11 +30,27 @@ class Saves:
         self._numbers = itertools.count()
         self.open: dict[int, _Save] = {}
 
-    def is_due(self, tracked: Tracked, known: int) -> bool:
-        """Whether `known` tokens of KV hold anything new. Most decode steps end here."""
-        return known // self._size > tracked.saved or bool(tracked.promised_keys)
-
     def plan(
+        self, tracked: Tracked, scheduled: int, offers: list[Any], blocks_of: Any
+    ) -> list[Copy]:
+        """The copies that can start once this step has computed `scheduled` more tokens."""
+        request = tracked.request
+        computed = request.num_computed_tokens + scheduled
+        if not tracked.has_run:
+            tracked.has_run = True
+            tracked.borrows_kv = request.num_computed_tokens > tracked.hit and not tracked.promise
+        if tracked.borrows_kv:  # a sibling's load may yet fail in this step, and spoil its KV
+            computed = request.num_computed_tokens - request.num_in_flight_tokens
+        # Tokens past `num_tokens` are drafts, which may be rejected.
+        known = min(computed, request.num_tokens - tracked.chain.lookahead)
+        copies = self._plan_states(tracked, offers, known) if offers else []
+        if known // self._size > tracked.saved or tracked.promised_keys:
+            # Older releases show no manager, but their lists of blocks grow in place.
+            blocks = (blocks_of(request.request_id) if blocks_of else tracked.blocks).blocks
+            copies += self._plan_pages(tracked, blocks, known, computed)
+        return copies
+
+    def _plan_pages(
         self, tracked: Tracked, blocks: tables.Blocks, known: int, computed: int
     ) -> list[Copy]:
         """After this step, `computed` tokens have KV, and the keys of `known` of them are known."""
@@ -56,7 +72,7 @@ class Saves:
                 copies += tables.states(self._plan, blocks, keys[-1], tokens)
         return copies
 
-    def plan_states(self, tracked: Tracked, offers: list[Any], known: int) -> list[Copy]:
+    def _plan_states(self, tracked: Tracked, offers: list[Any], known: int) -> list[Copy]:
         """The running state changes in place, so only the snapshots that vLLM offers are saved."""
         return [
             Copy(table, tracked.chain.keys(tokens)[-1:], [block])

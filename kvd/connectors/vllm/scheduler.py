@@ -41,6 +41,7 @@ class Scheduler:
         self._step = Step(plan)
         self._tracked: dict[str, Tracked] = {}
         self._ahead: set[Tracked] = set()  # looked up, and not yet admitted
+        self._behind: set[Tracked] = set()  # waiting for room among those
         self._loading: dict[str, Tracked] = {}
 
     @property
@@ -63,7 +64,11 @@ class Scheduler:
             tracked.handoff_tokens, tracked.promised_keys = tokens, chain.keys(tokens)
             if self._has_state:
                 handoff.stop_short(request, tokens, self._kv_cache_config, self._keys.lookahead)
-        self._look_up(tracked)
+        # A newcomer must not take the turn of an older request, but a ticket does not last.
+        if tracked.received or (not self._behind and len(self._ahead) < LOOKUPS_AHEAD):
+            self._look_up(tracked)
+        else:
+            self._behind.add(tracked)
 
     def match(self, request: Any, local: int) -> int | None:
         """The tokens that can be loaded after the engine's own, or None if it is not known yet."""
@@ -73,8 +78,11 @@ class Scheduler:
         if tracked.blocks is not None:  # it was preempted, or its load failed
             self._end_lookup(tracked)
             tracked.blocks, tracked.has_run = None, False
-        if tracked not in self._ahead and not self._look_up(tracked):
-            return None
+            self._look_up(tracked)
+        if tracked not in self._ahead:
+            if len(self._ahead) >= LOOKUPS_AHEAD:
+                return None
+            self._look_up(tracked)
         self._nodes.collect()
         lookup = tracked.lookup
         if tracked.promise and not tracked.promise.answered:
@@ -125,7 +133,9 @@ class Scheduler:
             tracked = self._tracked.get(request_id)
             if tracked and tracked.may_save and (self._reuses or tracked.promise):
                 scheduled = output.num_scheduled_tokens.get(request_id, 0)
-                self._save(tracked, scheduled, offers.get(request_id, []), blocks_of)
+                states = offers.get(request_id, [])
+                if copies := self._saves.plan(tracked, scheduled, states, blocks_of):
+                    self._step.saves[self._saves.start(tracked, copies)] = copies
         step, self._step = self._step, Step()
         step.orders, self._nodes.outbox = self._nodes.outbox, []
         return step
@@ -152,6 +162,7 @@ class Scheduler:
         offered = None
         if tracked := self._tracked.pop(request.request_id, None):
             self._ahead.discard(tracked)
+            self._behind.discard(tracked)
             if request.request_id not in self._loading:
                 self._end_lookup(tracked)
             if tracked.promise and tracked.promise.tickets and not tracked.promised_keys:
@@ -169,6 +180,7 @@ class Scheduler:
         """Requests that are under way mix two sets of weights, so they save nothing more."""
         self._keys.reset()
         self._ahead.clear()
+        self._behind.clear()
         for request_id, tracked in list(self._tracked.items()):
             self._withdraw(tracked)
             if request_id not in self._loading:
@@ -184,11 +196,9 @@ class Scheduler:
     def close(self) -> None:
         self._nodes.close()
 
-    def _look_up(self, tracked: Tracked) -> bool:
-        """False if the request has to wait for its turn."""
+    def _look_up(self, tracked: Tracked) -> None:
         request, received = tracked.request, tracked.received
-        if len(self._ahead) >= LOOKUPS_AHEAD and not received:  # a ticket does not last for ever
-            return False
+        self._behind.discard(tracked)
         self._ahead.add(tracked)
         if tracked.promised_keys and not tracked.promise:
             tracked.began = time.time()
@@ -202,7 +212,6 @@ class Scheduler:
             tickets = received.tickets if received else ()
             tracked.lookup = self._nodes.ask("find", chain.keys(tokens), tickets)
             tracked.lookup_tokens = tokens
-        return True
 
     def _end_lookup(self, tracked: Tracked) -> None:
         if tracked.lookup:
@@ -222,23 +231,6 @@ class Scheduler:
         for copy in copies:
             copy.blocks[:] = [spares.pop() if b == tables.SPARE else b for b in copy.blocks]
         return copies
-
-    def _save(self, tracked: Tracked, scheduled: int, offers: list[Any], blocks_of: Any) -> None:
-        request = tracked.request
-        computed = request.num_computed_tokens + scheduled
-        if not tracked.has_run:
-            tracked.has_run = True
-            tracked.borrows_kv = request.num_computed_tokens > tracked.hit and not tracked.promise
-        if tracked.borrows_kv:  # a sibling's load may yet fail in this step, and spoil its KV
-            computed = request.num_computed_tokens - request.num_in_flight_tokens
-        # Tokens past `num_tokens` are drafts, which may be rejected.
-        known = min(computed, request.num_tokens - self._keys.lookahead)
-        copies = self._saves.plan_states(tracked, offers, known)
-        if self._saves.is_due(tracked, known):
-            blocks = (blocks_of(request.request_id) if blocks_of else tracked.blocks).blocks
-            copies += self._saves.plan(tracked, blocks, known, computed)
-        if copies:
-            self._step.saves[self._saves.start(tracked, copies)] = copies
 
     def _withdraw(self, tracked: Tracked) -> None:
         if tracked.promise:

@@ -117,14 +117,16 @@ class Worker:
         else:
             # Copies come after the work on the caller's stream, so that must be the model's.
             on_device = any(not _flatten(pages.tensors)[0].is_cpu for pages in self._pages)
-            stream = torch.accelerator.current_stream() if on_device else contextlib.nullcontext()
+            stream = torch.accelerator.current_stream() if on_device else None
             job = self._background.submit(self._attach_and_copy, stream, verb, copies)
         return job
 
     def _attach_and_copy(self, stream: Any, verb: str, copies: list[Copy]) -> list[Future]:
         caches = self._attach()
-        with stream:
-            return self._copy(caches, verb, copies)
+        if stream is not None:
+            # Never restored: going back to the thread's default would make a context on device 0.
+            torch.accelerator.set_stream(stream)
+        return self._copy(caches, verb, copies)
 
     def _copy(self, caches: list[kvd.Cache], verb: str, copies: list[Copy]) -> list[Future]:
         """Never raises: the copies that did start must be waited for."""
