@@ -12,7 +12,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from cachetools import TTLCache
@@ -21,7 +21,8 @@ from kvd.errors import PullFailed
 from kvd.peer import metrics
 from kvd.peer.addresses import Host, interface_towards
 from kvd.peer.engine import Engine, Transfer
-from kvd.peer.ucx import Ucx
+from kvd.peer.gather import Gatherer
+from kvd.peer.ucx import Ucx, rdma_devices
 from kvd.store.pool import Pool
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ _CHECK_PATH = "check that both nodes are up, and that the source reaches the rea
 class Agent:
     """`destroyed` ends once it is retired, unused and gone."""
 
-    def __init__(self, create: Callable[[], Any]) -> None:
+    def __init__(self, create: Callable[[], Engine]) -> None:
         self._thread = ThreadPoolExecutor(1, "nixl")
         self._engine = self._thread.submit(_new_engine, create)
         self._users = 0
@@ -119,9 +120,9 @@ class Agent:
             self._thread.shutdown(wait=False)
 
 
-def _new_engine(create: Callable[[], Any]) -> Engine:
+def _new_engine(create: Callable[[], Engine]) -> Engine:
     with _CREATING:
-        return Engine(create())
+        return create()
 
 
 class Agents:
@@ -142,9 +143,7 @@ class Agents:
         self._routes.setdefault(peer, interface)
         agent = self._current.get(interface)
         if not agent or not agent.usable:
-            pool = self._pool
-            agent = Agent(lambda: self._ucx.new_agent(interface, pool.address, pool.capacity))
-            self._current[interface] = agent
+            agent = self._current[interface] = Agent(lambda: self._engine_on(interface))
         return agent
 
     async def stop(self, timeout: float) -> None:
@@ -152,3 +151,9 @@ class Agents:
             agent.retire()
         if self._current:
             await asyncio.wait([a.destroyed for a in self._current.values()], timeout=timeout)
+
+    def _engine_on(self, interface: str) -> Engine:
+        pool = self._pool.address, self._pool.capacity
+        # RDMA takes short runs as they are, without a copy.
+        gatherer = None if rdma_devices(interface) else Gatherer(*pool)
+        return Engine(self._ucx.new_agent(interface, *pool), gatherer)

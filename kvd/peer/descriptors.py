@@ -12,7 +12,7 @@ from kvd.geometry.piece import Frame, cut
 from kvd.geometry.plan import Move, merged, plan_of, runs_of
 
 # Completions are the only sign of progress, so a batch must land in time on a slow link too.
-_BATCH_BYTES = 4 << 20
+BATCH_BYTES = 4 << 20
 _BATCH_RUNS = 512
 _RUNS_AT_ONCE = 1 << 15
 
@@ -46,14 +46,14 @@ def _runs_of_one(frame: Frame, target: Frame, length: int) -> np.ndarray:
 
 
 def _split(runs: np.ndarray) -> Iterator[np.ndarray]:
-    parts = -(-runs[:, 2] // _BATCH_BYTES)
+    parts = -(-runs[:, 2] // BATCH_BYTES)
     runs = np.repeat(runs, parts, axis=0)
-    offsets = (np.arange(len(runs)) - np.repeat(np.cumsum(parts) - parts, parts)) * _BATCH_BYTES
+    offsets = (np.arange(len(runs)) - np.repeat(np.cumsum(parts) - parts, parts)) * BATCH_BYTES
     runs[:, :2] += offsets[:, None]
-    runs[:, 2] = np.minimum(runs[:, 2] - offsets, _BATCH_BYTES)
+    runs[:, 2] = np.minimum(runs[:, 2] - offsets, BATCH_BYTES)
     ends, start = np.cumsum(runs[:, 2]), 0
     while start < len(runs):
-        full = ends[start] - runs[start, 2] + _BATCH_BYTES
+        full = ends[start] - runs[start, 2] + BATCH_BYTES
         stop = min(int(ends.searchsorted(full, "right")), start + _BATCH_RUNS)
         yield runs[start:stop]
         start = stop

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache
 
+from kvd.peer.gather import Gatherer
 from kvd.peer.ucx import bindings
 
 _SLICE = 0.005  # seconds that a call may poll for, before another transfer has the thread
@@ -32,13 +33,18 @@ class Link:
 class Transfer:
     link: Link
     batches: Iterator[np.ndarray]  # rows of (own address, reader's address, bytes)
-    handles: deque[int] = field(default_factory=deque)
+    # Each batch in flight, with its gathering buffer if it has one.
+    handles: deque[tuple[int, np.ndarray | None]] = field(default_factory=deque)
 
 
 class Engine:
-    def __init__(self, agent: Any) -> None:
+    def __init__(self, agent: Any, gatherer: Gatherer | None) -> None:
         self._agent = agent
-        self._nixl = bindings()
+        self._nixl = nixl = bindings()
+        self._gatherer = gatherer
+        if gatherer:
+            memory = [(gatherer.memory.ctypes.data, gatherer.memory.nbytes, 0, "")]
+            agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, memory))
         self._links: dict[bytes, Link] = {}
         self._handles: set[int] = set()
         self._greetings: LRUCache[bytes, bool] = LRUCache(4096)
@@ -80,12 +86,16 @@ class Engine:
         handles = transfer.handles
         for _ in _slice():
             if len(handles) < _IN_FLIGHT and (batch := next(transfer.batches, None)) is not None:
-                handles.append(self._post(transfer.link, batch))
+                batch, buffer = self._gatherer.gather(batch) if self._gatherer else (batch, None)
+                handles.append((self._post(transfer.link, batch), buffer))
             elif not handles:
                 return True
-            elif self._agent.getXferStatus(handles[0]) == self._nixl.NIXL_SUCCESS:
-                self._handles.remove(handles[0])
-                self._agent.releaseXferReq(handles.popleft())
+            elif self._agent.getXferStatus(handles[0][0]) == self._nixl.NIXL_SUCCESS:
+                handle, buffer = handles.popleft()
+                self._handles.remove(handle)
+                self._agent.releaseXferReq(handle)
+                if self._gatherer and buffer is not None:
+                    self._gatherer.give_back(buffer)
                 transfer.link.proven = transfer.link.used = time.monotonic()
             else:
                 time.sleep(_NAP)
@@ -97,6 +107,7 @@ class Engine:
             with suppress(Exception):
                 self._agent.releaseXferReq(self._handles.pop())
         self._agent = None  # the only reference
+        self._gatherer = None
 
     def _post(self, link: Link, batch: np.ndarray) -> int:
         nixl, lists = self._nixl, []

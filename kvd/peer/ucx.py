@@ -72,8 +72,7 @@ class Ucx:
     def new_agent(self, interface: str, address: int, size: int) -> Any:
         """An agent with this memory registered, which listens on one interface and on RDMA."""
         nixl = bindings()
-        rdma = Path("/sys/class/infiniband").glob("*/ports/*") if interface != "lo" else ()
-        devices = [interface, *(f"{port.parents[1].name}:{port.name}" for port in rdma)]
+        devices = [interface, *rdma_devices(interface)]
         os.environ[_DEVICES] = self._own_devices or ",".join(devices)
         _check_ports(len(socket.if_nameindex()) if self._own_devices else 1)
         config = nixl.nixlAgentConfig()
@@ -84,6 +83,12 @@ class Ucx:
         agent.createBackend("UCX", {})
         agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [(address, size, 0, "")]))
         return agent
+
+
+def rdma_devices(interface: str) -> list[str]:
+    """Those that an agent on this interface also uses."""
+    ports = Path("/sys/class/infiniband").glob("*/ports/*") if interface != "lo" else ()
+    return [f"{port.parents[1].name}:{port.name}" for port in ports]
 
 
 def check_nixl() -> str:
