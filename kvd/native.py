@@ -31,12 +31,12 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def _cache_folder(package: Path) -> Path | None:
-    """A folder named after all the package's compiled source.
+    """A folder named after numba's version and all the package's source.
 
     numba alone would miss a change in another file that a cached function calls.
     """
     sources = [path.read_bytes() for path in sorted(package.glob("*.py"))]
-    digest = hashlib.sha256(b"".join(text for text in sources if b"@compiled" in text))
+    digest = hashlib.sha256(b"".join([numba.__version__.encode(), *sources]))
     user = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kvd"
     for parent in (os.environ.get("CACHE_DIRECTORY"), package / "__pycache__", user):
         if parent:

@@ -78,8 +78,15 @@ def run() -> list[Result]:
 
 def _evict_en_masse(client: kvd.Client) -> None:
     """One put of 1 GiB in 32 MiB blocks, which displaces a quarter of a million."""
-    shape = {"layers": 1, "kv_heads": 1, "head_dim": 32 << 20, "planes": 1}
-    model = kvd.Model("large", block_tokens=1, dtype=torch.uint8, **shape)
+    model = kvd.Model(
+        "large",
+        block_tokens=1,
+        layers=1,
+        kv_heads=1,
+        head_dim=32 << 20,
+        dtype=torch.uint8,
+        planes=1,
+    )
     page = kvd.shared_empty((1, 1, 32 << 20), dtype=torch.uint8).fill_(1)
     client.attach(model, [page], layout="BND").put(fresh_keys(32), [0] * 32).result()
 

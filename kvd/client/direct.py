@@ -45,7 +45,7 @@ class Path(Protocol):
         """Drain, then detach."""
 
 
-def shared_link(connection: Connection, pages: Pages, staged: bool = False) -> Link:
+def shared_link(connection: Connection, pages: Pages) -> Link:
     """Attach tensors that all come from `shared_empty`."""
     segments: dict[Segment, int] = {}
 
@@ -57,7 +57,6 @@ def shared_link(connection: Connection, pages: Pages, staged: bool = False) -> L
 
     request = pages.attach_request(locate)
     request.memories.extend(pb.Memory(memfd=index) for index in range(len(segments)))
-    request.staged = staged
     return Link(connection, request, [segment.fd for segment in segments])
 
 

@@ -53,7 +53,7 @@ class Llm:
     @torch.inference_mode()
     def prefill(self, tokens: list[int]) -> torch.Tensor:
         """The KV of the tokens, as [layer, plane, head, token, dim]."""
-        cache = transformers.DynamicCache()
+        cache: Any = transformers.DynamicCache()
         self._next_token(tokens, cache)
         return torch.stack([torch.cat([layer.keys, layer.values]) for layer in cache.layers])
 
