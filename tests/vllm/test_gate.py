@@ -29,6 +29,10 @@ def check(engine, good, spoilt, expected=greedy):
 
 def test_the_same_engine(plain, prompt):
     check(plain, *write(plain, prompt))
+
+
+def test_the_daemon_maps_a_cpu_engines_pages(plain, prompt):
+    plain.run(prompt())
     assert "kvd: attached (shared)" in plain.log.read_text()
 
 
