@@ -32,7 +32,7 @@ guest_python() {
         /opt/kvd/guest/bin/python "$@"
 }
 
-# Done from outside, this takes a fifteenth of the time.
+# From outside the guest, where it is not emulated.
 install_kvd() {
     local install=(guest_python -m pip --quiet install --no-index --find-links /wheels)
     rm -rf "$root/src" "$root"/wheels/kvd-*
@@ -67,7 +67,7 @@ FailureAction=poweroff-immediate
 
 [Service]
 WorkingDirectory=/src
-ExecStart=sh -c '/opt/kvd/guest/bin/python -m pytest --noconftest -v -x --color=no --tb=short \
+ExecStart=sh -c '/opt/kvd/guest/bin/python -m pytest --noconftest -v --color=no --tb=short \
     -W ignore --durations=0 @arguments; echo "guest exit status $?"; sleep 1'
 StandardOutput=tty
 UNIT
@@ -77,7 +77,7 @@ UNIT
         -nodefaults -nic none -display none -no-reboot -serial stdio \
         -drive "file=$work/disk,format=raw,if=virtio,cache=unsafe" \
         -kernel "$root/vmlinuz" -initrd "$root/initrd.img" \
-        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off \
+        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 cryptomgr.notests mitigations=off \
             systemd.show_status=0 systemd.unit=checks.service" </dev/null | tee "$work/console"
     rm -f "$work/disk"
 }

@@ -79,7 +79,7 @@ class _Commands:
         with kvd.connect(other_socket, timeout=120) as other:
             lease = self.client.lease(self.model, keys, ttl=300)
             other.pull(self.model, keys, lease.ticket).result()
-            right = oracle.all_read(other, oracle.deployment(self.model), kv)
+            right = oracle.all_read(other, oracle.deployment(self.model), kv, seed.encode())
         return "right bytes" if right else "wrong bytes"
 
     def _prompt(self, seed):
