@@ -34,6 +34,8 @@ def test_axes_of_equal_size_are_told_apart(client, name, writes, reads):
     model, kv = gqa(name, heads=2, dim=2, block=2), whole_kv(2, 6, 2, 2)
     put_all(client, deployment(model, layout=writes), kv)
     assert all_read(client, deployment(model, layout=reads), kv)
+    # The same mix-up on both sides would cancel out, but not when the heads are split.
+    assert all_read(client, deployment(model, tp=2, layout=reads), kv)
 
 
 def test_more_ranks_than_heads_store_each_head_once(daemon, client, name):
