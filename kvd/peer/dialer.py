@@ -37,6 +37,7 @@ class Dialer:
         self._access = access
         self._channels: dict[Address, _Channel] = {}  # the least recently used first
         self._closing: set[asyncio.Task[None]] = set()
+        self._stopped = False
 
     async def call(
         self,
@@ -47,6 +48,8 @@ class Dialer:
         """Run a job against a node, and once more if a kept connection turns out to be dead."""
         self._access.allowed.check(address.host, "this node's")
         while True:
+            if self._stopped:
+                raise PullFailed("this node's daemon is stopping; recompute the blocks")
             kept = self._channels.pop(address, None)
             channel = self._channels[address] = kept or self._connect(address)
             channel.users += 1
@@ -65,6 +68,7 @@ class Dialer:
                 self._close_if_done(address, channel)
 
     async def stop(self) -> None:
+        self._stopped = True
         await asyncio.gather(*self._closing, *(c.channel.close() for c in self._channels.values()))
 
     def _connect(self, address: Address) -> _Channel:

@@ -142,4 +142,4 @@ def check_rest(daemons, start):
     for daemon in daemons:
         daemon.clear()
         assert (pool := daemon.status().pool).free_bytes == pool.capacity_bytes
-        assert "Traceback" not in daemon.log, daemon.log[daemon.log.find("Traceback") :][:3000]
+        assert "Traceback" not in daemon.log, daemon.log.partition("Traceback")[2][:3000]
