@@ -8,7 +8,8 @@ from kvd.store.eviction import Policy
 from kvd.store.tables import Tables, size_of
 
 # A call returns after about this many evictions, so that the event loop can breathe.
-_EVICTIONS_PER_CALL = 4096
+_EVICTIONS_PER_CALL = 1024
+_LATER = -1
 
 
 @compiled
@@ -37,7 +38,10 @@ def reserve(
                 extents[i, j] = _existing(t, rows[i], frame, length)
             if extents[i, j]:
                 continue
-            extent = _make_room(t, policy, size, frame)
+            extent = _make_room(t, policy, size, frame, budget)
+            if extent == _LATER:
+                return i, False
+            t.state[0].making = 0
             if not extent:
                 return i, True
             t.extents[extent].length = length
@@ -64,15 +68,20 @@ def _existing(t: Tables, block: int, frame: int, length: int) -> int:
 
 
 @compiled
-def _make_room(t: Tables, policy: Policy, size: int, frame: int) -> int:
+def _make_room(t: Tables, policy: Policy, size: int, frame: int, budget: int) -> int:
+    """A slot, 0 if there is no room, or _LATER once the count of evictions passes `budget`."""
     state = t.state[0]
     extent = allocator.allocate(t, size, frame)
     if extent or size > state.capacity:
         return extent
     # The policy's victims come first. Where they lie scattered, evicting until holes happen to meet
     # could empty the pool, so after twice the size it is the neighbours' turn.
-    enough, hole = state.free + 2 * size, i64(0)
-    while state.free < enough:
+    if state.making != size:
+        state.making, state.enough = size, state.free + 2 * size
+    hole = i64(0)
+    while state.free < state.enough:
+        if state.evictions > budget:
+            return _LATER
         left = blocks.evict_one(t, policy)
         if not left:
             return 0

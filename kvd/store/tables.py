@@ -60,6 +60,8 @@ STATE = np.dtype(
             "unused_block",
             "unused_extent",
             "evictions",
+            "making",  # the size for which room is being made, over several calls
+            "enough",  # and the free granules at which the policy's victims have had their turn
             "allocated",  # granules, since the start: the clock of eviction
         )
     ]
