@@ -8,12 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from pathlib import Path
 
 import grpc
-from prometheus_client.parser import text_string_to_metric_families
 
+from kvd.bench.scrape import scrape
 from kvd.v1 import kvd_pb2, kvd_pb2_grpc
 
 
@@ -122,15 +121,7 @@ class Daemon:
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://{self.flags['metrics_listen']}/metrics", timeout=60) as page:
-            families = text_string_to_metric_families(page.read().decode())
-        return sum(
-            sample.value
-            for family in families
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        )
+        return scrape(f"http://{self.flags['metrics_listen']}", name, labels)
 
     def close(self):
         if self.process:

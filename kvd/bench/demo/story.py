@@ -1,17 +1,16 @@
 """Runs the demo's daemons and engines, and reports."""
 
 import multiprocessing
-import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 
 from kvd.bench.demo import workers
 from kvd.bench.demo.llm import NAME
 from kvd.bench.local_daemon import free_address, local_daemon
+from kvd.bench.scrape import scrape
 
 
 def tell(days: int = 90, spoil: Callable[[torch.Tensor], torch.Tensor] | None = None) -> bool:
@@ -26,7 +25,8 @@ def tell(days: int = 90, spoil: Callable[[torch.Tensor], torch.Tensor] | None = 
         ticket = _in_a_process(workers.prefill, a.socket, days, spoil)
         print("decode: loading the model", flush=True)
         cold, warm, loaded = _in_a_process(workers.decode, b.socket, days, ticket)
-        moved = {"put": _moved(first)["put"], **{op: _moved(second)[op] for op in ("pull", "get")}}
+        sides = {"put": first, "pull": second, "get": second}
+        moved = {op: _moved(address, op) for op, address in sides.items()}
     same = cold.tokens == warm.tokens
     print(f"\nwithout kvd:  {cold.text!r}\nwith kvd:     {warm.text!r}")
     print(f"greedy tokens identical: {'yes' if same else 'NO'}")
@@ -43,9 +43,5 @@ def _in_a_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return process.submit(function, *arguments).result()
 
 
-def _moved(address: str) -> dict[str, int]:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{address}/metrics") as page:
-        families = text_string_to_metric_families(page.read().decode())
-    samples = (sample for family in families for sample in family.samples)
-    return {s.labels["op"]: int(s.value) for s in samples if s.name == "kvd_transfer_bytes_total"}
+def _moved(address: str, op: str) -> int:
+    return int(scrape(f"http://{address}", "kvd_transfer_bytes_total", {"op": op}))

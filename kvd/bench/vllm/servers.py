@@ -12,9 +12,8 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from kvd.bench.local_daemon import free_address
+from kvd.bench.scrape import scrape
 
 # What vLLM needs to run on a CPU without binding cores, and to stay on loopback.
 CPU_ENVIRONMENT = {
@@ -117,14 +116,7 @@ class Server(Process):
         post(f"{self.url}/reset_prefix_cache")
 
     def metric(self, name: str, **labels: str) -> float:
-        with _OPENER.open(f"{self.url}/metrics", timeout=PATIENCE) as page:
-            families = text_string_to_metric_families(page.read().decode())
-        return sum(
-            sample.value
-            for family in families
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        )
+        return scrape(self.url, name, labels, PATIENCE)
 
 
 def completion(tokens: list[int], count: int) -> dict[str, Any]:
