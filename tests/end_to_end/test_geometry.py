@@ -38,6 +38,18 @@ def test_axes_of_equal_size_are_told_apart(client, name, writes, reads):
     assert all_read(client, deployment(model, tp=2, layout=reads), kv)
 
 
+@pytest.mark.parametrize("dtype", [F32, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [128, 128 + 32, 128 + 8, 128 + 37])
+def test_a_transposed_plane_in_whole_tiles_and_in_part(client, name, dtype, tokens):
+    model = gqa(name, heads=2, dim=96, block=64, dtype=dtype)
+    kv = whole_kv(2, tokens, 2, 96, dtype)
+    transposed = deployment(model, layout="BHND", paired=True)
+    plain = deployment(model, tp=2, layout="KBNHD", page_tokens=16)
+    for salt, writers, readers in (b"a", transposed, plain), (b"b", plain, transposed):
+        put_all(client, writers, kv, salt)
+        assert all_read(client, readers, kv, salt)
+
+
 def test_more_ranks_than_heads_store_each_head_once(daemon, client, name):
     model, kv = gqa(name, heads=2, dim=64), whole_kv(2, 48, 2, 64)
     put_all(client, deployment(model, tp=4), kv)
