@@ -6,13 +6,11 @@ a new one, the old one's healthy transfers finish, and only then is the failed o
 """
 
 import asyncio
+import itertools
 import secrets
-import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 import numpy as np
 from cachetools import TTLCache
@@ -20,31 +18,31 @@ from cachetools import TTLCache
 from kvd.errors import PullFailed
 from kvd.peer import metrics
 from kvd.peer.addresses import Host, interface_towards
-from kvd.peer.engine import Engine, Transfer
+from kvd.peer.engine import Batches, Engine
 from kvd.peer.gather import Gatherer
+from kvd.peer.lane import Lane
+from kvd.peer.tasks import all_or_none
 from kvd.peer.ucx import Ucx, rdma_devices
 from kvd.store.pool import Pool
 
-T = TypeVar("T")
-
 _PROOF_LASTS = 2.0  # seconds; less than UCX takes to give up on a dropped link
-_CREATING = threading.Lock()  # agents are configured through the environment
-_CHECK_PATH = "check that both nodes are up, and that the source reaches the reader's data ports"
+# A NIXL agent has one connection to a peer, and one thread that receives. On two cores, two agents
+# moved 1.4 times as much over TCP as one, and four no more than two.
+_TCP_LANES = 2
 
 
 class Agent:
-    """`destroyed` ends once it is retired, unused and gone."""
+    """Its lanes live and die together. `destroyed` ends once it is retired, unused and gone."""
 
-    def __init__(self, create: Callable[[], Engine]) -> None:
-        self._thread = ThreadPoolExecutor(1, "nixl")
-        self._engine = self._thread.submit(_new_engine, create)
+    def __init__(self, lanes: Sequence[Lane]) -> None:
+        self._lanes = lanes
         self._users = 0
         self._retired = False
         self.destroyed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
     def usable(self) -> bool:
-        if self._engine.done() and self._engine.exception():
+        if any(lane.failed_to_start for lane in self._lanes):
             self.retire()
         return not self._retired
 
@@ -63,66 +61,37 @@ class Agent:
             metrics.AGENTS_RETIRED.inc()
             self._destroy_if_done()
 
-    async def metadata(self) -> bytes:
-        """Waits until the agent is made, which takes as long as registering the pool does."""
-        if self._engine.done() and not self._engine.exception():
-            return self._engine.result().metadata
-        return await self._call(lambda engine: engine.metadata, None)
+    async def metadata(self) -> list[bytes]:
+        return [await lane.metadata() for lane in self._lanes]
 
     async def await_greeting(self, words: str, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        while not await self._call(lambda engine: engine.was_greeted(words), timeout):
-            if time.monotonic() > deadline:
-                raise PullFailed(f"NIXL made no connection in {timeout:g} s; {_CHECK_PATH}")
+        for lane in self._lanes:
+            await lane.await_greeting(words, timeout)
 
     async def write(
         self,
-        metadata: bytes,
+        metadata: Sequence[bytes],
         batches: Iterator[np.ndarray],
         confirm: Callable[[str], Awaitable[None]],
         timeout: float,
     ) -> None:
-        """Write to another agent. `confirm` returns once that agent has had a greeting."""
-        await self.metadata()
-        link = await self._call(lambda engine: engine.link(metadata), timeout)
-        if time.monotonic() - link.proven > _PROOF_LASTS:
+        """Write to another agent's lanes. `confirm` returns once each has had a greeting."""
+        pairs = list(zip(itertools.cycle(self._lanes), metadata))
+        links = [(lane, await lane.link(theirs, timeout)) for lane, theirs in pairs]
+        if any(time.monotonic() - link.proven > _PROOF_LASTS for _, link in links):
             words = secrets.token_hex(16)
-            await self._call(lambda engine: engine.greet(metadata, words), timeout)
+            for lane, theirs in pairs:
+                await lane.greet(theirs, words, timeout)
             await confirm(words)
-            link.proven = time.monotonic()
-        transfer, started = Transfer(link, batches), time.monotonic()
-        link.transfers += 1
-        try:
-            while not await self._call(lambda engine: engine.advance(transfer), timeout):
-                # Transfers to one reader queue behind each other, so any one's progress counts.
-                if time.monotonic() - max(link.proven, started) > timeout:
-                    raise PullFailed(f"NIXL moved nothing for {timeout:g} s; {_CHECK_PATH}")
-        finally:
-            link.transfers -= 1
-
-    async def _call(self, step: Callable[[Engine], T], timeout: float | None) -> T:
-        job = asyncio.wrap_future(self._thread.submit(lambda: step(self._engine.result())))
-        try:
-            return await asyncio.wait_for(job, timeout)
-        except (ImportError, OSError, asyncio.TimeoutError) as error:
-            raise PullFailed(str(error) or f"NIXL hangs; {_CHECK_PATH}") from None
-        except Exception as error:
-            raise PullFailed(f"NIXL failed with {error}; {_CHECK_PATH}") from None
+            for _, link in links:
+                link.proven = time.monotonic()
+        shared = Batches(batches)
+        await all_or_none(*(lane.send(link, shared, timeout) for lane, link in links))
 
     def _destroy_if_done(self) -> None:
-        def destroy() -> None:
-            if not self._engine.exception():
-                self._engine.result().destroy()
-
         if self._retired and not self._users:
-            job = asyncio.wrap_future(self._thread.submit(destroy))
-            job.add_done_callback(lambda _: self.destroyed.set_result(None))
-            self._thread.shutdown(wait=False)
-
-
-def _new_engine(create: Callable[[], Engine]) -> Engine:
-    with _CREATING:
-        return create()
+            jobs = asyncio.gather(*(lane.destroy() for lane in self._lanes), return_exceptions=True)
+            jobs.add_done_callback(lambda _: self.destroyed.set_result(None))
 
 
 class Agents:
@@ -143,7 +112,7 @@ class Agents:
         self._routes.setdefault(peer, interface)
         agent = self._current.get(interface)
         if not agent or not agent.usable:
-            agent = self._current[interface] = Agent(lambda: self._engine_on(interface))
+            agent = self._current[interface] = self._agent_on(interface)
         return agent
 
     async def stop(self, timeout: float) -> None:
@@ -152,8 +121,14 @@ class Agents:
         if self._current:
             await asyncio.wait([a.destroyed for a in self._current.values()], timeout=timeout)
 
-    def _engine_on(self, interface: str) -> Engine:
+    def _agent_on(self, interface: str) -> Agent:
         pool = self._pool.address, self._pool.capacity
-        # RDMA takes short runs as they are, without a copy.
-        gatherer = None if rdma_devices(interface) else Gatherer(*pool)
-        return Engine(self._ucx.new_agent(interface, *pool), gatherer)
+        # RDMA takes short runs as they are, and each lane would register the pool again.
+        is_tcp = not rdma_devices(interface)
+
+        def create() -> Engine:
+            return Engine(
+                self._ucx.new_agent(interface, *pool), Gatherer(*pool) if is_tcp else None
+            )
+
+        return Agent([Lane(create) for _ in range(_TCP_LANES if is_tcp else 1)])

@@ -1,8 +1,9 @@
 """One NIXL agent's blocking calls. They all run on one thread, which is not the event loop's."""
 
+import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,9 +12,11 @@ import numpy as np
 from cachetools import LRUCache
 
 from kvd.peer.gather import Gatherer
+from kvd.peer.send_buffers import shrink_near_buffers
 from kvd.peer.ucx import bindings
 
-_SLICE = 0.005  # seconds that a call may poll for, before another transfer has the thread
+# Seconds that a call may poll for, before another has the thread, and while none wants it.
+_SLICE, _SLICE_ALONE = 0.005, 0.025
 _NAP = 0.0001
 _IN_FLIGHT = 4  # batches of one transfer
 _FORGET_AFTER = 300.0  # readers' agents come and go, and nothing tells the source
@@ -27,12 +30,25 @@ class Link:
     used: float
     proven: float = -float("inf")  # when something last arrived through it
     transfers: int = 0
+    is_tuned: bool = False
+
+
+class Batches:
+    """Rows of (own address, reader's address, bytes), for whichever engine has room next."""
+
+    def __init__(self, batches: Iterator[np.ndarray]) -> None:
+        self._batches = batches
+        self._lock = threading.Lock()
+
+    def take(self) -> np.ndarray | None:
+        with self._lock:
+            return next(self._batches, None)
 
 
 @dataclass
 class Transfer:
     link: Link
-    batches: Iterator[np.ndarray]  # rows of (own address, reader's address, bytes)
+    batches: Batches
     # Each batch in flight, with its gathering buffer if it has one.
     handles: deque[tuple[int, np.ndarray | None]] = field(default_factory=deque)
 
@@ -70,6 +86,7 @@ class Engine:
             # The network failed while the link was idle, and may be back.
             self._disconnect(link)
             self._agent.loadRemoteMD(metadata)
+            link.is_tuned = False
             self._agent.genNotif(link.name, words)
 
     def was_greeted(self, words: str) -> bool:
@@ -81,11 +98,14 @@ class Engine:
             time.sleep(_NAP)
         return False
 
-    def advance(self, transfer: Transfer) -> bool:
+    def advance(self, transfer: Transfer, is_alone: Callable[[], bool]) -> bool:
         """Post batches and poll them, for a moment. True once all have landed."""
         handles = transfer.handles
-        for _ in _slice():
-            if len(handles) < _IN_FLIGHT and (batch := next(transfer.batches, None)) is not None:
+        if not transfer.link.is_tuned:  # only now is it sure to have its socket
+            transfer.link.is_tuned = True
+            shrink_near_buffers()
+        for _ in _slice(is_alone):
+            if len(handles) < _IN_FLIGHT and (batch := transfer.batches.take()) is not None:
                 batch, buffer = self._gatherer.gather(batch) if self._gatherer else (batch, None)
                 handles.append((self._post(transfer.link, batch), buffer))
             elif not handles:
@@ -126,8 +146,8 @@ class Engine:
             self._agent.invalidateRemoteMD(link.name)
 
 
-def _slice() -> Iterator[None]:
-    end = time.monotonic() + _SLICE
+def _slice(is_alone: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    started = time.monotonic()
     yield
-    while time.monotonic() < end:
+    while time.monotonic() - started < (_SLICE_ALONE if is_alone() else _SLICE):
         yield

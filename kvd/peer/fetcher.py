@@ -14,9 +14,9 @@ from kvd.peer import messages, metrics
 from kvd.peer.addresses import Address
 from kvd.peer.agents import Agent, Agents
 from kvd.peer.inventory import Inventory, stretches, take_inventory
-from kvd.peer.line import stop_all
 from kvd.peer.needs import fetches_for
 from kvd.peer.sources import Remote, Source
+from kvd.peer.tasks import stop_all
 from kvd.store.index import Store
 from kvd.store.keys import first_occurrences
 from kvd.store.writes import Slots, Write, Writers

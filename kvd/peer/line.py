@@ -1,7 +1,6 @@
 """One pull's stream of messages, on which each side shows that it is alive."""
 
 import asyncio
-from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -47,33 +46,3 @@ class Line:
         while True:
             await asyncio.sleep(self.timeout / 4)
             await self.send(heartbeat)
-
-
-async def first_to_end(*jobs: Coroutine[Any, Any, Any]) -> None:
-    """Run the jobs until one returns or fails. The others have stopped when this does."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await stop_all(tasks)
-    for task in tasks:
-        if task in done and not task.cancelled():
-            task.result()
-
-
-async def stop_all(tasks: list["asyncio.Task[Any]"]) -> None:
-    """Cancel tasks and see them end, even if this one is cancelled too: they use its pins."""
-    cancelled = False
-    while running := [task for task in tasks if not task.done()]:
-        for task in running:
-            task.cancel()
-        try:
-            # Before Python 3.12, `wait_for` can swallow a cancellation, so it is repeated.
-            await asyncio.wait(running, timeout=0.05)
-        except asyncio.CancelledError:
-            cancelled = True
-    for task in tasks:
-        if not task.cancelled():
-            task.exception()
-    if cancelled:
-        raise asyncio.CancelledError

@@ -1,5 +1,6 @@
 """Geometry to and from the peer protocol. All that is read is checked: another node wrote it."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from kvd.v1 import peer_pb2 as pb
 OLDEST_VERSION = NEWEST_VERSION = 1
 
 _MAX_PIECES = 1 << 16  # in all the shapes of a group
+_MAX_LANES = 16
 
 
 def malformed(what: str) -> PullFailed:
@@ -129,3 +131,17 @@ def _set_bytes(bitset: int) -> bytes:
 
 def _set_from(data: bytes) -> int:
     return int.from_bytes(data[: limits.MAX_BLOCK_TOKENS], "little")
+
+
+def lane_messages(metadata: Sequence[bytes]) -> list[pb.Write.Lane]:
+    return [pb.Write.Lane(metadata=one, checksum=hashlib.sha256(one).digest()) for one in metadata]
+
+
+def lanes_from(lanes: Sequence[pb.Write.Lane]) -> list[bytes]:
+    metadata = [lane.metadata for lane in lanes]
+    if not 0 < len(set(metadata)) == len(metadata) <= _MAX_LANES:
+        raise malformed("no lanes, too many, or one twice")
+    for lane in lanes:
+        if not lane.metadata or lane.checksum != hashlib.sha256(lane.metadata).digest():
+            raise malformed("NIXL metadata that is corrupt")
+    return metadata

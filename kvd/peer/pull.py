@@ -14,9 +14,10 @@ from kvd.geometry.shard import Wants
 from kvd.peer import metrics
 from kvd.peer.fetcher import Fetcher, Round
 from kvd.peer.inventory import STEP, hold_found, stretches, take_inventory
-from kvd.peer.line import Silence, stop_all
+from kvd.peer.line import Silence
 from kvd.peer.needs import fetches_for, joined
 from kvd.peer.sources import Source
+from kvd.peer.tasks import stop_all
 from kvd.store import prefix
 from kvd.store.index import Store
 

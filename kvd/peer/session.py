@@ -1,7 +1,6 @@
 """Serves one pull of another node."""
 
 import asyncio
-import hashlib
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -15,10 +14,11 @@ from kvd.peer.addresses import Host
 from kvd.peer.agents import Agents
 from kvd.peer.descriptors import Copy, batches_of
 from kvd.peer.inventory import STEP
-from kvd.peer.line import Line, first_to_end
+from kvd.peer.line import Line
 from kvd.peer.messages import malformed
 from kvd.peer.needs import travelling_bytes
 from kvd.peer.offer import Offer
+from kvd.peer.tasks import first_to_end
 from kvd.store import eviction, prefix
 from kvd.store.index import Store
 from kvd.store.leases import Lease
@@ -73,18 +73,16 @@ class Session:
     async def _serve_writes(self, offer: Offer) -> None:
         while True:
             write = (await self._inbox.get()).write
-            if not write.metadata or hashlib.sha256(write.metadata).digest() != write.checksum:
-                raise malformed("NIXL metadata that is corrupt")
-            copies = []
+            metadata, copies = messages.lanes_from(write.lanes), []
             for message in write.copies:
                 copies.append(self._checked(offer, message))
                 await asyncio.sleep(0)
-            await self._write(write.metadata, copies, offer)
+            await self._write(metadata, copies, offer)
             size = sum(travelling_bytes(c.target, c.length) * len(c.slots) for c in copies)
             metrics.SERVED_BYTES.inc(size)
             await self._line.send(pb.FromSource(written=size))
 
-    async def _write(self, metadata: bytes, copies: list[Copy], offer: Offer) -> None:
+    async def _write(self, metadata: list[bytes], copies: list[Copy], offer: Offer) -> None:
         with self._agents.towards(self._reader).in_use() as agent:
             try:
                 await agent.write(metadata, batches_of(copies), self._confirm, self._line.timeout)

@@ -1,7 +1,6 @@
 """The reader's view of each node that a pull may take blocks from."""
 
 import asyncio
-import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -16,8 +15,9 @@ from kvd.peer.addresses import Address
 from kvd.peer.agents import Agent
 from kvd.peer.dialer import Dialer
 from kvd.peer.inventory import Holding, Inventory
-from kvd.peer.line import Line, Silence, first_to_end
+from kvd.peer.line import Line, Silence
 from kvd.peer.offer import Offer
+from kvd.peer.tasks import first_to_end
 from kvd.store.index import Store
 from kvd.store.leases import Lease
 from kvd.v1 import peer_pb2 as pb
@@ -105,10 +105,7 @@ class Remote(Source):
             self._writing = False
 
     async def _ask(self, agent: Agent, copies: list[pb.Write.Copy], size: int) -> None:
-        metadata = await agent.metadata()
-        write = pb.Write(
-            metadata=metadata, checksum=hashlib.sha256(metadata).digest(), copies=copies
-        )
+        write = pb.Write(lanes=messages.lane_messages(await agent.metadata()), copies=copies)
         await self._line.send(pb.FromReader(write=write))
         reply = await self._replies.get()
         if reply and reply.HasField("greeting"):

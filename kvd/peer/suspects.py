@@ -8,7 +8,7 @@ from cachetools import TTLCache
 
 from kvd.errors import PullFailed
 from kvd.peer.addresses import Address
-from kvd.peer.line import stop_all
+from kvd.peer.tasks import stop_all
 
 _REST = 2.0  # seconds before a suspect is tried again
 

@@ -31,7 +31,7 @@ _DEFAULTS = {
     "UCX_KEEPALIVE_INTERVAL": "1s",
 }
 _DEVICES, _PORTS = "UCX_NET_DEVICES", "UCX_TCP_PORT_RANGE"
-_MIN_PORTS = 8  # an agent that replaces another needs a port while the old one drains
+_MIN_PORTS = 16  # an agent that replaces another needs ports while the old one drains
 _IDLE_MICROSECONDS = 100_000  # the progress thread's sleep; with NIXL's own 0, it burns a core
 
 
@@ -63,6 +63,8 @@ class Ucx:
             )
         self._own_devices = os.environ.get(_DEVICES)
         defaults = _DEFAULTS | {_DEVICES: "lo"} | ({_PORTS: data_ports} if data_ports else {})
+        # Each write's first segment is copied once more, so it is as short as UCX allows.
+        defaults["UCX_TCP_RX_SEG_SIZE"] = os.environ.get("UCX_TCP_TX_SEG_SIZE", "8K")
         for name, value in defaults.items():
             os.environ.setdefault(name, value)
         # NIXL fails if it cannot look for its file in the home folder, as under ProtectHome.

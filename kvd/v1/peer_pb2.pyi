@@ -102,7 +102,7 @@ class Offer(_message.Message):
     def __init__(self, version: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Offer.Group, _Mapping]]] = ...) -> None: ...
 
 class Write(_message.Message):
-    __slots__ = ("metadata", "checksum", "copies")
+    __slots__ = ("lanes", "copies")
     class Copy(_message.Message):
         __slots__ = ("group", "piece", "region", "keys", "slots")
         GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -116,10 +116,15 @@ class Write(_message.Message):
         keys: bytes
         slots: bytes
         def __init__(self, group: _Optional[int] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., region: _Optional[_Union[Region, _Mapping]] = ..., keys: _Optional[bytes] = ..., slots: _Optional[bytes] = ...) -> None: ...
-    METADATA_FIELD_NUMBER: _ClassVar[int]
-    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    class Lane(_message.Message):
+        __slots__ = ("metadata", "checksum")
+        METADATA_FIELD_NUMBER: _ClassVar[int]
+        CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+        metadata: bytes
+        checksum: bytes
+        def __init__(self, metadata: _Optional[bytes] = ..., checksum: _Optional[bytes] = ...) -> None: ...
+    LANES_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
-    metadata: bytes
-    checksum: bytes
+    lanes: _containers.RepeatedCompositeFieldContainer[Write.Lane]
     copies: _containers.RepeatedCompositeFieldContainer[Write.Copy]
-    def __init__(self, metadata: _Optional[bytes] = ..., checksum: _Optional[bytes] = ..., copies: _Optional[_Iterable[_Union[Write.Copy, _Mapping]]] = ...) -> None: ...
+    def __init__(self, lanes: _Optional[_Iterable[_Union[Write.Lane, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Write.Copy, _Mapping]]] = ...) -> None: ...

@@ -4,8 +4,9 @@ import hashlib
 import os
 import queue
 import random
+import socket
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -80,7 +81,7 @@ DAMAGE = [
     (COPY + "keys", b"\xff" * 16, "out of range"),
     (COPY + "slots", bytes(8), "copy"),
     (COPY + "slots", (4096).to_bytes(8, "little") * 4, "NIXL failed"),
-    ("write.metadata", b"", "corrupt"),
+    ("write.lanes.0.metadata", b"", "corrupt"),
     ("written", 1, "number of bytes"),
 ]
 
@@ -93,6 +94,20 @@ def test_a_damaged_message_fails_the_pull(trio, between, path, value, cause):
     with pytest.raises(kvd.PullFailed, match=cause):
         reader.pull(blocks, ticket).result(60)
     assert reader.client.lookup(blocks.model, blocks.keys) == 0
+
+
+@pytest.mark.parametrize("order", [[], [0, 1, 0]])
+def test_no_lane_or_one_twice_fails_the_pull(trio, between, order):
+    _, relay, reader = trio
+
+    def reorder(message):
+        lanes = pb.Write(lanes=[message.write.lanes[i] for i in order])
+        message.write.ClearField("lanes")
+        message.write.MergeFrom(lanes)
+
+    relay.edits["write"] = reorder
+    with pytest.raises(kvd.PullFailed, match="lanes"):
+        reader.pull(*between).result(60)
 
 
 def test_a_newer_reader_is_served_in_the_version_that_both_have(trio, between):
@@ -111,13 +126,13 @@ def test_corrupt_agent_metadata_never_reaches_nixl(trio, between):
     rng = random.Random(0)
 
     def flip(message):
-        data = bytearray(message.write.metadata)
+        data = bytearray(message.write.lanes[-1].metadata)
         data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
-        message.write.metadata = bytes(data)
+        message.write.lanes[-1].metadata = bytes(data)
 
     def replace(message):
-        message.write.metadata = rng.randbytes(300)
-        message.write.checksum = hashlib.sha256(message.write.metadata).digest()
+        message.write.lanes[-1].metadata = rng.randbytes(300)
+        message.write.lanes[-1].checksum = hashlib.sha256(message.write.lanes[-1].metadata).digest()
 
     for edit, cause in [(flip, "metadata that is corrupt")] * 8 + [(replace, "NIXL failed")]:
         relay.edits["write"] = edit
@@ -125,16 +140,25 @@ def test_corrupt_agent_metadata_never_reaches_nixl(trio, between):
             reader.pull(*between).result(60)
 
 
+def a_port_for_each_lane():
+    """Below the range from which the kernel gives ports to connections."""
+    for first in range(20000, 30000, 2):
+        with suppress(OSError), socket.socket() as one, socket.socket() as other:
+            one.bind(("127.0.0.1", first))
+            other.bind(("127.0.0.1", first + 1))
+            return f"{first}-{first + 1}"
+
+
 def test_a_late_write_does_not_reach_the_next_agent_on_the_same_port(trio, between, stack):
     source, relay, _ = trio
-    one_port = {"UCX_TCP_PORT_RANGE": str(free_port())}
-    (reader,) = started(stack, {"peer_listen": None, "pool_size": "4MiB", "env": one_port})
+    same_ports = {"UCX_TCP_PORT_RANGE": a_port_for_each_lane()}
+    (reader,) = started(stack, {"peer_listen": None, "pool_size": "4MiB", "env": same_ports})
     said = []
 
     def keep(message):
         said.append(pb.FromReader.FromString(message.SerializeToString()))
         if message.HasField("write"):
-            message.write.checksum = b""
+            message.write.lanes[-1].checksum = b""
 
     relay.edits.update(open=keep, write=keep)
     with pytest.raises(kvd.PullFailed):

@@ -2,10 +2,12 @@
 
 import re
 import time
+from collections import Counter
 
 import pytest
 
 import kvd
+from tests.daemons import wait_until
 from tests.peer.network import DATA_PORTS, network, seconds_to_fail
 
 
@@ -27,6 +29,21 @@ def test_nixl_listens_only_on_the_peer_interface_and_the_data_ports(net):
         listening = re.findall(r"([\d.*]+)\]?:(\d+) ", net.inside(node, "ss -Hltn"))
         assert {address for address, _ in listening} == {host}
         assert {int(port) for _, port in listening} <= {7477, *DATA_PORTS}
+
+
+def test_a_long_pull_uses_both_lanes(net):
+    def received():
+        table = net.inside(net.reader, "ss -HOtin state established")
+        found = re.findall(r"(\S+:\d+) +(\S+:\d+) .*bytes_received:(\d+)", table)
+        return Counter({(own, other): int(size) for own, other, size in found})
+
+    before = received()
+    blocks, ticket, pull = net.start_pull()
+    wait_until(lambda: sum(size > 1 << 18 for size in (received() - before).values()) == 2)
+    net.speed_up()
+    with pull.result(60):
+        assert net.reader.has(blocks)
+    net.source.client.release(ticket)
 
 
 def test_killed_and_restarted(net):
