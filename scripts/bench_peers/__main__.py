@@ -64,7 +64,7 @@ def _measure(part: str) -> dict[str, Any]:
         results = importlib.import_module(f"scripts.bench_peers.{part}").run()
     elif part == "handoff":
         subprocess.run(["scripts/build-vllm.sh"], check=True)
-        results = _results_of(".venv-vllm/bin/python", "-m", "kvd.bench.vllm", part, "--rounds=3")
+        results = _results_of(".venv-vllm/bin/python", "-m", "kvd.bench.vllm", part)
     else:
         results = _results_of(sys.executable, "-m", "kvd", "bench", part)
     print(*(result.line() for result in results), sep="\n")

@@ -44,7 +44,10 @@ TARGETS = [
     Target("pulls", "pull over TCP, 32 KiB pieces", "Mooncake*", at_least=1.5),
     Target("pulls", "pull over TCP, 256 KiB pieces", "Mooncake*", at_least=1.5),
     Target("pulls", "pull over TCP, 2 MiB pieces", "Mooncake*", at_least=1.5),
-    Target("handoff", "vLLM hand-off*", "NixlConnector", at_most=1),
+    Target("handoff", "vLLM hand-off*one daemon", "NixlConnector, shared memory*", at_most=1),
+    Target("handoff", "vLLM hand-off*two daemons", "NixlConnector, TCP*", at_most=1),
+    # Two daemons stand for two nodes, which share no memory.
+    Target("handoff", "vLLM hand-off*two daemons", "NixlConnector, shared memory*"),
     Target("latency", "lookup of 2,048 keys", "an empty call", at_most=5),
     Target("scale", "lookup * among a million blocks", "among a tenth*", at_most=1.3),
     Target("scale", "put * among a million blocks", "among a tenth*", at_most=1.3),

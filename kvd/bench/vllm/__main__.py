@@ -7,10 +7,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kvd.bench.vllm import measure
+from kvd.bench.vllm import handoff, reuse
 from kvd.bench.vllm.servers import CPU_ENVIRONMENT
+from kvd.bench.vllm.setup import Setup
 
-BENCHMARKS = {"hit": measure.hit, "miss": measure.miss, "handoff": measure.handoff}
+BENCHMARKS = {"hit": reuse.hit, "miss": reuse.miss, "handoff": handoff.handoff}
 
 
 def main() -> None:
@@ -29,7 +30,7 @@ def main() -> None:
     os.environ.update(CPU_ENVIRONMENT | dict(os.environ))
     results = []
     with tempfile.TemporaryDirectory(prefix="kvd-") as logs:
-        setup = measure.Setup(args.model, args.tokens, args.rounds, Path(logs))
+        setup = Setup(args.model, args.tokens, args.rounds, Path(logs))
         for name in args.names or BENCHMARKS:
             for result in BENCHMARKS[name](setup):
                 results.append(result)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,32 @@ class Process:
                     return
             time.sleep(0.1)
         raise RuntimeError(f"{self._process.args!r} did not start:\n{self.log.read_text()[-6000:]}")
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        os.killpg(self._process.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.killpg(self._process.pid, signal.SIGCONT)
+
+    def demote_spinning_threads(self) -> None:
+        """Threads that are busy while there is no work then get only a core that nobody wants."""
+        spinning = self._running_threads()
+        for _ in range(10):
+            time.sleep(0.1)
+            spinning &= self._running_threads()
+        for thread in spinning:
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+
+    def _running_threads(self) -> set[int]:
+        running = set()
+        for path in Path("/proc").glob("[0-9]*/task/*/stat"):
+            with contextlib.suppress(OSError):
+                state, _, group = path.read_text().rpartition(")")[2].split()[:3]
+                if state == "R" and int(group) == self._process.pid:
+                    running.add(int(path.parent.name))
+        return running
 
     def __enter__(self) -> Any:
         return self

@@ -1,0 +1,95 @@
+"""From prefill's response to decode's first token, in turns with NixlConnector.
+
+An idle NixlConnector engine spins on a core, so the engines whose turn it is not are stopped.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from statistics import median
+from typing import NamedTuple
+
+from kvd.bench.local_daemon import free_address, local_daemon
+from kvd.bench.report import Result
+from kvd.bench.vllm.servers import Server
+from kvd.bench.vllm.setup import LOADED, POOL, Setup, expect, first_token, kvd_connector
+from kvd.connection import Connection
+from kvd.v1 import kvd_pb2 as pb
+
+_ROLES = ("kv_producer", "kv_consumer")
+_NEW_TOKENS = 16  # Prefill has the rest of the prompt in its own cache, which makes a round short.
+
+
+class _Pair(NamedTuple):
+    prefill: Server
+    decode: Server
+    daemons: tuple[Connection, ...] = ()
+
+
+def handoff(setup: Setup) -> list[Result]:
+    with ExitStack() as stack:
+        near = stack.enter_context(local_daemon(pool_size=POOL, peer_listen=free_address())).socket
+        far = stack.enter_context(local_daemon(pool_size=POOL)).socket
+        daemons = tuple(stack.enter_context(closing(Connection(s, 60))) for s in (near, far))
+        places = [(near, "kv_producer"), (near, "kv_consumer"), (far, "kv_consumer")]
+        servers = [stack.enter_context(setup.serve(kvd_connector(*place))) for place in places]
+        prefill, beside, apart = (server.ready() for server in servers)
+        one = {"one daemon": _Pair(prefill, beside, daemons)}
+        two = {"two daemons": _Pair(prefill, apart, daemons)}
+        prompt = setup.prompt()
+        results = [
+            *_contests(setup, prompt, one | two, "shared memory", {}),
+            *_contests(setup, prompt, two, "TCP", {"UCX_TLS": "tcp"}),
+        ]
+    # Of NixlConnector's two set-ups on each transport, the one that does best against kvd counts.
+    best: dict[tuple[str, str], Result] = {}
+    for result in sorted(results, key=lambda result: result.ratio):
+        best[result.name, result.baseline_name.removesuffix(", polling last")] = result
+    return sorted(best.values())
+
+
+def _contests(
+    setup: Setup, prompt: list[int], ours: dict[str, _Pair], transport: str, env: dict[str, str]
+) -> Iterator[Result]:
+    with ExitStack() as stack:
+        nixl = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
+        servers = [stack.enter_context(setup.serve(nixl | {"kv_role": r}, env)) for r in _ROLES]
+        theirs = _Pair(servers[0].ready(), servers[1].ready())
+        for variant in ("", ", polling last"):
+            if variant:
+                for server in servers:
+                    server.demote_spinning_threads()
+            pairs = [*ours.values(), theirs]
+            rounds = [_round(setup, prompt, pairs) for _ in range(1 + 3 * setup.rounds)][1:]
+            *own, rival = (1e3 * median(seconds) for seconds in zip(*rounds, strict=True))
+            for where, ms in zip(ours, own, strict=True):
+                name = f"vLLM hand-off, {setup.tokens} tokens, {where}"
+                yield Result(name, ms, f"NixlConnector, {transport}{variant}", rival, "ms")
+
+
+def _round(setup: Setup, prompt: list[int], pairs: list[_Pair]) -> list[float]:
+    seconds = []
+    for pair in pairs:
+        with ExitStack() as stopped:
+            everyone = {server for other in pairs for server in (other.prefill, other.decode)}
+            for server in everyone - {pair.prefill, pair.decode}:
+                stopped.enter_context(server.stopped())
+            seconds.append(_hand_off(pair, prompt[:-_NEW_TOKENS] + setup.prompt(_NEW_TOKENS)))
+    return seconds
+
+
+def _hand_off(pair: _Pair, prompt: list[int]) -> float:
+    """Neither decode nor a daemon has any of the prompt, so every byte is saved and moved."""
+    prefill, decode, daemons = pair
+    decode.forget()
+    for daemon in daemons:
+        daemon.call("Clear", pb.ClearRequest())
+        expect("emptying a daemon", daemon.call("Status", pb.StatusRequest()).pool.stored_bytes, 0)
+    before = decode.metric(LOADED)
+    params = {"do_remote_decode": True, "do_remote_prefill": False}
+    reply = prefill.complete(prompt, 1, kv_transfer_params=params)
+    seconds, token = first_token(decode, prompt, kv_transfer_params=reply["kv_transfer_params"])
+    expect("decode's token", token, reply["choices"][0]["token_ids"])
+    expect("loading all the prompt", decode.metric(LOADED) - before >= len(prompt) - 1, True)
+    time.sleep(0.3)  # for either side to tidy up
+    return seconds
