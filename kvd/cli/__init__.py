@@ -42,4 +42,8 @@ def main() -> None:
         code = 128 + signal.SIGINT
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)
+    if arguments.command in ("serve", "doctor"):
+        # These load NIXL. Where the host has libibverbs, as all with RDMA do, the libnl in NIXL's
+        # wheel crashes in its exit handler.
+        os._exit(code)
     sys.exit(code)
