@@ -1,6 +1,7 @@
 """Connections to other nodes' peer ports."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ _OPTIONS = [
     ("grpc.enable_retries", 0),
 ]
 _MAX_CHANNELS = 256
+_COLLECT_AFTER = 1.0  # seconds, so that many failures share one collection
 
 
 @dataclass(eq=False)
@@ -37,6 +39,7 @@ class Dialer:
         self._access = access
         self._channels: dict[Address, _Channel] = {}  # the least recently used first
         self._closing: set[asyncio.Task[None]] = set()
+        self._collection: asyncio.TimerHandle | None = None
         self._stopped = False
 
     async def call(
@@ -92,6 +95,13 @@ class Dialer:
             task = asyncio.ensure_future(channel.channel.close())
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)
+            loop = asyncio.get_running_loop()
+            self._collection = self._collection or loop.call_later(_COLLECT_AFTER, self._collect)
+
+    def _collect(self) -> None:
+        """Failed calls lie in reference cycles, and hold a closed channel's socket until freed."""
+        self._collection = None
+        gc.collect()
 
 
 def _translated(error: grpc.aio.AioRpcError) -> PullFailed:

@@ -25,7 +25,8 @@ class Line:
         # `receive` reports a broken stream, with its cause.
         with suppress(Exception):
             async with self._sending:
-                await self._stream.write(message)
+                if self._stream:
+                    await self._stream.write(message)
 
     async def receive(self) -> Any:
         """The next message that is no heartbeat, or None at the stream's end."""
@@ -41,6 +42,11 @@ class Line:
                 return None
             if message.WhichOneof("kind"):
                 return message
+
+    def hang_up(self) -> None:
+        """The caller's end. A call keeps its connection open for as long as it is referred to."""
+        self._stream.cancel()
+        self._stream = None
 
     async def beat(self, heartbeat: Any) -> NoReturn:
         while True:

@@ -12,12 +12,12 @@ from kvd.errors import PullFailed
 from kvd.geometry.model import Model, Space
 from kvd.peer import messages
 from kvd.peer.addresses import Address
-from kvd.peer.agents import Agent
 from kvd.peer.dialer import Dialer
 from kvd.peer.inventory import Holding, Inventory
 from kvd.peer.line import Line, Silence
 from kvd.peer.offer import Offer
 from kvd.peer.tasks import first_to_end
+from kvd.peer.agents import Agent
 from kvd.store.index import Store
 from kvd.store.leases import Lease
 from kvd.v1 import peer_pb2 as pb
@@ -131,12 +131,11 @@ class Remote(Source):
             await self._line.beat(pb.FromReader())
 
         async def converse(stub: PeerStub) -> None:
-            call = stub.Read()
-            self._line = Line(call, self._timeout)
+            self._line = Line(stub.Read(), self._timeout)
             try:
                 await first_to_end(self._listen(spaces, len(keys)), speak())
             finally:
-                call.cancel()
+                self._line.hang_up()
 
         await self._dialer.call(self.address, converse, lambda: self.offered is None)
         raise PullFailed("the connection closed; recompute the blocks")

@@ -1,5 +1,6 @@
 """The source fails in the middle of a transfer."""
 
+import os
 import time
 
 import pytest
@@ -67,6 +68,22 @@ def test_a_wait_for_pending_blocks_has_no_deadline_but_notices_a_pause(net):
             net.source.resume()
 
 
+def test_failed_pulls_leave_no_connection_open(net):
+    def descriptors():
+        return len(os.listdir(f"/proc/{net.reader.process.pid}/fd"))
+
+    assert net.works(net.source, net.reader)
+    blocks, connected = Blocks(2), descriptors()
+    with net.source.client.lease(blocks.model, blocks.keys, pending=True) as lease:
+        pull = net.reader.pull(blocks, lease.ticket)
+        net.source.pause()
+        try:
+            assert seconds_to_fail(pull) < 10
+        finally:
+            net.source.resume()
+    wait_until(lambda: descriptors() < connected, "the connection to close", timeout=10)
+
+
 def test_the_lease_ends_under_pressure(net):
     blocks, ticket, pull = net.start_pull()
     net.source.client.release(ticket)
@@ -88,6 +105,6 @@ def test_the_lease_expires_and_its_slots_are_taken_before_the_pull(net):
 
 def test_stopped(net):
     _, _, pull = net.start_pull()
-    assert net.source.stop() == 0
+    assert net.source.stop() == 0, net.source.log[-5000:]
     assert seconds_to_fail(pull) < 10
     net.source.start()
