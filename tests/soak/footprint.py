@@ -1,8 +1,16 @@
 """What a daemon holds, to compare before and after."""
 
+import itertools
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import kvd
+from tests.daemons import wait_until
+from tests.peer.nodes import Blocks
+
+EXECUTOR_THREADS = min(32, os.cpu_count() + 4)  # at most; one is there from the start
 
 
 class Footprint(NamedTuple):
@@ -12,10 +20,10 @@ class Footprint(NamedTuple):
     worker_mappings: int
 
     def is_back_at(self, start):
-        # gRPC and the loop's executor keep a few idle threads, and caches of plans fill up.
+        # The loop's executor keeps the threads that it has needed, and caches of plans fill up.
         return (
             self.descriptors <= start.descriptors
-            and self.threads <= start.threads + 4
+            and self.threads <= start.threads + EXECUTOR_THREADS - 1
             and self.heap_mib <= start.heap_mib + 64
             and not self.worker_mappings
         )
@@ -30,6 +38,36 @@ def footprint_of(daemon):
         heap >> 10,
         (process / "maps").read_text().count("kvd-pages"),
     )
+
+
+def settle(daemons, directory):
+    """Brings the daemons to a state that does not depend on which of them happened to meet.
+
+    Each is then idle, linked both ways to every other, and on one connection to the directory.
+    """
+
+    def pulled(source, reader):
+        blocks = Blocks(2)
+        with suppress(kvd.PullFailed, kvd.Unavailable):
+            source.put(blocks)
+            with source.client.lease(blocks.model, blocks.keys, ttl=60) as lease:
+                return reader.fetches(blocks, lease.ticket)
+
+    def all_met():
+        # A failed pull retires the reader's agent, and its links with it.
+        return all(pulled(*pair) for pair in itertools.permutations(daemons, 2))
+
+    def all_idle():
+        return all(map(is_idle, daemons))
+
+    wait_until(all_idle, "leases and quarantines to end", timeout=90)
+    wait_until(all_met, "a pull between each two daemons")
+    # Lookups that overlap each take a connection, which is kept until the directory fails.
+    directory.kill()
+    wait_until(lambda: not any(d.metric("kvd_directory_up") for d in daemons), "an outage")
+    directory.start()
+    wait_until(lambda: all(d.metric("kvd_directory_up") for d in daemons), "the check-ins")
+    wait_until(all_idle, "the last leases to end")
 
 
 def is_idle(daemon):

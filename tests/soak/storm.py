@@ -9,9 +9,10 @@ import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 
-from tests.daemons import Daemon, free_port, wait_until
+from tests.daemons import wait_until
 from tests.peer.directory.servers import Server
-from tests.soak.footprint import footprint_of, is_idle
+from tests.peer.nodes import Node
+from tests.soak.footprint import footprint_of, settle
 from tests.soak.worker import COUNTS, HUNG_SECONDS, work
 
 DAEMONS, WORKERS = 3, 3
@@ -91,12 +92,11 @@ def soak(seconds, seed):
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
         daemons = [
             stack.enter_context(
-                Daemon(
+                Node(
                     env={"UCX_TLS": "tcp"},
                     pool_size="6MiB",
                     pool_file=f"{folder}/{index}",
                     host_layout=["HND", "NHD"][index % 2],
-                    peer_listen=f"127.0.0.1:{free_port()}",
                     peer_timeout=1.5,
                     directory=directory.url,
                 )
@@ -105,7 +105,7 @@ def soak(seconds, seed):
         ]
         workers = Workers(rng, [daemon.socket for daemon in daemons])
         stack.callback(workers.kill)
-        start = warmed_up(daemons, workers)
+        start = warmed_up(daemons, directory, workers)
         workers.start()
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
@@ -115,11 +115,11 @@ def soak(seconds, seed):
                 assert daemon.process.poll() is None, f"a daemon died:\n{daemon.log[-3000:]}"
             faults[harm(rng, daemons, directory, workers)] += 1
         workers.finish()
-        check_rest(daemons, start)
+        check_rest(daemons, directory, start)
         return {**workers.counts(), **faults, "start": start, "end": footprint_of(daemons[0])}
 
 
-def warmed_up(daemons, workers):
+def warmed_up(daemons, directory, workers):
     """The first daemon's footprint once it has met its peers, before any fault."""
     workers.start()
 
@@ -130,16 +130,16 @@ def warmed_up(daemons, workers):
 
     wait_until(busy_enough, "the first hand-offs", timeout=200)
     workers.finish()
-    wait_until(lambda: all(map(is_idle, daemons)), "the daemons to be idle")
+    settle(daemons, directory)
     return footprint_of(daemons[0])
 
 
-def check_rest(daemons, start):
-    wait_until(lambda: all(map(is_idle, daemons)), "leases and quarantines to end", timeout=90)
+def check_rest(daemons, directory, start):
+    settle(daemons, directory)
     with suppress(AssertionError):
         wait_until(lambda: footprint_of(daemons[0]).is_back_at(start), timeout=90)
     assert footprint_of(daemons[0]).is_back_at(start), f"{footprint_of(daemons[0])} after {start}"
     for daemon in daemons:
         daemon.clear()
         assert (pool := daemon.status().pool).free_bytes == pool.capacity_bytes
-        assert "Traceback" not in daemon.log, daemon.log.partition("Traceback")[2][:3000]
+        daemon.check_health()
