@@ -1,20 +1,16 @@
 """URLs, passwords and TLS, towards the directory and towards the nodes that it names."""
 
-import ipaddress
 import subprocess
 import sys
 from contextlib import ExitStack
-from datetime import datetime, timedelta, timezone
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 import kvd
 from kvd.peer.directory.settings import DirectorySettings, endpoint_of, redacted
 from tests import oracle
 from tests.daemons import wait_until
+from tests.peer.certificates import tls_files
 from tests.peer.directory.daemons import KV, SHAPE, launch, pulled, wait_for_pull
 from tests.peer.directory.nodes import chain, in_fleet, small_model, until
 from tests.peer.directory.servers import Server
@@ -23,21 +19,8 @@ PASSWORD = "s3cret-word"
 MODEL, KEYS = small_model("access"), chain(3)
 
 
-def self_signed(folder, name, address="127.0.0.1"):
-    """The paths of (certificate, key, authority)."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    now, day = datetime.now(timezone.utc), timedelta(1)
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))])
-    builder = x509.CertificateBuilder(subject, subject, key.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(names, False).sign(key, hashes.SHA256())
-    pem = serialization.Encoding.PEM
-    paths = folder / f"{name}.crt", folder / f"{name}.key"
-    paths[0].write_bytes(certificate.public_bytes(pem))
-    paths[1].write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return str(paths[0]), str(paths[1]), str(paths[0])
+def server_files(folder, host="127.0.0.1"):
+    return tuple(map(str, tls_files(folder / "directory", host).values()))
 
 
 @pytest.fixture
@@ -54,9 +37,8 @@ async def share(fleet, **settings):
 
 def test_hinted_pulls_obey_the_peer_ports_tls_and_allow_list(tmp_path, password_file, name):
     model = kvd.Model(name, block_tokens=16, **SHAPE)
-    fields = ("peer_tls_cert", "peer_tls_key", "peer_tls_ca")
-    ours = dict(zip(fields, self_signed(tmp_path, "nodes"), strict=True))
-    tls = self_signed(tmp_path, "directory")
+    ours = tls_files(tmp_path / "nodes")
+    tls = server_files(tmp_path)
     with Server("valkey-server", password=PASSWORD, tls=tls) as server, ExitStack() as stack:
         reading = {"peer_listen": None, "directory_password_file": password_file}
         source, member, *barred = launch(
@@ -79,7 +61,7 @@ def test_hinted_pulls_obey_the_peer_ports_tls_and_allow_list(tmp_path, password_
 
 
 def test_a_client_certificate_and_a_user_with_only_the_documented_rights(tmp_path, password_file):
-    tls = self_signed(tmp_path, "directory")
+    tls = server_files(tmp_path)
     with Server("redis-server", password="other", tls=tls, tls_auth_clients="yes") as server:
         rights = "~kvd:* +@connection +@scripting +@string +@hash +del +expire +time"
         server.client.execute_command(
@@ -91,7 +73,7 @@ def test_a_client_certificate_and_a_user_with_only_the_documented_rights(tmp_pat
 
 @pytest.mark.parametrize("fault", ["another authority", "another host"])
 def test_a_directory_with_the_wrong_certificate_is_not_used(tmp_path, caplog, fault):
-    tls = self_signed(tmp_path, "directory", "127.0.0.1" if "authority" in fault else "127.0.0.2")
+    tls = server_files(tmp_path, "127.0.0.1" if "authority" in fault else "127.0.0.2")
 
     async def scenario(fleet):
         await fleet.node()
