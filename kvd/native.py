@@ -18,7 +18,7 @@ intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` at its first call. It runs without the GIL, and cannot allocate."""
-    folder = _cache_folder(Path(function.__code__.co_filename).parent)
+    folder = _cache_folder(Path(__file__).parent / function.__module__.split(".")[1])
     config: Any = numba.config
     before, config.CACHE_DIR = config.CACHE_DIR, str(folder or "")
     try:
@@ -35,7 +35,7 @@ def _cache_folder(package: Path) -> Path | None:
 
     numba alone would miss a change in another file that a cached function calls.
     """
-    sources = [path.read_bytes() for path in sorted(package.glob("*.py"))]
+    sources = [path.read_bytes() for path in sorted(package.rglob("*.py"))]
     digest = hashlib.sha256(b"".join([numba.__version__.encode(), *sources]))
     user = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kvd"
     for parent in (os.environ.get("CACHE_DIRECTORY"), package / "__pycache__", user):

@@ -20,7 +20,7 @@ from kvd.daemon.numa import Placement
 from kvd.daemon.settings import Settings
 from kvd.daemon.text import format_size
 from kvd.errors import Error
-from kvd.peer.ucx import check_nixl
+from kvd.peer.transport.ucx import check_nixl
 from kvd.v1 import kvd_pb2 as pb
 
 OK, NOTE, WARN, FAIL = "ok", "note", "warn", "FAIL"

@@ -1,1 +1,1 @@
-"""Other nodes: tickets, the NIXL agent, pulls and the directory."""
+"""Other nodes: tickets and pulls, on top of the transport and the directory."""

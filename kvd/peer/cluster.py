@@ -16,7 +16,6 @@ from kvd.geometry.shard import Wants, wants_of
 from kvd.peer import metrics
 from kvd.peer.access import Access
 from kvd.peer.addresses import Address, parse_address
-from kvd.peer.agents import Agents
 from kvd.peer.dialer import Dialer
 from kvd.peer.fetcher import Fetcher
 from kvd.peer.port import Port
@@ -24,7 +23,8 @@ from kvd.peer.pull import Pull
 from kvd.peer.sources import OwnLease, Remote, Source
 from kvd.peer.suspects import Suspects
 from kvd.peer.tickets import Issuer, lease_ended, parse_ticket
-from kvd.peer.ucx import Ucx
+from kvd.peer.transport.agents import Agents
+from kvd.peer.transport.ucx import Ucx
 from kvd.store import eviction, prefix
 from kvd.store.index import Store
 from kvd.store.keys import pack_keys

@@ -12,11 +12,11 @@ from kvd.geometry.model import Space
 from kvd.geometry.shard import Want
 from kvd.peer import messages, metrics
 from kvd.peer.addresses import Address
-from kvd.peer.agents import Agent, Agents
 from kvd.peer.inventory import Inventory, stretches, take_inventory
 from kvd.peer.needs import fetches_for
 from kvd.peer.sources import Remote, Source
 from kvd.peer.tasks import stop_all
+from kvd.peer.transport.agents import Agent, Agents
 from kvd.store.index import Store
 from kvd.store.keys import first_occurrences
 from kvd.store.writes import Slots, Write, Writers

@@ -125,14 +125,6 @@ def offer_from(offer: pb.Offer, spaces: Sequence[Space], keys: int) -> dict[Spac
     return inventories
 
 
-def _set_bytes(bitset: int) -> bytes:
-    return bitset.to_bytes((bitset.bit_length() + 7) // 8, "little")
-
-
-def _set_from(data: bytes) -> int:
-    return int.from_bytes(data[: limits.MAX_BLOCK_TOKENS], "little")
-
-
 def lane_messages(metadata: Sequence[bytes]) -> list[pb.Write.Lane]:
     return [pb.Write.Lane(metadata=one, checksum=hashlib.sha256(one).digest()) for one in metadata]
 
@@ -145,3 +137,11 @@ def lanes_from(lanes: Sequence[pb.Write.Lane]) -> list[bytes]:
         if not lane.metadata or lane.checksum != hashlib.sha256(lane.metadata).digest():
             raise malformed("NIXL metadata that is corrupt")
     return metadata
+
+
+def _set_bytes(bitset: int) -> bytes:
+    return bitset.to_bytes((bitset.bit_length() + 7) // 8, "little")
+
+
+def _set_from(data: bytes) -> int:
+    return int.from_bytes(data[: limits.MAX_BLOCK_TOKENS], "little")

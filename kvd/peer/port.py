@@ -10,11 +10,11 @@ from kvd import errors, wire
 from kvd.peer import messages, metrics
 from kvd.peer.access import Access
 from kvd.peer.addresses import Host, parse_address
-from kvd.peer.agents import Agents
 from kvd.peer.line import Line
 from kvd.peer.session import Session
 from kvd.peer.settings import MAX_TIMEOUT, MIN_TIMEOUT
 from kvd.peer.tickets import Issuer, lease_ended
+from kvd.peer.transport.agents import Agents
 from kvd.store.index import Store
 from kvd.store.leases import Lease
 from kvd.v1 import kvd_pb2, peer_pb2_grpc

@@ -11,14 +11,14 @@ from kvd.geometry.model import Space, space_of
 from kvd.geometry.piece import Piece
 from kvd.peer import messages, metrics
 from kvd.peer.addresses import Host
-from kvd.peer.agents import Agents
-from kvd.peer.descriptors import Copy, batches_of
 from kvd.peer.inventory import STEP
 from kvd.peer.line import Line
 from kvd.peer.messages import malformed
 from kvd.peer.needs import travelling_bytes
 from kvd.peer.offer import Offer
 from kvd.peer.tasks import first_to_end
+from kvd.peer.transport.agents import Agents
+from kvd.peer.transport.descriptors import Copy, batches_of
 from kvd.store import eviction, prefix
 from kvd.store.index import Store
 from kvd.store.leases import Lease

@@ -17,7 +17,7 @@ from kvd.peer.inventory import Holding, Inventory
 from kvd.peer.line import Line, Silence
 from kvd.peer.offer import Offer
 from kvd.peer.tasks import first_to_end
-from kvd.peer.agents import Agent
+from kvd.peer.transport.agents import Agent
 from kvd.store.index import Store
 from kvd.store.leases import Lease
 from kvd.v1 import peer_pb2 as pb

@@ -12,7 +12,7 @@ from kvd.geometry.shard import Wants
 from kvd.native import compiled, i64
 from kvd.store import blocks, eviction, prefix
 from kvd.store.index import Hold, Store
-from kvd.store.tables import GRANULE, Tables
+from kvd.store.tables import GRANULE, Tables, granules
 
 DEFAULT_TTL = 30.0
 MAX_TTL = 86400.0
@@ -96,7 +96,7 @@ class Leases:
             keys = keys[prefix.kept(space, len(keys))]
             hold = self._store.hold_or_create(space, keys)
             size = sum(space.bytes_of(want.region) for want in lease.wants[space])
-            expected = -(-min(size, self._store.pool.capacity) // GRANULE)
+            expected = granules(min(size, self._store.pool.capacity))
         else:
             hold = self._store.hold(space, rows[prefix.kept(space, lease.count)])
         lease.holds[space] = hold

@@ -10,14 +10,14 @@ from kvd.native import compiled, i64
 from kvd.store import allocator, blocks, eviction, names, seal
 from kvd.store.catalog import Catalog
 from kvd.store.eviction import Policy
-from kvd.store.tables import GRANULE, MAX_IDS, Tables
+from kvd.store.tables import MAX_IDS, Tables, granules
 
 
 def recover(t: Tables, policy: Policy, catalog: Catalog) -> None:
     """Raises ValueError, with the tables untouched, if they contradict themselves."""
     sizes, spaces, lengths = (np.zeros(MAX_IDS, np.int64) for _ in range(3))
     for number, frame in catalog.frames.items():
-        sizes[number] = -(-frame.size // GRANULE)
+        sizes[number] = granules(frame.size)
         spaces[number] = catalog.find(frame.space)
         lengths[number] = frame.space.block_tokens
     block_rows, extent_rows = t.marks[0].item()

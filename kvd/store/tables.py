@@ -82,6 +82,11 @@ class Tables(NamedTuple):
     usage: np.ndarray  # USAGE [space]: what is stored
 
 
+def granules(size: int) -> int:
+    """How many a slot of `size` bytes takes."""
+    return -(-size // GRANULE)
+
+
 def new_tables(marks: np.ndarray, names: np.ndarray, extents: np.ndarray) -> Tables:
     """Around the pool's own tables. Zeroed memory costs nothing until it is touched."""
     return Tables(

@@ -12,7 +12,7 @@ from kvd.geometry.piece import Frame, layers_to_word
 from kvd.geometry.region import Region
 from kvd.store import blocks, room
 from kvd.store.index import Hold, Store
-from kvd.store.tables import GRANULE
+from kvd.store.tables import GRANULE, granules
 
 
 class Slots(NamedTuple):
@@ -78,7 +78,7 @@ class Write:
             if fits:
                 store.catalog.add(self.hold.space, frames)
                 store.expect_rows(extents[done - start :].size)
-                sizes = np.array([(store.catalog.find(f), -(-f.size // GRANULE)) for f in frames])
+                sizes = np.array([(store.catalog.find(f), granules(f.size)) for f in frames])
                 rows, out = self.hold.rows[done:stop], extents[done - start :]
                 more, full = room.reserve(
                     store.tables, store.policy, rows, sizes, length, private, out
@@ -134,7 +134,7 @@ class Quarantine:
         self._extents = extents
         frames, counts = np.unique(store.pool.extents["frame"][extents], return_counts=True)
         self.size = sum(
-            count * -(-store.catalog.frames[frame].size // GRANULE) * GRANULE
+            count * granules(store.catalog.frames[frame].size) * GRANULE
             for frame, count in zip(frames.tolist(), counts.tolist(), strict=True)
         )
         store.quarantined += self.size

@@ -1,51 +1,18 @@
 """Who may read: TLS, the allow-list, and the settings that would expose the cache."""
 
-import datetime
-import ipaddress
 import socket
 from contextlib import ExitStack
 
 import grpc
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 import kvd
 from kvd.peer.access import Access
 from kvd.peer.settings import PeerSettings
-from kvd.peer.ucx import Ucx
+from kvd.peer.transport.ucx import Ucx
 from kvd.v1 import kvd_pb2, peer_pb2_grpc
+from tests.peer.certificates import tls_files
 from tests.peer.nodes import Blocks, Node, started
-
-PEM = serialization.Encoding.PEM
-
-
-def certificate(name, key, signer, extension):
-    now = datetime.datetime.now(datetime.timezone.utc)
-    subject, issuer = (x509.Name.from_rfc4514_string(f"CN={n}") for n in (name, "authority"))
-    day = datetime.timedelta(1)
-    builder = x509.CertificateBuilder(
-        issuer, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
-    )
-    return builder.add_extension(extension, False).sign(signer, hashes.SHA256()).public_bytes(PEM)
-
-
-def tls_files(folder, name=None):
-    """Flags for a new authority and one certificate, for a DNS name or else for 127.0.0.1."""
-    root, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    known_as = x509.DNSName(name) if name else x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
-    pems = {
-        "peer_tls_ca": certificate("authority", root, root, x509.BasicConstraints(True, None)),
-        "peer_tls_cert": certificate("node", key, root, x509.SubjectAlternativeName([known_as])),
-        "peer_tls_key": key.private_bytes(
-            PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        ),
-    }
-    folder.mkdir(exist_ok=True)
-    for flag, pem in pems.items():
-        (folder / flag).write_bytes(pem)
-    return {flag: folder / flag for flag in pems}
 
 
 @pytest.fixture(scope="module")

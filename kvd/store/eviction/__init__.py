@@ -11,9 +11,10 @@ import numpy as np
 
 from kvd.geometry.model import Space
 from kvd.native import compiled, i64
-from kvd.store import expected, ghosts, names, queues, uses, worth
-from kvd.store.expected import note as expect
-from kvd.store.policy import (
+from kvd.store import names
+from kvd.store.eviction import expected, ghosts, queues, uses, worth
+from kvd.store.eviction.expected import note as expect
+from kvd.store.eviction.policy import (
     EPOCHS_PER_POOL,
     HORIZON,
     LAST_BLOCK,
@@ -25,8 +26,8 @@ from kvd.store.policy import (
     growth_of,
     new_policy,
 )
+from kvd.store.eviction.uses import GET, HANDOFF, LEASE, LOOKUP, PULL, PUT
 from kvd.store.tables import Tables
-from kvd.store.uses import GET, HANDOFF, LEASE, LOOKUP, PULL, PUT
 
 __all__ = ["GET", "HANDOFF", "LEASE", "LOOKUP", "PULL", "PUT", "Policy", "expect", "new_policy"]
 

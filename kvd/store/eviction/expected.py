@@ -3,8 +3,9 @@
 import numpy as np
 
 from kvd.native import compiled, i64
-from kvd.store import ghosts, names
-from kvd.store.policy import EXPECTED_KEYS, LAST_BLOCK, Policy, growth_of
+from kvd.store import names
+from kvd.store.eviction import ghosts
+from kvd.store.eviction.policy import EXPECTED_KEYS, LAST_BLOCK, Policy, growth_of
 from kvd.store.tables import Tables
 
 # A key's note is its growth, and whether the key before it in the table is its parent.

@@ -18,11 +18,11 @@ from cachetools import TTLCache
 from kvd.errors import PullFailed
 from kvd.peer import metrics
 from kvd.peer.addresses import Host, interface_towards
-from kvd.peer.engine import Batches, Engine
-from kvd.peer.gather import Gatherer
-from kvd.peer.lane import Lane
 from kvd.peer.tasks import all_or_none
-from kvd.peer.ucx import Ucx, rdma_devices
+from kvd.peer.transport.engine import Batches, Engine
+from kvd.peer.transport.gather import Gatherer
+from kvd.peer.transport.lane import Lane
+from kvd.peer.transport.ucx import Ucx, rdma_devices
 from kvd.store.pool import Pool
 
 _PROOF_LASTS = 2.0  # seconds; less than UCX takes to give up on a dropped link
