@@ -7,6 +7,12 @@ from kvd.copy.instructions import LINE, VECTOR
 from kvd.geometry.plan import LOOPS, PAGE, PAGE_STRIDE, RUN, SLOT, WORKER
 from kvd.native import compiled
 
+# A worker's pages are scattered, and seldom huge. A put fetches a line of one this many steps
+# early, so that its address is translated in time.
+_EARLY = 3
+# A step of this size is fetched from its start and its middle in turns. Smaller ones lose by that.
+_TWO_STREAMS = 32 << 10
+
 
 @compiled
 def copy_rows(
@@ -30,6 +36,9 @@ def copy_rows(
         if step + 1 < stop:
             key, index = (key + 1, 0) if index + 1 == len(rows) else (key, index + 1)
             worker, slot = _addresses(rows, slots, pages, key, index)
+        if to_pool and step + _EARLY < stop:
+            later_key, later_index = divmod(step + _EARLY, len(rows))
+            cpu.prefetch(_addresses(rows, slots, pages, later_key, later_index)[0])
         _copy_row(row, to_pool, to, source, worker if to_pool else slot)
         if to_pool and give_way[0]:
             stop = step + 1
@@ -48,7 +57,7 @@ def _addresses(
 
 @compiled
 def _copy_row(row: np.ndarray, to_pool: bool, to: int, source: int, ahead: int) -> None:
-    """`ahead` is the next step's source. It is fetched in address order while this one is copied.
+    """`ahead` is the next step's source. It is fetched while this one is copied.
 
     The processor's own prefetcher follows neither the permuted reads nor the jump between pages.
     """
@@ -58,6 +67,8 @@ def _copy_row(row: np.ndarray, to_pool: bool, to: int, source: int, ahead: int) 
     # The two inner loops transpose a matrix, as for the K of vLLM's CPU attention.
     in_tiles = (run == 2 or run == 4) and to_step == source_line == run
     in_tiles &= not (count * run | to_line) % LINE and not lines * run % VECTOR
+    size = row[LOOPS] * row[LOOPS + 3] * lines * count * run
+    other, stride = (ahead + size // 2, LINE) if size >= _TWO_STREAMS else (ahead + LINE, 2 * LINE)
     for i in range(row[LOOPS]):
         for j in range(row[LOOPS + 3]):
             to_first = to + i * row[d] + j * row[d + 3]
@@ -73,7 +84,7 @@ def _copy_row(row: np.ndarray, to_pool: bool, to: int, source: int, ahead: int) 
                     for n in range(count):
                         for offset in range(0, run, LINE):
                             cpu.prefetch(ahead)
-                            ahead += LINE
+                            ahead, other = other, ahead + stride
                             cpu.stream_line(a + n * to_step + offset, b + n * source_step + offset)
                 else:
                     _copy_unaligned(a, b, run, count, to_step, source_step)
