@@ -46,6 +46,14 @@ def test_many_batches_over_several_chunks(cuda_daemon, cuda_client, name, layout
     assert cuda_daemon.moved()[route] - moved == 2 * sum(len(buffer) for buffer in before)
 
 
+def test_the_pool_is_pinned_in_chunks(cuda_daemon, cuda_client, name):
+    """One call for all of a large pool would stall every other CUDA call for minutes."""
+    with filled(name)[0].attach(cuda_client):
+        cuda_daemon.wait_pinned()
+    assert cuda_daemon.count("register") == 4
+    assert cuda_daemon.metric("kvd_cuda_pinned_bytes") == 256 << 20
+
+
 def test_a_request_is_bounded_by_the_real_allocation(cuda_client, name, monkeypatch):
     exported = cuda._exported
 
