@@ -51,7 +51,8 @@ def settle(daemons, directory):
         with suppress(kvd.PullFailed, kvd.Unavailable):
             source.put(blocks)
             with source.client.lease(blocks.model, blocks.keys, ttl=60) as lease:
-                return reader.fetches(blocks, lease.ticket)
+                assert reader.fetches(blocks, lease.ticket), "wrong bytes"
+                return True
 
     def all_met():
         # A failed pull retires the reader's agent, and its links with it.
