@@ -4,7 +4,6 @@ An idle NixlConnector engine spins on a core, so the engines whose turn it is no
 """
 
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from statistics import median
 from typing import NamedTuple
@@ -37,20 +36,17 @@ def handoff(setup: Setup) -> list[Result]:
         one = {"one daemon": _Pair(prefill, beside, daemons)}
         two = {"two daemons": _Pair(prefill, apart, daemons)}
         prompt = setup.prompt()
-        results = [
+        return [
             *_contests(setup, prompt, one | two, "shared memory", {}),
             *_contests(setup, prompt, two, "TCP", {"UCX_TLS": "tcp"}),
         ]
-    # Of NixlConnector's two set-ups on each transport, the one that does best against kvd counts.
-    best: dict[tuple[str, str], Result] = {}
-    for result in sorted(results, key=lambda result: result.ratio):
-        best[result.name, result.baseline_name.removesuffix(", polling last")] = result
-    return sorted(best.values())
 
 
 def _contests(
     setup: Setup, prompt: list[int], ours: dict[str, _Pair], transport: str, env: dict[str, str]
-) -> Iterator[Result]:
+) -> list[Result]:
+    """Of NixlConnector's two set-ups, the one that does best against kvd counts."""
+    results: dict[str, list[Result]] = {where: [] for where in ours}
     with ExitStack() as stack:
         nixl = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
         servers = [stack.enter_context(setup.serve(nixl | {"kv_role": r}, env)) for r in _ROLES]
@@ -64,14 +60,16 @@ def _contests(
             *own, rival = (1e3 * median(seconds) for seconds in zip(*rounds, strict=True))
             for where, ms in zip(ours, own, strict=True):
                 name = f"vLLM hand-off, {setup.tokens} tokens, {where}"
-                yield Result(name, ms, f"NixlConnector, {transport}{variant}", rival, "ms")
+                rival_name = f"NixlConnector, {transport}{variant}"
+                results[where].append(Result(name, ms, rival_name, rival, "ms"))
+    return [max(found, key=lambda result: result.ratio) for found in results.values()]
 
 
 def _round(setup: Setup, prompt: list[int], pairs: list[_Pair]) -> list[float]:
+    everyone = {server for pair in pairs for server in (pair.prefill, pair.decode)}
     seconds = []
     for pair in pairs:
         with ExitStack() as stopped:
-            everyone = {server for other in pairs for server in (other.prefill, other.decode)}
             for server in everyone - {pair.prefill, pair.decode}:
                 stopped.enter_context(server.stopped())
             seconds.append(_hand_off(pair, prompt[:-_NEW_TOKENS] + setup.prompt(_NEW_TOKENS)))
