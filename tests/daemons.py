@@ -103,6 +103,10 @@ class Daemon:
     def log(self):
         return (self.folder / "log").read_text(errors="replace")
 
+    @property
+    def descriptors(self):
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
     def channel(self):
         return grpc.insecure_channel(
             f"unix:{self.socket}",

@@ -121,8 +121,7 @@ def test_a_worker_that_sends_its_own_socket_is_detached(target):
 
 def test_the_side_socket(target):
     (daemon, _), rng = target, random.Random(2)
-    descriptors = f"/proc/{daemon.process.pid}/fd"
-    before, spare = len(os.listdir(descriptors)), os.memfd_create("spare")
+    before, spare = daemon.descriptors, os.memfd_create("spare")
     for _ in range(ROUNDS // 10):
         with RawWorker(daemon.socket) as worker, suppress(ConnectionError):
             for _ in range(rng.randint(1, 12)):
@@ -130,5 +129,5 @@ def test_the_side_socket(target):
                 fds = [rng.choice([spare, worker.side.fileno()])] * rng.choice([0, 1, 250, 253])
                 socket.send_fds(worker.side, [data], fds)
     os.close(spare)
-    wait_until(lambda: len(os.listdir(descriptors)) <= before, "the descriptors to be closed")
+    wait_until(lambda: daemon.descriptors <= before, "the descriptors to be closed")
     assert_unharmed(daemon)

@@ -1,6 +1,5 @@
 """The source fails in the middle of a transfer."""
 
-import os
 import time
 
 import pytest
@@ -69,11 +68,8 @@ def test_a_wait_for_pending_blocks_has_no_deadline_but_notices_a_pause(net):
 
 
 def test_failed_pulls_leave_no_connection_open(net):
-    def descriptors():
-        return len(os.listdir(f"/proc/{net.reader.process.pid}/fd"))
-
     assert net.works(net.source, net.reader)
-    blocks, connected = Blocks(2), descriptors()
+    blocks, connected = Blocks(2), net.reader.descriptors
     with net.source.client.lease(blocks.model, blocks.keys, pending=True) as lease:
         pull = net.reader.pull(blocks, lease.ticket)
         net.source.pause()
@@ -81,7 +77,7 @@ def test_failed_pulls_leave_no_connection_open(net):
             assert seconds_to_fail(pull) < 10
         finally:
             net.source.resume()
-    wait_until(lambda: descriptors() < connected, "the connection to close", timeout=10)
+    wait_until(lambda: net.reader.descriptors < connected, "the connection to close", timeout=10)
 
 
 def test_the_lease_ends_under_pressure(net):

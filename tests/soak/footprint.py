@@ -33,7 +33,7 @@ def footprint_of(daemon):
     process = Path(f"/proc/{daemon.process.pid}")
     heap = int((process / "status").read_text().partition("RssAnon:")[2].split()[0])
     return Footprint(
-        len(os.listdir(process / "fd")),
+        daemon.descriptors,
         len(os.listdir(process / "task")),
         heap >> 10,
         (process / "maps").read_text().count("kvd-pages"),
