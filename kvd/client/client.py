@@ -100,6 +100,12 @@ class Client:
         if failures:
             raise failures[0]
 
+    def remove(self, model: Model, keys: Sequence[bytes]) -> int:
+        """Drop these keys' blocks from this node, even leased ones. Returns how many there were."""
+        blocks = blocks_message(model, keys, None)
+        request = pb.RemoveRequest(model=blocks.model, keys=blocks.keys)
+        return self._connection.call("Remove", request).blocks
+
     def close(self) -> None:
         """Drain and detach every cache, then disconnect."""
         with self._lock:

@@ -16,6 +16,7 @@ _CAUSES: dict[type, str] = {
     errors.PullFailed: "pull_failed",
 }
 _TRANSFERS = ("put", "get", "pull")
+_CALLS = ("attach", "lookup", "lease", "renew", "release", "remove", "status", "clear")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 _TRANSFER_BYTES = Counter("kvd_transfer_bytes", "Bytes moved into or out of the pool.", ["op"])
@@ -36,7 +37,7 @@ LOOP_LAG = Histogram(
 # A counter that first appears at 1 shows no increase, and an alert would miss it.
 for _op in _TRANSFERS:
     _TRANSFER_BYTES.labels(_op)
-for _op in (*_TRANSFERS, "attach", "lookup", "lease", "renew", "release", "status", "clear"):
+for _op in (*_TRANSFERS, *_CALLS):
     for _cause in (*_CAUSES.values(), "internal"):
         _FAILURES.labels(_op, _cause)
 

@@ -154,6 +154,13 @@ class Service(KvdServicer):
         return self._lease_reply(lease)
 
     @_unary
+    async def Remove(self, request: pb.RemoveRequest) -> pb.RemoveReply:
+        model, keys = wire.model_from(request.model), pack_keys(request.keys)
+        blocks = await self._node.store.remove(wants_of(model, ()), keys)
+        log.info("removed %d blocks of %r", blocks, model.name)
+        return pb.RemoveReply(blocks=blocks)
+
+    @_unary
     async def Status(self, _: pb.StatusRequest) -> pb.StatusReply:
         return status_of(self._node, self._side)
 

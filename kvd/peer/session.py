@@ -116,6 +116,8 @@ class Session:
             raise malformed("a copy that is empty or too long")
         if keys.max() >= len(rows) or slots.min() < 0 or slots.max() >= 1 << 62:
             raise malformed("a key or an address out of range")
+        if self._store.removed(rows[keys][rows[keys] != 0]).any():
+            raise PullFailed("the source has removed a block that it offered; recompute it")
         own = self._store.addresses(self._extents(rows[keys], piece))
         self._sent[space] = max(self._sent.get(space, 0), int(keys.max()) + 1)
         return Copy(frame, target, piece.length, np.column_stack([own, slots]))

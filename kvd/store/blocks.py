@@ -151,14 +151,18 @@ def stop_writing(t: Tables, rows: np.ndarray) -> None:
 
 
 @compiled
-def clear(t: Tables, policy: Policy, spaces: np.ndarray, start: int, stop: int) -> int:
-    """Drop the blocks of the spaces marked true, among these rows. Returns how many."""
+def remove(t: Tables, policy: Policy, rows: np.ndarray) -> int:
+    """Make blocks unreachable, with what is being written to them. Returns how many had bytes.
+
+    A pinned block's memory follows with its last pin.
+    """
     count = 0
-    for block in range(start, stop):
-        # A row without pieces is kept: it belongs to a pending lease, and holds nothing old.
-        if spaces[t.names[block].space] and t.blocks[block].first:
-            count += 1
-            if t.blocks[block].pins:
+    for block in rows:
+        row = t.blocks[block]
+        # A row with no piece and no writer belongs to a pending lease, and holds nothing old.
+        if t.names[block].space and (row.first or row.writers):
+            count += stored_size(t, block) > 0
+            if row.pins:
                 forsake(t, block)
             else:
                 drop(t, policy, block, False)

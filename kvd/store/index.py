@@ -15,7 +15,7 @@ from kvd.store.pool import Pool
 from kvd.store.recovery import recover
 from kvd.store.tables import GRANULE, MAX_IDS, new_tables
 
-_CLEAR_ROWS = 8192  # between two breaths of the event loop
+_REMOVAL_ROWS = 8192  # between two breaths of the event loop
 
 
 class Run(NamedTuple):
@@ -81,6 +81,8 @@ class Store:
         self.quarantined = 0  # bytes of reserved slots that a late write may still reach
         # Each is called with the space and the packed keys of a write that has been committed.
         self.on_commit: list[Callable[[Space, np.ndarray], None]] = []
+        # And these with the keys of blocks that are about to be removed by name.
+        self.on_remove: list[Callable[[Space, np.ndarray], None]] = []
         self._state = self.tables.state[0]
         self._state["capacity"] = pool.capacity // GRANULE
         self._spare_rows = 0
@@ -157,15 +159,32 @@ class Store:
             spare.append(int(self._state[limit]) - used - count)
         self._spare_rows = min(spare)
 
+    async def remove(self, spaces: Iterable[Space], keys: np.ndarray) -> int:
+        """Drop the blocks of these packed keys, even leased ones. Returns how many there were."""
+        count = 0
+        for space in spaces:
+            for start in range(0, len(keys), _REMOVAL_ROWS):
+                some = keys[start : start + _REMOVAL_ROWS]
+                for listener in self.on_remove:
+                    listener(space, some)
+                count += blocks.remove(self.tables, self.policy, self.find(space, some))
+                await asyncio.sleep(0)
+        return count
+
+    def removed(self, rows: np.ndarray) -> np.ndarray:
+        """For each held row, whether it has lost its block since, or never had one."""
+        return self.pool.names["space"][rows] == 0
+
     async def clear(self, model_name: str | None) -> int:
         """Drop a model's blocks, or all. Returns how many there were."""
         spaces = [s for s in self.catalog.spaces.values() if model_name in (None, s.model_name)]
-        count = 0
-        for start in range(1, int(self.pool.marks[0]["blocks"]), _CLEAR_ROWS):
+        count, used = 0, int(self.pool.marks[0]["blocks"])
+        for start in range(1, used, _REMOVAL_ROWS):
             marked = np.zeros(MAX_IDS, np.bool_)
             marked[[number for space in spaces if (number := self.catalog.find(space))]] = True
-            stop = min(start + _CLEAR_ROWS, int(self.pool.marks[0]["blocks"]))
-            count += blocks.clear(self.tables, self.policy, marked, start, stop)
+            numbers = self.pool.names["space"][start : min(start + _REMOVAL_ROWS, used)]
+            rows = start + np.flatnonzero(marked[numbers])
+            count += blocks.remove(self.tables, self.policy, rows)
             await asyncio.sleep(0)
         if model_name is None:
             eviction.unlearn(self.policy)

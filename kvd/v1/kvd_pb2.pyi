@@ -286,6 +286,20 @@ class PullRequest(_message.Message):
     tickets: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, blocks: _Optional[_Union[Blocks, _Mapping]] = ..., tickets: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class RemoveRequest(_message.Message):
+    __slots__ = ("model", "keys")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class RemoveReply(_message.Message):
+    __slots__ = ("blocks",)
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+
 class StatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

@@ -59,6 +59,11 @@ class KvdStub(object):
                 request_serializer=kvd_dot_v1_dot_kvd__pb2.PullRequest.SerializeToString,
                 response_deserializer=kvd_dot_v1_dot_kvd__pb2.LeaseReply.FromString,
                 )
+        self.Remove = channel.unary_unary(
+                '/kvd.v1.Kvd/Remove',
+                request_serializer=kvd_dot_v1_dot_kvd__pb2.RemoveRequest.SerializeToString,
+                response_deserializer=kvd_dot_v1_dot_kvd__pb2.RemoveReply.FromString,
+                )
         self.Status = channel.unary_unary(
                 '/kvd.v1.Kvd/Status',
                 request_serializer=kvd_dot_v1_dot_kvd__pb2.StatusRequest.SerializeToString,
@@ -141,6 +146,14 @@ class KvdServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Remove(self, request, context):
+        """Drops blocks by key, from every group of the model and every place where this node keeps them.
+        Once it has returned, only a later put or pull brings them back. Leases do not hold it off.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -201,6 +214,11 @@ def add_KvdServicer_to_server(servicer, server):
                     servicer.Pull,
                     request_deserializer=kvd_dot_v1_dot_kvd__pb2.PullRequest.FromString,
                     response_serializer=kvd_dot_v1_dot_kvd__pb2.LeaseReply.SerializeToString,
+            ),
+            'Remove': grpc.unary_unary_rpc_method_handler(
+                    servicer.Remove,
+                    request_deserializer=kvd_dot_v1_dot_kvd__pb2.RemoveRequest.FromString,
+                    response_serializer=kvd_dot_v1_dot_kvd__pb2.RemoveReply.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -372,6 +390,23 @@ class Kvd(object):
         return grpc.experimental.unary_unary(request, target, '/kvd.v1.Kvd/Pull',
             kvd_dot_v1_dot_kvd__pb2.PullRequest.SerializeToString,
             kvd_dot_v1_dot_kvd__pb2.LeaseReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Remove(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvd.v1.Kvd/Remove',
+            kvd_dot_v1_dot_kvd__pb2.RemoveRequest.SerializeToString,
+            kvd_dot_v1_dot_kvd__pb2.RemoveReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

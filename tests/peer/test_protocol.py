@@ -258,3 +258,15 @@ def test_pulls_past_the_bound_wait_and_quarantine_outlasts_healthy_pulls(trio, s
     assert all(reader.has(batches[i]) for i in (0, 2, 3))
     slow.client.release(tickets)
     reader.wait_empty()
+
+
+def test_a_block_that_is_removed_after_the_offer_is_not_sent(trio):
+    source, relay, reader = trio
+    blocks = Blocks(4)
+    ticket = source.offer(blocks)
+    relay.edits["write"] = lambda _: source.client.remove(blocks.model, blocks.keys[:1])
+    with pytest.raises(kvd.PullFailed, match="has removed a block"):
+        reader.pull(blocks, ticket).result(60)
+    relay.edits.clear()
+    source.client.release(ticket)
+    assert reader.client.lookup(blocks.model, blocks.keys) == 0

@@ -67,7 +67,7 @@ class Ledger:
         used = self.used
         return sum(int(np.count_nonzero(m.rows[:used])) for m in (self._changed, self._owed))
 
-    def committed(self, space: Space, keys: np.ndarray) -> None:
+    def changed(self, space: Space, keys: np.ndarray) -> None:
         self._changed.rows[self._store.find(space, keys)] = True
 
     def tick(self, share: float) -> None:

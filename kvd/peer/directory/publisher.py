@@ -34,7 +34,8 @@ class Publisher:
         self._steps = _BATCH_STEPS
         self._ticked = time.monotonic()
         self.member = Member(address, math.ceil(min(_LEASE_SECONDS, ttl)), ttl)
-        store.on_commit.append(self._committed)
+        store.on_commit.append(self._changed)
+        store.on_remove.append(self._changed)
         metrics.BACKLOG.set_function(lambda: self._ledger.backlog)
 
     async def send(self, link: Link, server: Server, heartbeat: bool, seconds: float) -> float:
@@ -62,8 +63,8 @@ class Publisher:
         thin = server.partitions > 1 and 0 < len(batch.names) < _STEP_ROWS * steps
         return _CLUSTER_PAUSE_SECONDS if thin else _PAUSE_SECONDS
 
-    def _committed(self, space: Space, keys: np.ndarray) -> None:
-        self._ledger.committed(space, keys)
+    def _changed(self, space: Space, keys: np.ndarray) -> None:
+        self._ledger.changed(space, keys)
         self._work.set()
 
     async def _gather(self) -> Changes:

@@ -3,6 +3,8 @@
 import asyncio
 import random
 
+from kvd.geometry.model import space_of
+from kvd.store.keys import pack_keys
 from tests.peer.directory.nodes import chain, in_fleet, small_model, until
 
 MODEL = small_model("upkeep")
@@ -26,6 +28,21 @@ def test_evicted_and_cleared_blocks_are_withdrawn(server):
         assert records(server) == 300
         await source.store.clear(None)
         await until(lambda: records(server) == 0, "the hints to go")
+
+    in_fleet(server.url, scenario)
+
+
+def test_a_removed_block_is_withdrawn_without_waiting_for_a_sweep(server, monkeypatch):
+    monkeypatch.setattr("kvd.peer.directory.ledger.Ledger.tick", lambda *_: None)
+
+    async def scenario(fleet):
+        source, reader = await fleet.nodes(2)
+        await source.put(MODEL, KEYS)
+        await until(lambda: records(server) == 300, "the hints")
+        await source.store.remove([space_of(MODEL, None)], pack_keys(KEYS[:100]))
+        await until(lambda: records(server) == 200, "the hints to go")
+        await reader.finds(MODEL, KEYS[:100])
+        await reader.finds(MODEL, KEYS[100:], source)
 
     in_fleet(server.url, scenario)
 
