@@ -72,6 +72,7 @@ class WorkerMemory:
         self.parts: list[SharedMemory | DeviceMemory] = []
         self.mover, self.path = mover, path
         self.fallback = False
+        self.numa_node: int | None = None  # the closest to its GPU
 
     def close(self) -> None:
         if self.fallback:
@@ -86,7 +87,7 @@ class Memories:
 
     def __init__(self, settings: CudaSettings, pool: Pool, cpu: CpuMover) -> None:
         self._cpu = cpu
-        self._gpus = Gpus(settings.cuda_mover, pool.address, pool.capacity, cpu)
+        self._gpus = Gpus(settings, pool.address, pool.capacity, cpu)
 
     def stuck_for(self) -> float:
         """Seconds for which the slowest copy has made no progress."""
@@ -138,7 +139,7 @@ class Memories:
                 "1 GiB free, and in containers the IPC and PID namespaces of the worker"
             ) from None
         memory.mover = GpuMover(gpu, [part.address for part in memory.parts])
-        memory.path = "cuda-ipc"
+        memory.path, memory.numa_node = "cuda-ipc", gpu.numa_node
 
 
 def _open_shared(request: pb.AttachRequest, fds: Sequence[int], memory: WorkerMemory) -> None:

@@ -8,6 +8,7 @@ from kvd import libcuda
 from kvd.copy.cpu import CpuMover
 from kvd.copy.cuda.mover import Gpu
 from kvd.copy.cuda.pinning import Pinner
+from kvd.copy.cuda.settings import CudaSettings
 from kvd.copy.cuda.survey import name_of
 from kvd.errors import Unavailable
 
@@ -52,8 +53,10 @@ class DeviceMemory:
 class Gpus:
     """The GPUs that workers have attached from. Until the first does, the driver is not loaded."""
 
-    def __init__(self, choice: str, pool_address: int, pool_size: int, cpu: CpuMover) -> None:
-        self._choice, self._cpu = choice, cpu
+    def __init__(
+        self, settings: CudaSettings, pool_address: int, pool_size: int, cpu: CpuMover
+    ) -> None:
+        self._settings, self._cpu = settings, cpu
         self._pinner = Pinner(pool_address, pool_size)
         self._gpus: dict[int, Gpu] = {}
         self._lock = threading.Lock()
@@ -61,7 +64,7 @@ class Gpus:
     def get(self, device: int) -> Gpu:
         with self._lock:
             if device not in self._gpus:
-                self._gpus[device] = Gpu(device, self._choice, self._cpu, self._pinner)
+                self._gpus[device] = Gpu(device, self._settings, self._cpu, self._pinner)
                 log.info("using %s", name_of(libcuda.uuid_of(device)))
                 self._pinner.start(self._gpus[device].context)
             return self._gpus[device]

@@ -14,6 +14,7 @@ from kvd.copy.cuda.cubin import cubin_for
 from kvd.copy.cuda.lane import Job, Lane
 from kvd.copy.cuda.pinning import Pinner
 from kvd.copy.cuda.routes import BUFFER_BYTES, LONG_RUN, LONG_RUN_UNBATCHED, Terms, batches_of
+from kvd.copy.cuda.settings import CudaSettings
 from kvd.copy.cuda.streams import load_kernel
 from kvd.errors import Unavailable
 from kvd.geometry.plan import Move, Plan, nest
@@ -25,10 +26,11 @@ PROBE_BYTES = 2 * 4 * _PROBE_SIDE**2
 
 
 class Gpu:
-    """One GPU's lanes and context, kept until the daemon ends. `choice` is auto, dma or kernel."""
+    """One GPU's lanes and context, kept until the daemon ends."""
 
-    def __init__(self, device: int, choice: str, cpu: CpuMover, pinner: Pinner) -> None:
-        self._pinner = pinner
+    def __init__(self, device: int, settings: CudaSettings, cpu: CpuMover, pinner: Pinner) -> None:
+        self._pinner, choice = pinner, settings.cuda_mover
+        self.numa_node = _numa_node_of(device)
         self.context = libcuda.Context(device)
         try:
             with self.context.current():
@@ -42,6 +44,7 @@ class Gpu:
             raise
         self._choice = choice if kernel else "dma"
         for lane in self._lanes.values():
+            lane.streams.batched &= settings.cuda_batches == "on"
             lane.start()
 
     def submit(
@@ -103,6 +106,15 @@ class GpuMover:
         if moves:
             job = self._gpu.submit(moves, to_pool, self._allocations)
             await drained(asyncio.wrap_future(job.future), job.abandon)
+
+
+def _numa_node_of(device: int) -> int | None:
+    """The host's node that is closest to the GPU."""
+    try:
+        node = libcuda.fetch("cuDeviceGetAttribute", libcuda.HOST_NUMA_ID, device)
+    except libcuda.CudaError:  # drivers before CUDA 12.2 do not say
+        return None
+    return node if node >= 0 else None
 
 
 def _kernel_for(device: int) -> int | None:

@@ -12,3 +12,10 @@ class CudaSettings:
             "choices": ("auto", "dma", "kernel"),
         },
     )
+    cuda_batches: str = field(
+        default="on",
+        metadata={
+            "help": "off makes one call for each copy, for drivers whose batched copies fail",
+            "choices": ("on", "off"),
+        },
+    )

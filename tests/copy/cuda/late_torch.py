@@ -42,15 +42,14 @@ class LateTorch:
         self.default_stream, self.capturing, self.exportable = Stream(), False, True
         self._local, self._tensors = threading.local(), {}
         self._library = ctypes.CDLL(str(library))
-        self._library.stand_in_adopt.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
-        self._device = SimpleNamespace(type=kind, index=0)
+        self._library.stand_in_adopt.argtypes = [*[ctypes.c_size_t] * 2, *[ctypes.c_int] * 2]
+        self._devices = [SimpleNamespace(type=kind, index=index) for index in range(8)]
+        self.gpu = 0  # where new tensors lie
         libcuda._function.cache_clear()
         monkeypatch.setattr(libcuda, "_library", lambda: self._library)
         monkeypatch.setattr(kvd, "shared_empty", self.device_empty)
         monkeypatch.setattr(device, "torch", self._namespace())
-        monkeypatch.setattr(
-            paths, "device_of", lambda t: device.Device(self._device) if self._has(t) else None
-        )
+        monkeypatch.setattr(paths, "device_of", self._device_of)
         for owner, name in [
             (torch.Tensor, "copy_"),
             (torch.Tensor, "index_copy_"),
@@ -65,21 +64,27 @@ class LateTorch:
     def set_stream(self, stream):
         self._local.stream = stream
 
-    def device_empty(self, shape, *, dtype):
+    def device_empty(self, shape, *, dtype, gpu=None):
+        gpu = self.gpu if gpu is None else gpu
         # Not at the start of its allocation, as is usual with torch's allocator.
         whole = shared_empty((512 + math.prod(shape) * dtype.itemsize,), dtype=torch.uint8)
-        self._tensors[whole.data_ptr()] = whole
+        self._tensors[whole.data_ptr()] = whole, gpu
         if self.exportable:
-            self._library.stand_in_adopt(*segment_of(whole))
+            self._library.stand_in_adopt(*segment_of(whole), gpu)
         return whole[512:].view(dtype).view(tuple(shape))
 
     def close(self):
         for address in self._tensors:
-            self._library.stand_in_adopt(address, 0, 0)
+            self._library.stand_in_adopt(address, 0, 0, 0)
         libcuda._function.cache_clear()
 
     def _has(self, tensor):
         return tensor.untyped_storage().data_ptr() in self._tensors
+
+    def _device_of(self, tensor):
+        if self._has(tensor):
+            _, gpu = self._tensors[tensor.untyped_storage().data_ptr()]
+            return device.Device(self._devices[gpu])
 
     def _deferred(self, operation):
         def queue(*arguments, **keywords):
@@ -107,9 +112,9 @@ class LateTorch:
                 self.stream.run_until(self.position)
 
         def empty(shape, *, dtype, device, pin_memory=False):
-            return (late.device_empty if device is late._device else torch.zeros)(
-                shape, dtype=dtype
-            )
+            if device == "cpu":
+                return torch.zeros(shape, dtype=dtype)
+            return late.device_empty(shape, dtype=dtype, gpu=device.index)
 
         return SimpleNamespace(
             Stream=Stream,

@@ -4,7 +4,8 @@
 // device addresses, streams run late on threads, and a broken rule aborts the process.
 // Files in $STAND_IN steer it: `hold` pauses the streams, `spoil` wrecks the context at the next
 // operation, one named after a call makes that fail once, and a few more are found by `exists`.
-// It appends what it did to `log`.
+// It appends what it did to `log`. With `free-copies`, streams do nothing and take no time: steer
+// that after attaching, since a probe needs its bytes. Workers are the processes without $STAND_IN.
 #include <cuda.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -37,7 +38,7 @@ struct CUevent_st { CUstream stream; long position; };
 
 static std::recursive_mutex lock;
 static Ranges &device = *new Ranges, &pinned = *new Ranges;
-static std::atomic<int> holds[2], spoilt, initialized;
+static std::atomic<int> holds[8], spoilt, initialized;
 static thread_local std::vector<int> current;
 
 static std::string file(const char *name) {
@@ -45,6 +46,7 @@ static std::string file(const char *name) {
 }
 static bool exists(const char *name) { return access(file(name).c_str(), F_OK) == 0; }
 static CUresult note(const char *what) {
+    if (exists("free-copies")) return OK;
     if (FILE *log = fopen(file("log").c_str(), "a")) { fprintf(log, "%s\n", what); fclose(log); }
     return OK;
 }
@@ -73,6 +75,7 @@ static CUresult reach(CUevent_st mark) {
 // Streams that have no work cost no thread.
 static CUresult run_later(CUstream stream, std::function<void()> work) {
     RULE(stream);  // the default stream waits for others
+    if (exists("free-copies")) return OK;
     LOCKED;
     stream->work.push_back(work);
     stream->queued++;
@@ -92,6 +95,7 @@ static CUresult run_later(CUstream stream, std::function<void()> work) {
     return OK;
 }
 static CUresult copy(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUstream s) {
+    if (exists("free-copies")) return OK;
     std::vector<std::array<size_t, 3>> runs;
     for (size_t i = count; i--;) runs.push_back({to[i], from[i], sizes[i]});  // in no set order
     return run_later(s, [runs] {
@@ -127,9 +131,9 @@ static void run_plan(std::array<long, 5> arguments, long steps, long tiles) {
 
 extern "C" {
 // A worker's "device" tensors are memfds that it can touch itself. Size 0 forgets one.
-void stand_in_adopt(size_t address, size_t size, int fd) {
+void stand_in_adopt(size_t address, size_t size, int fd, int gpu) {
     LOCKED;
-    if (size) device[address] = {size, (char *)address, fd, 0}; else device.erase(address);
+    if (size) device[address] = {size, (char *)address, fd, gpu}; else device.erase(address);
 }
 
 CUresult cuInit(unsigned flags) { RULE(!flags); initialized = 1; CALL; return note("init"); }
@@ -138,13 +142,18 @@ CUresult cuGetErrorName(CUresult error, const char **name) {
     *name = error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS" : nullptr;
     return *name ? OK : CUDA_ERROR_INVALID_VALUE;
 }
-CUresult cuDeviceGetCount(int *count) { CALL; *count = exists("one-gpu") ? 1 : 2; return OK; }
-// Processes with a $STAND_IN number the two GPUs the other way round.
-CUresult cuDeviceGet(CUdevice *gpu, int n) { CALL; *gpu = getenv("STAND_IN") ? 1 - n : n; return OK; }
+CUresult cuDeviceGetCount(int *count) {
+    CALL;
+    *count = exists("one-gpu") ? 1 : exists("eight-gpus") || !getenv("STAND_IN") ? 8 : 2;
+    return OK;
+}
+// Daemons number each pair of GPUs the other way round.
+CUresult cuDeviceGet(CUdevice *gpu, int n) { CALL; *gpu = getenv("STAND_IN") ? n ^ 1 : n; return OK; }
 CUresult cuDeviceGetName(char *name, int size, CUdevice) { snprintf(name, size, "Stand-in"); return OK; }
 CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice gpu) { memset(uuid, 0x11 * gpu, 16); return OK; }
-CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute what, CUdevice) {
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute what, CUdevice gpu) {
     *value = what == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9
+           : what == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID ? (exists("two-nodes") ? gpu % 2 : -1)
            : what == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
     return OK;
 }

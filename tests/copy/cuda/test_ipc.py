@@ -54,6 +54,14 @@ def test_the_pool_is_pinned_in_chunks(cuda_daemon, cuda_client, name):
     assert cuda_daemon.metric("kvd_cuda_pinned_bytes") == 256 << 20
 
 
+def test_each_gpu_has_a_context_of_its_own(cuda_daemon, cuda_client, late, name):
+    model, kv = llama(name), llama_kv(3)
+    oracle.put_all(cuda_client, oracle.deployment(model), kv)
+    late.gpu = 1
+    assert oracle.all_read(cuda_client, oracle.deployment(model), kv)
+    assert "using GPU-00000000" in cuda_daemon.log and "using GPU-11111111" in cuda_daemon.log
+
+
 def test_a_request_is_bounded_by_the_real_allocation(cuda_client, name, monkeypatch):
     exported = cuda._exported
 
@@ -96,10 +104,13 @@ def test_the_driver_is_first_loaded_for_a_cuda_worker(start_daemon, name):
         assert daemon.count("close") == daemon.count("open") == 3
 
 
-@pytest.mark.parametrize(("version", "batches"), [("12.8", {"batch-12.8"}), ("12.4", set())])
-def test_older_drivers(start_daemon, name, version, batches):
+@pytest.mark.parametrize(
+    ("version", "switch", "batches"),
+    [("12.8", "on", {"batch-12.8"}), ("12.4", "on", set()), ("13.0", "off", set())],
+)
+def test_older_drivers_and_batches_switched_off(start_daemon, name, version, switch, batches):
     with (
-        start_daemon(version, cuda_mover="dma") as daemon,
+        start_daemon(version, cuda_mover="dma", cuda_batches=switch) as daemon,
         kvd.connect(daemon.socket, timeout=60) as client,
     ):
         oracle.put_all(client, oracle.deployment(llama(name), tp=2), llama_kv(3))
