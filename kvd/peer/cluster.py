@@ -140,7 +140,7 @@ class Cluster:
         local = prefix.lookup(self._store, wants, keys)[0] if self._directory else len(keys)
         sources = await self._hinted(wants, keys) if local < len(keys) else []
         if not sources:
-            return self._leases.grant(model, wants, keys)
+            return self._leases.grant(model, wants, keys, partial=True)
         async with Pull(self._store, model, wants, keys, sources) as pull:
             with suppress(PullFailed, PoolFull):
                 await pull.hear_some(min(self._timeout, _HINT_PATIENCE))
@@ -151,12 +151,7 @@ class Cluster:
                     log.info("%s", source.failure)
                 if source.slow:
                     self._suspects.add(source.address)
-            # Blocks from afar must not turn a lease that would have fitted into an error.
-            while len(keys) > local:
-                with suppress(PoolFull):
-                    return self._leases.grant(model, wants, keys)
-                keys = keys[: local + (len(keys) - local) * 3 // 4]
-            return self._leases.grant(model, wants, keys)
+            return self._leases.grant(model, wants, keys, partial=True)
 
     async def _hinted(self, wants: Wants, keys: np.ndarray) -> list[Remote]:
         sources = []

@@ -61,7 +61,7 @@ async def take_inventory(
                 run.shape, bool(expected) and not is_whole(space, run.shape, expected)
             )
             kinds[start + run.start : start + run.stop] = numbers.setdefault(holding, len(numbers))
-    kinds[rows == 0] = 0
+    kinds[store.removed(rows)] = 0
     return Inventory(list(numbers), kinds)
 
 

@@ -51,6 +51,8 @@ class Offer:
         if lease and expected:
             self._store.on_commit.append(self._on_commit)
             self._exit.callback(self._store.on_commit.remove, self._on_commit)
+            self._store.on_remove.append(self._on_remove)
+            self._exit.callback(self._store.on_remove.remove, self._on_remove)
             watch = asyncio.ensure_future(lease.ended.wait())
             watch.add_done_callback(lambda _: self._changed.set())
             self._exit.callback(watch.cancel)
@@ -71,6 +73,10 @@ class Offer:
             if not any(self._awaited.values()):
                 return
             await self._changed.wait()
+
+    def _on_remove(self, space: Space, _: np.ndarray) -> None:
+        if space in self.rows:
+            self._changed.set()
 
     def _on_commit(self, space: Space, keys: np.ndarray) -> None:
         awaited = self._awaited

@@ -52,7 +52,7 @@ def drop(t: Tables, policy: Policy, block: int, evicted: bool) -> int:
         following = i64(t.extents[extent].next)
         hole = allocator.free(t, extent)
         extent = following
-    t.blocks[block].first = 0
+    t.blocks[block].first = t.blocks[block].size = 0
     names.recycle(t, block)
     return hole
 
@@ -82,6 +82,35 @@ def stored_size(t: Tables, block: int) -> int:
             size += size_of(t, extent)
         extent = i64(t.extents[extent].next)
     return size
+
+
+@compiled
+def measure(t: Tables) -> None:
+    """Note the size of each block that was found at start."""
+    for block in range(1, i64(t.marks[0].blocks)):
+        t.blocks[block].size = stored_size(t, block)
+
+
+@compiled
+def charge(t: Tables, block: int) -> int:
+    """The granules that a block counts against the cap on leases, however many it has."""
+    row = t.blocks[block]
+    return i64(max(row.size, row.promised)) if row.leases else i64(0)
+
+
+@compiled
+def resize(t: Tables, block: int, change: int) -> None:
+    """Note that a block has gained or lost slots."""
+    t.state[0].leased -= charge(t, block)
+    t.blocks[block].size += change
+    t.state[0].leased += charge(t, block)
+
+
+@compiled
+def may_grow(t: Tables, block: int, more: int) -> bool:
+    """Whether leases stay within their cap if a block gains so many granules."""
+    row, state = t.blocks[block], t.state[0]
+    return not row.leases or state.leased + row.size + more - charge(t, block) <= state.lease_limit
 
 
 @compiled
@@ -146,6 +175,7 @@ def stop_writing(t: Tables, rows: np.ndarray) -> None:
                     t.extents[previous].next = following
                 else:
                     row.first = following
+                resize(t, i64(block), -size_of(t, extent))
                 allocator.free(t, extent)
             extent = following
 

@@ -4,8 +4,11 @@ import itertools
 import json
 import struct
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 from kvd.errors import PoolFull
 from kvd.geometry.model import Group, Space
@@ -13,25 +16,62 @@ from kvd.geometry.piece import PIECE_LAYERS, Frame
 from kvd.geometry.region import Region
 from kvd.geometry.shard import Packing
 from kvd.store.pool import CATALOG_BYTES, Pool
-from kvd.store.tables import MAX_IDS
+from kvd.store.tables import MAX_IDS, Tables
+
+T = TypeVar("T")
+_Members = OrderedDict[int, list[int]]  # the frames of each space, the least recently used first
 
 _PREFIX = struct.Struct("<II")  # the size and CRC-32 of the JSON that follows
+_OPEN, _MIDDLE, _CLOSE = b'{"spaces":{', b'},"frames":{', b"}}"
+_ROOM = CATALOG_BYTES - _PREFIX.size - len(_OPEN + _MIDDLE + _CLOSE)
+_NUMBERS_BYTES = len('"65535":[65535,],')  # the most that an entry takes beside its fields
+# As shares of a full catalog. Entries go in batches, since each batch rewrites all the others.
+_FIRST_SWEEP, _EVICT_ABOVE, _EVICT_DOWN_TO = 1 / 64, 31 / 32, 15 / 16
+
+
+class _Section(Generic[T]):
+    """The spaces or the frames, by number, with their JSON."""
+
+    def __init__(self) -> None:
+        self.entries: dict[int, T] = {}
+        self.texts: dict[int, bytes] = {}
+        self.text = bytearray()
+        self._unused = itertools.filterfalse(self.entries.__contains__, itertools.count(1))
+
+    def add(self, entry: T, value: str, number: int = 0) -> int:
+        number = number or next(self._unused)
+        self.entries[number], self.texts[number] = entry, f'"{number}":{value}'.encode()
+        self.text += b"," * bool(self.text) + self.texts[number]
+        return number
+
+    def retain(self, numbers: Iterable[int]) -> None:
+        """Drop all the others, and put these in this order."""
+        self.texts = {number: self.texts[number] for number in numbers}
+        self.text = bytearray(b",").join(self.texts.values())
+        for number in self.entries.keys() - self.texts.keys():
+            del self.entries[number]
+        self._unused = itertools.filterfalse(self.entries.__contains__, itertools.count(1))
 
 
 class Catalog:
-    """Entries that nothing uses are dropped when another is added.
+    """Numbers spaces and frames. When it is full, the least recently used go with their blocks.
 
-    So a number is good only while a slot has that frame, or while `keep` counts its user.
+    A number is good only while a slot has that frame, or while `keep` counts its user.
+    `evict` drops the blocks in some rows.
     """
 
-    def __init__(self, pool: Pool, has_slots: Callable[[int], bool]) -> None:
+    def __init__(self, pool: Pool, tables: Tables, evict: Callable[[np.ndarray], None]) -> None:
         self._pool = pool
-        self._has_slots = has_slots
+        self._tables = tables
+        self._evict = evict
         self._kept: dict[Space, int] = {}
-        self.spaces: dict[int, Space] = {}
-        self.frames: dict[int, Frame] = {}
+        self._spaces: _Section[Space] = _Section()
+        self._frames: _Section[Frame] = _Section()
+        self.spaces, self.frames = self._spaces.entries, self._frames.entries
         self._ids: dict[Space | Frame, int] = {}
-        self._texts: dict[Space | Frame, str] = {}
+        self._members: _Members = OrderedDict()
+        self._sweep_at = _FIRST_SWEEP
+        self._summed: tuple[int, int] | None = None  # a place in the last copy, and its CRC so far
 
     def find(self, entry: Space | Frame) -> int:
         """Its number, or 0."""
@@ -43,18 +83,22 @@ class Catalog:
         if not self._kept[space]:
             del self._kept[space]
 
+    def touch(self, space: int) -> None:
+        self._members.move_to_end(space)
+
     def add(self, space: Space, frames: Sequence[Frame] = ()) -> None:
-        """Give numbers to a space and to frames of it."""
-        new = [entry for entry in (space, *frames) if entry not in self._ids]
+        """Give numbers to a space and to frames of it, or raise PoolFull and change nothing."""
+        wanted: list[Space | Frame] = [space, *frames]
+        new = {entry: json.dumps(_fields(entry)) for entry in wanted if entry not in self._ids}
         if not new:
             return
-        kept_frames = {n: f for n, f in self.frames.items() if self._has_slots(n) or f in frames}
-        used = {space, *self._kept, *(frame.space for frame in kept_frames.values())}
-        spaces = {n: s for n, s in self.spaces.items() if s in used}
-        for entry in new:
-            table: dict[int, Any] = spaces if isinstance(entry, Space) else kept_frames
-            table[next(n for n in itertools.count(1) if n not in table)] = entry
-        self._save(spaces, kept_frames)
+        load = len(self._spaces.text) + len(self._frames.text), len(self.spaces) + len(self.frames)
+        more = np.array([sum(len(text) + _NUMBERS_BYTES for text in new.values()), len(new)])
+        if _fullness(more + load) > self._sweep_at:
+            self._sweep(self.find(space), [self.find(frame) for frame in frames], more)
+        for entry, text in new.items():
+            self._enter(entry, text)
+        self._save()
 
     def load(self) -> None:
         """Raises ValueError if the pool's copy is damaged."""
@@ -74,33 +118,93 @@ class Catalog:
             raise ValueError(f"the catalog is malformed: {error!r}") from None
         if not all(0 < n < MAX_IDS for n in (*spaces, *frames)):
             raise ValueError("the catalog has a number out of range")
-        self._adopt(spaces, frames)
+        entries: list[tuple[int, Space | Frame]] = [*spaces.items(), *frames.items()]
+        for number, entry in entries:
+            self._enter(entry, json.dumps(_fields(entry)), number)
 
-    def _save(self, spaces: dict[int, Space], frames: dict[int, Frame]) -> None:
-        ids = {space: n for n, space in spaces.items()}
-        entries: list[Space | Frame] = [*spaces.values(), *frames.values()]
-        texts = {entry: self._texts.get(entry) or json.dumps(_fields(entry)) for entry in entries}
-        space_list = ",".join(f'"{n}":{texts[space]}' for n, space in spaces.items())
-        frame_list = ",".join(f'"{n}":[{ids[f.space]},{texts[f]}]' for n, f in frames.items())
-        data = f'{{"spaces":{{{space_list}}},"frames":{{{frame_list}}}}}'.encode()
-        record = _PREFIX.pack(len(data), zlib.crc32(data)) + data
-        if len(record) > CATALOG_BYTES or max(len(spaces), len(frames)) >= MAX_IDS:
+    def _enter(self, entry: Space | Frame, text: str, number: int = 0) -> None:
+        if isinstance(entry, Space):
+            number = self._spaces.add(entry, text, number)
+            self._members[number], self._summed = [], None
+        else:
+            space = self._ids[entry.space]
+            number = self._frames.add(entry, f"[{space},{text}]", number)
+            self._members[space].append(number)
+        self._ids[entry] = number
+
+    def _sweep(self, space: int, frames: list[int], more: np.ndarray) -> None:
+        """Drop unused entries, and old ones if need be, for `more` bytes and entries of a space."""
+        kept = {space, *map(self.find, self._kept)}
+        used = np.flatnonzero(self._tables.frame_slots).tolist()
+        members = self._members_among(kept, {*used, *frames})
+        if _fullness(more + self._load(members)) > _EVICT_ABOVE:
+            members = self._evict_oldest(members, kept, frames, more)
+        self._spaces.retain(members)
+        self._frames.retain(itertools.chain(*members.values()))
+        self._members, self._summed = members, None
+        self._ids = {e: n for table in (self.spaces, self.frames) for n, e in table.items()}
+        # Waiting for twice the size spreads a sweep's cost over many additions.
+        self._sweep_at = min(max(2 * _fullness(more + self._load(members)), _FIRST_SWEEP), 1)
+
+    def _evict_oldest(
+        self, members: _Members, kept: set[int], frames: list[int], more: np.ndarray
+    ) -> _Members:
+        """Evict the blocks of the least recently used spaces. Returns what is left."""
+        slots = self._tables.extents[: self._tables.marks[0]["extents"]]
+        owners, numbers = slots["block"][slots["frame"] != 0], slots["frame"][slots["frame"] != 0]
+        pinned = (owners == 0) | (self._tables.blocks["pins"][owners] != 0)
+        staying = self._members_among(kept, {*np.unique(numbers[pinned]).tolist(), *frames})
+        if _fullness(more + self._load(staying)) > 1:
             raise PoolFull(
-                f"the pool holds {len(spaces)} cache groups in {len(frames)} kinds of shard, "
-                "which is all that it can name; drop old models with `kvd clear`"
+                f"{len(staying)} cache groups are leased or being copied, and with their kinds of "
+                "shard they are all that the pool can name; release leases"
             )
+        left, load = members.copy(), more + self._load(members)
+        loads = {space: self._load({space: own}) for space, own in members.items()}
+        # A space that has most of the catalog to itself must not drive out all the others first.
+        for space in sorted(members, key=lambda space: _fullness(loads[space]) < 1 / 2):
+            if _fullness(load) <= _EVICT_DOWN_TO:
+                break
+            load -= loads[space]
+            if space in staying:
+                left[space] = staying[space]
+                load += self._load({space: staying[space]})
+            else:
+                del left[space]
+        gone = ~np.isin(numbers, list(itertools.chain(*left.values())))
+        self._evict(owners[gone].astype(np.int64))
+        return left
+
+    def _members_among(self, spaces: set[int], frames: set[int]) -> _Members:
+        """These spaces, and these frames with theirs."""
+        members = ((s, [f for f in own if f in frames]) for s, own in self._members.items())
+        return OrderedDict((s, own) for s, own in members if own or s in spaces)
+
+    def _load(self, members: Mapping[int, list[int]]) -> np.ndarray:
+        """The bytes that these take, and the number of entries."""
+        texts = [self._spaces.texts[space] for space in members]
+        texts += [self._frames.texts[frame] for own in members.values() for frame in own]
+        return np.array([sum(map(len, texts)) + len(texts), len(texts)])
+
+    def _save(self) -> None:
         # The other copy is written whole before it becomes current, so a crash leaves one good.
         other = 1 - int(self._pool.header["catalog"][0]) % 2
-        self._pool.catalogs[other].data[: len(record)] = record
+        copy, end = self._pool.catalogs[other].data, _PREFIX.size
+        for part in (_OPEN, self._spaces.text, _MIDDLE, self._frames.text, _CLOSE):
+            copy[end : end + len(part)] = part
+            end += len(part)
+        # New frames come last, so the checksum of what stands before them holds.
+        start, checksum = self._summed or (_PREFIX.size, 0)
+        self._summed = end - len(_CLOSE), zlib.crc32(copy[start : end - len(_CLOSE)], checksum)
+        _PREFIX.pack_into(copy, 0, end - _PREFIX.size, zlib.crc32(_CLOSE, self._summed[1]))
         self._pool.header["catalog"] = other
         # Numbers are reused, so damage to the header must not bring the old copy back.
         self._pool.catalogs[1 - other][: _PREFIX.size] = 0
-        self._texts = texts
-        self._adopt(spaces, frames)
 
-    def _adopt(self, spaces: dict[int, Space], frames: dict[int, Frame]) -> None:
-        self.spaces, self.frames = spaces, frames
-        self._ids = {entry: n for table in (spaces, frames) for n, entry in table.items()}
+
+def _fullness(load: np.ndarray) -> float:
+    """The share of the catalog that so many bytes and entries take."""
+    return max(load[0] / _ROOM, load[1] / (MAX_IDS - 1))
 
 
 def _fields(entry: Any) -> list[Any]:

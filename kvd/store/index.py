@@ -77,14 +77,14 @@ class Store:
         self.pool = pool
         self.tables = new_tables(pool.marks, pool.names, pool.extents)
         self.policy = eviction.new_policy(len(pool.names))
-        self.catalog = Catalog(pool, lambda frame: bool(self.tables.frame_slots[frame]))
+        self.catalog = Catalog(pool, self.tables, self._evict)
         self.quarantined = 0  # bytes of reserved slots that a late write may still reach
         # Each is called with the space and the packed keys of a write that has been committed.
         self.on_commit: list[Callable[[Space, np.ndarray], None]] = []
         # And these with the keys of blocks that are about to be removed by name.
         self.on_remove: list[Callable[[Space, np.ndarray], None]] = []
         self._state = self.tables.state[0]
-        self._state["capacity"] = pool.capacity // GRANULE
+        self._state["capacity"] = self._state["lease_limit"] = pool.capacity // GRANULE
         self._spare_rows = 0
         if max(pool.marks[0].item()) > len(pool.names):
             raise ValueError("the index is longer than its tables")
@@ -93,11 +93,13 @@ class Store:
             eviction.prepare(self.policy, number, space)
         self.expect_rows(int(pool.marks[0]["extents"]) + 1)
         recover(self.tables, self.policy, self.catalog)
+        blocks.measure(self.tables)
 
     def find(self, space: Space, keys: np.ndarray) -> np.ndarray:
         """The row of each packed key, or 0."""
         rows = np.zeros(len(keys), np.int64)
         if number := self.catalog.find(space):
+            self.catalog.touch(number)
             names.find_all(self.tables, number, keys, rows)
         return rows
 
@@ -111,6 +113,7 @@ class Store:
         self.expect_rows(len(keys))
         rows = np.zeros(len(keys), np.int64)
         number = self.catalog.find(space)
+        self.catalog.touch(number)
         eviction.prepare(self.policy, number, space)
         count = blocks.pin_or_create(self.tables, self.policy, number, keys, rows)
         return Hold(self, space, rows[:count])
@@ -204,6 +207,9 @@ class Store:
     @property
     def evictions(self) -> int:
         return int(self._state["evictions"])
+
+    def _evict(self, rows: np.ndarray) -> None:
+        self._state["evictions"] += blocks.remove(self.tables, self.policy, rows)
 
     def _piece(self, extent: int) -> Piece:
         filled, _, _, number, length, *_ = self.pool.extents[extent].item()

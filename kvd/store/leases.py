@@ -2,22 +2,25 @@
 
 import asyncio
 import secrets
-from dataclasses import dataclass, field
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from kvd.errors import InvalidRequest, PoolFull
 from kvd.geometry.model import Model, Space
 from kvd.geometry.shard import Wants
-from kvd.native import compiled, i64
-from kvd.store import blocks, eviction, prefix
+from kvd.store import charges, eviction, prefix
 from kvd.store.index import Hold, Store
-from kvd.store.tables import GRANULE, Tables, granules
+from kvd.store.keys import first_occurrences
+from kvd.store.tables import GRANULE, granules
 
 DEFAULT_TTL = 30.0
 MAX_TTL = 86400.0
 LEASE_ID_BYTES = 16
 MAX_LEASES = 1 << 16
+
+_Rows = dict[Space, np.ndarray]  # of all the keys of a request
 
 
 @dataclass(eq=False)
@@ -38,6 +41,8 @@ class Leases:
     def __init__(self, store: Store, limit: int) -> None:
         self._store = store
         self._limit = limit
+        store.tables.state["lease_limit"] = limit // GRANULE
+        self._promises: dict[Space, dict[int, set[Hold]]] = {}  # by granules a block
         self._timers: dict[bytes, asyncio.TimerHandle] = {}
         self.live: dict[bytes, Lease] = {}
         self.expired = 0
@@ -54,19 +59,28 @@ class Leases:
         ttl: float = DEFAULT_TTL,
         pending: bool = False,
         kind: int = eviction.LEASE,
+        partial: bool = False,
     ) -> Lease:
-        """Lease the blocks that a lookup counts; with `pending`, those of all the keys."""
+        """Lease the blocks that a lookup counts; with `pending`, those of all the keys.
+
+        If they do not fit under the cap, it raises PoolFull and changes nothing, or with `partial`
+        leases as many as do.
+        """
         if not 0 < ttl <= MAX_TTL:
             raise InvalidRequest(f"ttl is {ttl}; give seconds above 0 and up to {MAX_TTL:.0f}")
         store = self._store
-        count, rows = prefix.lookup(store, wants, keys)
-        growth = store.expect(wants, keys, count)
-        lease = Lease(model, wants, count, ttl, pending, {})
+        found, rows = prefix.lookup(store, wants, keys)
+        lease = Lease(model, wants, found, ttl, pending, {})
+        total = self._total_with(lease, keys, rows)
+        if len(self.live) >= MAX_LEASES or (total > self._limit and not partial):
+            raise self._full(total)
+        if total > self._limit:
+            lease.count = self._most_that_fit(lease, keys, rows)
+        growth = store.expect(wants, keys, found)
         try:
             for space in wants:
-                self._hold(lease, space, keys, rows[space])
-            if self.leased_bytes > self._limit or len(self.live) >= MAX_LEASES:
-                raise self._full()
+                if not self._hold(lease, space, keys, rows[space]):
+                    raise self._full(total)
         except BaseException:
             self._let_go(lease)
             raise
@@ -90,56 +104,75 @@ class Leases:
             self._timers.pop(lease_id).cancel()
             self._let_go(lease)
 
-    def _hold(self, lease: Lease, space: Space, keys: np.ndarray, rows: np.ndarray) -> None:
-        expected = 0
-        if lease.pending:
-            keys = keys[prefix.kept(space, len(keys))]
-            hold = self._store.hold_or_create(space, keys)
-            size = sum(space.bytes_of(want.region) for want in lease.wants[space])
-            expected = granules(min(size, self._store.pool.capacity))
+    def _promise(self, lease: Lease, space: Space) -> int:
+        """The granules that a lease expects each of its blocks to have."""
+        if not lease.pending:
+            return 0
+        size = sum(space.bytes_of(want.region) for want in lease.wants[space])
+        return granules(min(size, self._store.pool.capacity))
+
+    def _total_with(self, lease: Lease, keys: np.ndarray, rows: _Rows) -> int:
+        """The bytes that all leases would hold with this one."""
+        more = 0
+        for space in lease.wants:
+            kept = prefix.kept(space, len(keys) if lease.pending else lease.count)
+            first = first_occurrences(keys[kept])
+            held = rows[space][kept] if first is None else rows[space][kept][first]
+            more += charges.cost(self._store.tables, held, self._promise(lease, space))
+        return self.leased_bytes + more * GRANULE
+
+    def _most_that_fit(self, lease: Lease, keys: np.ndarray, rows: _Rows) -> int:
+        """The count at which the model can resume with the most blocks under the cap."""
+        whole = {s: prefix.whole_blocks(self._store, s, rows[s], lease.wants[s]) for s in rows}
+
+        def too_many(most: int) -> bool:
+            shorter = replace(lease, count=prefix.resumable(whole, most))
+            return self._total_with(shorter, keys, rows) > self._limit
+
+        return prefix.resumable(whole, bisect_left(range(lease.count), True, 1, key=too_many) - 1)
+
+    def _hold(self, lease: Lease, space: Space, keys: np.ndarray, rows: np.ndarray) -> bool:
+        """False if the index has no row for some key."""
+        kept = prefix.kept(space, len(keys) if lease.pending else lease.count)
+        if promise := self._promise(lease, space):
+            hold = self._store.hold_or_create(space, keys[kept])
+            self._promises.setdefault(space, {}).setdefault(promise, set()).add(hold)
         else:
-            hold = self._store.hold(space, rows[prefix.kept(space, lease.count)])
+            hold = self._store.hold(space, rows[kept])
         lease.holds[space] = hold
-        _charge(self._store.tables, hold.rows, expected)
-        if lease.pending and len(hold.rows) < len(keys):
-            raise self._full()
+        charges.add(self._store.tables, hold.rows, 1, promise)
+        return len(hold.rows) == len(rows[kept])
 
     def _let_go(self, lease: Lease) -> None:
-        for hold in lease.holds.values():
-            _discharge(self._store.tables, hold.rows)
+        for space, hold in lease.holds.items():
+            promise = self._promise(lease, space)
+            charges.take_off(self._store.tables, hold.rows, promise)
+            if promise:
+                self._withdraw(hold, promise)
             hold.release()
         lease.ended.set()
+
+    def _withdraw(self, hold: Hold, promise: int) -> None:
+        """Forget a promise. Where it was a block's largest, the smaller ones count again."""
+        tables, by_size = self._store.tables, self._promises[hold.space]
+        by_size[promise].remove(hold)
+        if not by_size[promise]:
+            del by_size[promise]
+        if not by_size:
+            del self._promises[hold.space]
+        bare = hold.rows[tables.blocks["promises"][hold.rows] == 0]
+        for size, holds in by_size.items():
+            if size < promise and tables.blocks["leases"][bare].any():
+                rows = np.concatenate([other.rows for other in holds])
+                charges.add(tables, rows[np.isin(rows, bare)], 0, size)
 
     def _expire(self, lease_id: bytes) -> None:
         self.expired += 1
         self.release(lease_id)
 
-    def _full(self) -> PoolFull:
+    def _full(self, total: int) -> PoolFull:
         return PoolFull(
-            f"{len(self.live)} leases and this one would hold {self.leased_bytes} bytes; the caps "
-            f"are {self._limit} bytes and {MAX_LEASES} leases. Release leases sooner, or raise "
+            f"{len(self.live)} leases and this one would hold {total} bytes; the caps are "
+            f"{self._limit} bytes and {MAX_LEASES} leases. Release leases sooner, or raise "
             "lease_limit or pool_size"
         )
-
-
-@compiled
-def _charge(t: Tables, rows: np.ndarray, expected: int) -> None:
-    """A block counts once, however many leases it has: as stored, or as it is expected to be."""
-    for block in rows:
-        if block:
-            row = t.blocks[block]
-            row.leases += 1
-            charge = max(i64(row.charge), expected, blocks.stored_size(t, block))
-            t.state[0].leased += charge - i64(row.charge)
-            row.charge = charge
-
-
-@compiled
-def _discharge(t: Tables, rows: np.ndarray) -> None:
-    for block in rows:
-        if block:
-            row = t.blocks[block]
-            row.leases -= 1
-            if not row.leases:
-                t.state[0].leased -= i64(row.charge)
-                row.charge = 0

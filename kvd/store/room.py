@@ -3,13 +3,16 @@
 import numpy as np
 
 from kvd.native import compiled, i64
-from kvd.store import allocator, blocks
+from kvd.store import allocator, blocks, eviction
 from kvd.store.eviction import Policy
 from kvd.store.tables import Tables, size_of
 
 # A call returns after about this many evictions, so that the event loop can breathe.
 _EVICTIONS_PER_CALL = 1024
 _LATER = -1
+
+# Why `reserve` stopped: it is done or out of breath, the pool has no room, or leases have none.
+PAUSED, FULL, CAPPED = range(3)
 
 
 @compiled
@@ -21,42 +24,53 @@ def reserve(
     length: int,
     private: bool,
     extents: np.ndarray,
-) -> tuple[int, bool]:
+) -> tuple[int, int]:
     """Give each block a slot for each (frame, granules) in `frames`, in `extents[block, frame]`.
 
     A block's slot with the same frame is used again, so a block that is written layer by layer has
     one piece. Private slots are always new, and join their block only when they are committed.
-    Returns how many leading blocks have all their slots, and whether the pool is full.
+    Returns how many leading blocks have all their slots, and why it stopped there.
     """
     budget = t.state[0].evictions + _EVICTIONS_PER_CALL
     for i in range(len(rows)):
         if t.state[0].evictions > budget:
-            return i, False
+            return i, PAUSED
+        block, slots = rows[i], extents[i]
         for j in range(len(frames)):
-            frame, size = frames[j, 0], frames[j, 1]
-            if not extents[i, j] and not private:
-                extents[i, j] = _existing(t, rows[i], frame, length)
-            if extents[i, j]:
+            if not slots[j] and not private:
+                slots[j] = _existing(t, block, frames[j, 0], length)
+        if not blocks.may_grow(t, block, _lacking(frames, slots)[2]):
+            return i, CAPPED
+        for j in range(len(frames)):
+            if slots[j]:
                 continue
-            extent = _make_room(t, policy, size, frame, budget)
+            extent = allocator.allocate(t, frames[j, 1], frames[j, 0])
+            extent = extent or _make_room(t, policy, frames, slots, j, budget)
             if extent == _LATER:
-                return i, False
+                return i, PAUSED
             t.state[0].making = 0
             if not extent:
-                return i, True
+                return i, FULL
             t.extents[extent].length = length
+            blocks.resize(t, block, frames[j, 1])
             if not private:
-                blocks.link(t, rows[i], extent)
-            extents[i, j] = extent
-    return len(rows), False
+                blocks.link(t, block, extent)
+            slots[j] = extent
+    return len(rows), PAUSED
+
+
+@compiled
+def disown(t: Tables, rows: np.ndarray, extents: np.ndarray) -> None:
+    """These private slots, one for each row, will never join their blocks."""
+    for i in range(len(rows)):
+        blocks.resize(t, rows[i], -size_of(t, extents[i]))
 
 
 @compiled
 def free_all(t: Tables, extents: np.ndarray) -> None:
-    """Free the private slots that were never committed."""
+    """Free slots that belong to no block."""
     for extent in extents:
-        if extent and not t.extents[extent].block:
-            allocator.free(t, extent)
+        allocator.free(t, extent)
 
 
 @compiled
@@ -68,47 +82,80 @@ def _existing(t: Tables, block: int, frame: int, length: int) -> int:
 
 
 @compiled
-def _make_room(t: Tables, policy: Policy, size: int, frame: int, budget: int) -> int:
-    """A slot, 0 if there is no room, or _LATER once the count of evictions passes `budget`."""
-    state = t.state[0]
-    extent = allocator.allocate(t, size, frame)
-    if extent or size > state.capacity:
-        return extent
+def _lacking(frames: np.ndarray, slots: np.ndarray) -> tuple[int, int, int]:
+    """The slots that a block has yet to get: their number, the largest one's size, and the sum."""
+    count, largest, total = 0, 0, 0
+    for j in range(len(frames)):
+        if not slots[j]:
+            count, largest, total = count + 1, max(largest, frames[j, 1]), total + frames[j, 1]
+    return count, largest, total
+
+
+@compiled
+def _make_room(
+    t: Tables, policy: Policy, frames: np.ndarray, slots: np.ndarray, j: int, budget: int
+) -> int:
+    """A block's slot `j`, or _LATER once the count of evictions passes `budget`.
+
+    Returns 0, and evicts nothing, unless all the slots that the block lacks will fit.
+    """
+    state, frame, size = t.state[0], frames[j, 0], frames[j, 1]
+    victim = eviction.victim(t, policy)
+    origin = i64(t.blocks[victim].first)
+    count, largest, total = _lacking(frames, slots)
+    # Wherever a slot comes to lie, it spoils at most two windows for the others.
+    if not victim or not _find_window(t, origin, largest, 2 * count - 1):
+        window = _find_window(t, origin, total, i64(1)) if victim and count > 1 else 0
+        if not window:
+            return 0
+        _clear_window(t, policy, window, total)
+        return allocator.allocate(t, size, frame)
     # The policy's victims come first. Where they lie scattered, evicting until holes happen to meet
     # could empty the pool, so after twice the size it is the neighbours' turn.
     if state.making != size:
         state.making, state.enough = size, state.free + 2 * size
-    hole = i64(0)
-    while state.free < state.enough:
+    while victim and state.free < state.enough:
         if state.evictions > budget:
             return _LATER
-        left = blocks.evict_one(t, policy)
-        if not left:
-            return 0
-        hole = left
+        origin = blocks.drop(t, policy, victim, True)
         extent = allocator.allocate(t, size, frame)
         if extent:
             return extent
-    _clear_window(t, policy, size, hole)
+        victim = eviction.victim(t, policy)
+    _clear_window(t, policy, _find_window(t, origin, size, i64(1)), size)
     return allocator.allocate(t, size, frame)
 
 
 @compiled
-def _clear_window(t: Tables, policy: Policy, size: int, origin: int) -> None:
-    """Evict the owners of `size` granules in a row, as near as can be below `origin`.
+def _find_window(t: Tables, origin: int, size: int, nth: int) -> int:
+    """The first extent of the `nth` run of `size` granules without a pin, down from `origin`.
 
-    Below, because a chain is stored upwards and should lose its tail first.
+    Down, because a chain is stored upwards and should lose its tail first. Returns 0 if the pool
+    has fewer such runs.
     """
-    extent, span, laps = origin, 0, 0
-    while span < size:
-        row = t.extents[extent]
-        movable = extent and (not row.frame or (row.block and not t.blocks[row.block].pins))
-        span = span + size_of(t, extent) if movable else 0
-        laps += not extent
-        if laps == 2:
-            return
-        if span < size:
+    extent = origin
+    for _ in range(2):  # from `origin`, and then from the pool's end
+        span, found = 0, 0
+        while extent:
+            row = t.extents[extent]
+            if not row.frame or (row.block and not t.blocks[row.block].pins):
+                span += size_of(t, extent)
+                if found + span // size >= nth:
+                    return extent
+            else:
+                span, found = 0, found + span // size
             extent = i64(row.before)
+        extent = i64(t.extents[0].before)
+    return 0
+
+
+@compiled
+def _clear_window(t: Tables, policy: Policy, extent: int, size: int) -> None:
+    """Evict the owners of `size` granules in a row, from an extent upwards."""
+    if not t.extents[extent].frame:
+        # If this hole is enough, the allocator overlooked it: it tries only the first few.
+        allocator._unlist(t, extent)
+        allocator.list_hole(t, extent)
     # Dropping a block may merge away the rows around it, so the walk goes on from a live slot.
     end = t.extents[extent].start + size
     anchor = i64(t.extents[extent].before)

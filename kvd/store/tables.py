@@ -41,18 +41,21 @@ BLOCK = np.dtype(
         ("pins", "u4"),
         ("writers", "u4"),
         ("leases", "u4"),
-        ("charge", "u4"),  # granules that it counts against the cap on leases
+        ("size", "u4"),  # granules in its slots, committed or not
+        ("promised", "u4"),  # the most granules that a pending lease expects it to have
+        ("promises", "u4"),  # the leases that expect just that
     ]
 )
 STATE = np.dtype(
     [
         (name, "i8")
         for name in (
-            "capacity",  # this and the next four in granules
+            "capacity",  # this and the next five in granules
             "free",
             "stored",
             "reserved",
             "leased",
+            "lease_limit",
             "names",  # blocks in the hash table
             "buckets",
             "block_limit",  # rows that have memory behind them

@@ -74,22 +74,25 @@ class Write:
         fits = sum(frame.size for frame in frames) <= store.pool.capacity
         done = start
         while done < min(stop, self.count):
-            full = True
+            reason = room.FULL
             if fits:
                 store.catalog.add(self.hold.space, frames)
                 store.expect_rows(extents[done - start :].size)
                 sizes = np.array([(store.catalog.find(f), granules(f.size)) for f in frames])
                 rows, out = self.hold.rows[done:stop], extents[done - start :]
-                more, full = room.reserve(
+                more, reason = room.reserve(
                     store.tables, store.policy, rows, sizes, length, private, out
                 )
                 done += more
-            if full and fits and (other := next((w for w in self._active if w.copying), None)):
-                await other.ended.wait()
-            elif full:
-                # Later blocks are of no use without this one, so they give way to it: first half
-                # of them, then half of the rest.
-                self._shorten(done + (self.count - done) // 2 if fits else done)
+            if not fits or reason == room.CAPPED:
+                self._shorten(done)
+            elif reason == room.FULL:
+                if other := next((w for w in self._active if w.copying), None):
+                    await other.ended.wait()
+                else:
+                    # Later blocks are of no use without this one, so they give way to it: first
+                    # half of them, then half of the rest.
+                    self._shorten(done + (self.count - done) // 2)
             if done < min(stop, self.count):
                 await asyncio.sleep(0)
         return [part._replace(extents=part.extents[: max(done - start, 0)]) for part in slots]
@@ -111,17 +114,28 @@ class Write:
         return Quarantine(self._store, self._take_private())
 
     def end(self) -> None:
-        if self._private:
-            room.free_all(self._store.tables, self._take_private())
+        self._free_private()
         blocks.stop_writing(self._store.tables, self.hold.rows)
         self.ended.set()
 
-    def _take_private(self) -> np.ndarray:
-        extents = np.concatenate([np.zeros(0, np.int64), *(s.extents for s in self._private)])
-        self._private = []
-        return extents[(extents != 0) & (self._store.pool.extents["block"][extents] == 0)]
+    def _take_private(self, first: int = 0) -> np.ndarray:
+        """Part with the private slots that are not committed, from the key `first` on."""
+        taken = [np.zeros(0, np.int64)]
+        for slots in self._private:
+            owners = self._store.pool.extents["block"][slots.extents]
+            places = np.flatnonzero((slots.extents != 0) & (owners == 0))
+            places = places[slots.start + places >= first]
+            taken.append(slots.extents[places])
+            room.disown(self._store.tables, self.hold.rows[slots.start + places], taken[-1])
+            slots.extents[places] = 0
+        return np.concatenate(taken)
+
+    def _free_private(self, first: int = 0) -> None:
+        if self._private:
+            room.free_all(self._store.tables, self._take_private(first))
 
     def _shorten(self, count: int) -> None:
+        self._free_private(count)
         blocks.stop_writing(self._store.tables, self.hold.rows[count:])
         self.hold.shorten(count)
 

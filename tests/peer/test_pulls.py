@@ -93,6 +93,16 @@ def test_a_waiting_pull_fails_when_the_pending_lease_ends(source, reader):
             pull.result(60)
 
 
+def test_a_pull_does_not_wait_for_a_block_that_was_removed(source, reader):
+    blocks = Blocks(4)
+    with source.client.lease(blocks.model, blocks.keys, pending=True) as lease:
+        source.put(blocks, slice(2))
+        pull = reader.pull(blocks, lease.ticket)
+        reader.wait_for_pulls(1, on="blocks")
+        assert source.client.remove(blocks.model, blocks.keys[1:2]) == 1
+        assert pull.result(20).count == 1
+
+
 def test_a_closed_client_leaves_no_pull_waiting(source, reader):
     blocks = Blocks(2)
     with source.client.lease(blocks.model, blocks.keys, pending=True) as lease:
