@@ -31,11 +31,13 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def _cache_folder(package: Path) -> Path | None:
-    """A folder named after numba's version and all the package's source.
+    """A folder named after numba's version and all the source that the package can import.
 
-    numba alone would miss a change in another file that a cached function calls.
+    numba alone would miss a change in another file, whose functions or constants it has built in.
     """
-    sources = [path.read_bytes() for path in sorted(package.rglob("*.py"))]
+    root = package.parent
+    files = [*package.rglob("*.py"), *root.glob("geometry/*.py"), *root.glob("*.py")]
+    sources = [path.read_bytes() for path in sorted(files)]
     digest = hashlib.sha256(b"".join([numba.__version__.encode(), *sources]))
     user = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kvd"
     for parent in (os.environ.get("CACHE_DIRECTORY"), package / "__pycache__", user):

@@ -14,6 +14,9 @@ class Result(NamedTuple):
     def ratio(self) -> float:
         return self.value / self.baseline
 
+    def fields(self) -> dict[str, object]:
+        return {**self._asdict(), "ratio": self.ratio}
+
     def line(self) -> str:
         return (
             f"{self.name:<50} {self.value:>9.4g} {self.unit:<5} {self.ratio:>6.2f}x "

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from kvd.errors import InvalidRequest
 
 _USUAL = ("copies", "latency", "pull")
-_ALL = (*_USUAL, "scale", "restart", "directory", "gpu")
+_ALL = (*_USUAL, "scale", "restart", "directory", "routes", "gpu")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +48,7 @@ def _measure(parts: Sequence[str], as_json: bool) -> None:
     for part in parts:
         print(f"measuring {part} ...", file=sys.stderr)
         found = importlib.import_module(f"kvd.bench.{part}").run()
-        results += [{"part": part, **one._asdict(), "ratio": one.ratio} for one in found]
+        results += [{"part": part, **one.fields()} for one in found]
         if not as_json:
             print(*(result.line() for result in found), sep="\n", flush=True)
     if as_json:

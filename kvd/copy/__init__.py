@@ -11,6 +11,10 @@ T = TypeVar("T")
 
 
 class Mover(Protocol):
+    @property
+    def dma_run(self) -> int | None:
+        """The shortest run that goes straight between a worker and a slot by DMA, if any does."""
+
     async def run(self, moves: Sequence[Move], to_pool: bool) -> None:
         """Copy. However this ends, cancelled too, nothing touches either side any more."""
 

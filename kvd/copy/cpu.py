@@ -55,6 +55,8 @@ class _Job:
 class CpuMover:
     """Copies between host addresses. `on_start` runs first in each thread."""
 
+    dma_run = None
+
     def __init__(self, threads: int, on_start: Callable[[], None] = lambda: None) -> None:
         nothing = np.zeros((1, COLUMNS), np.int64)
         self._gets_wait = np.zeros(1, np.int64)  # while it is set, puts stop at their next step

@@ -14,7 +14,8 @@ from kvd.daemon import host, notify
 from kvd.daemon.settings import Settings
 from kvd.daemon.text import format_size
 from kvd.errors import InvalidRequest, Unavailable
-from kvd.store.pool import HEADER, MAGIC, POOL_FORMAT, file_size
+from kvd.store.parts import RECORDS_AT, RECORDS_END, recorded_parts, usual_parts
+from kvd.store.pool import HEADER, MAGIC, POOL_FORMAT
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,8 @@ class PoolFile:
         self.kind = host.file_system(fd) if path else "memfd"
         self._capacity = settings.pool_size
         self._page = os.fstatvfs(fd).f_bsize if self.kind == "hugetlbfs" else mmap.PAGESIZE
-        self._size = -(-file_size(self._capacity) // self._page) * self._page
+        self.parts = usual_parts(self._capacity)
+        self._format = POOL_FORMAT
         self._with_systemd = bool(os.fstat(fd).st_size) and not path
         self._loss: str | None = None
         self.survives = self._inspect(settings.discard_unfit_pool)
@@ -104,20 +106,36 @@ class PoolFile:
     def allocated(self) -> int:
         return os.fstat(self.fd).st_blocks * 512
 
+    @property
+    def _size(self) -> int:
+        return -(-self.parts.end // self._page) * self._page
+
+    def upgrade(self) -> None:
+        """Make a surviving pool of format 1 one of format 2. Only its header changes."""
+        if self._format == POOL_FORMAT:
+            return
+        with mmap.mmap(self.fd, self._page) as page:
+            page[RECORDS_AT:RECORDS_END] = self.parts.record().ljust(
+                RECORDS_END - RECORDS_AT, b"\0"
+            )
+            page[len(MAGIC)] = self._format = POOL_FORMAT
+        log.info("%s now has format %d, which earlier releases refuse", self.name, POOL_FORMAT)
+
     def reset(self, loss: str | None = None) -> None:
         """Make it an empty pool. Wherever this is cut short, the next start knows the file."""
         if loss := loss or self._loss:
             log.warning("%s %s; starting empty", self.name, loss)
-        self.survives = False
-        header = np.array((MAGIC, POOL_FORMAT, self._capacity, host.boot_id(), 0, (0, 0)), HEADER)
+        self.survives, self.parts, self._format = False, usual_parts(self._capacity), POOL_FORMAT
+        fields = np.array((MAGIC, POOL_FORMAT, self._capacity, host.boot_id(), 0, (0, 0)), HEADER)
+        header = fields.tobytes().ljust(RECORDS_AT, b"\0") + self.parts.record()
         os.ftruncate(self.fd, 0)
         if self.kind == "hugetlbfs":  # which has no write()
             os.posix_fallocate(self.fd, 0, self._page)
             with mmap.mmap(self.fd, self._page) as page:
-                page[len(MAGIC) : HEADER.itemsize] = header.tobytes()[len(MAGIC) :]
+                page[len(MAGIC) : len(header)] = header[len(MAGIC) :]
                 page[: len(MAGIC)] = MAGIC
         else:
-            os.pwrite(self.fd, header.tobytes(), 0)
+            os.pwrite(self.fd, header, 0)
         os.ftruncate(self.fd, self._size)
 
     def keep(self) -> None:
@@ -133,12 +151,12 @@ class PoolFile:
     def _inspect(self, discard: bool) -> bool:
         """Whether there is a cache to recover."""
         size = os.fstat(self.fd).st_size
-        data = os.pread(self.fd, HEADER.itemsize, 0)
-        header = np.frombuffer(data.ljust(HEADER.itemsize, b"\0"), HEADER)[0]
+        data = os.pread(self.fd, RECORDS_END, 0).ljust(RECORDS_END, b"\0")
+        header = np.frombuffer(data, HEADER, 1)[0]
         if self.kind == "hugetlbfs":
             half_made = size == self._page and header["magic"] in (MAGIC, b"")
         else:
-            half_made = size == HEADER.itemsize and header["magic"] == MAGIC
+            half_made = HEADER.itemsize <= size <= RECORDS_END and header["magic"] == MAGIC
         if not size or half_made:
             return False
         remove = "remove it" if self.path else "stop the service, or `systemctl clean` its fdstore"
@@ -147,25 +165,30 @@ class PoolFile:
                 f"{self.name} is not a kvd pool, and is left untouched; "
                 f"choose another --pool-file, or {remove}"
             )
-        if misfit := self._misfit(int(header["format"]), int(header["capacity"]), size):
+        self._format = int(header["format"])
+        parts = self.parts if self._format == 1 else recorded_parts(data, self._capacity)
+        self.parts = parts or self.parts
+        if misfit := self._misfit(self._format, int(header["capacity"]), size):
             self._loss, cure = misfit
             if not discard:
                 raise InvalidRequest(
                     f"{self.name} {self._loss}, and is left untouched; {cure}. To start with "
                     f"an empty cache, set discard_unfit_pool (--discard-unfit-pool), or {remove}"
                 )
+        elif not parts:
+            self._loss = "is damaged (its header does not say where its parts lie)"
         elif header["boot_id"] != (boot := host.boot_id()) or not (boot or self.in_memory):
             self._loss = "may not have survived a reboot whole"
         return not self._loss
 
     def _misfit(self, version: int, capacity: int, size: int) -> tuple[str, str] | None:
-        if version != POOL_FORMAT:
+        if not 1 <= version <= POOL_FORMAT:
             age = "newer" if version > POOL_FORMAT else "unknown"
             problem = f"has the {age} format version {version}, where this kvd has {POOL_FORMAT}"
             return problem, "run the release that wrote it"
         if capacity != self._capacity:
             sizes = f"{format_size(capacity)}, where pool_size is {format_size(self._capacity)}"
             return f"has a size of {sizes}", f"set pool_size = {capacity}"
-        if size != self._size:
+        if size < self._size or (version == 1 and size > self._size):
             return f"has a size of {size} bytes, where its header needs {self._size}", "restore it"
         return None

@@ -98,7 +98,11 @@ class Settings(PeerSettings, DirectorySettings, CudaSettings):
         metadata={"help": "start empty if the surviving pool has another size or format"},
     )
     host_layout: str = field(
-        default="HND", metadata={"help": "how blocks lie in the pool", "choices": ("HND", "NHD")}
+        default="auto",
+        metadata={
+            "help": "how blocks lie in the pool; auto keeps a writer's pages whole where that pays",
+            "choices": ("auto", "HND", "NHD"),
+        },
     )
     copy_threads: int = field(
         default_factory=lambda: min(host.cpus(), 8),

@@ -84,6 +84,7 @@ def open_store(capacity: int, file: PoolFile | None, placement: Placement) -> St
             f"there is no memory for a pool of {format_size(capacity)} ({error}); {_cure(file)}"
         ) from None
     if file:
+        file.upgrade()
         file.keep()
     return store
 
@@ -95,7 +96,7 @@ def _recovered(capacity: int, file: PoolFile | None) -> Store:
     if file.survives:
         notify.progress("recovering the index")
         try:
-            store = Store(Pool(capacity, file.fd))
+            store = Store(Pool(capacity, file.fd, file.parts))
         except ValueError as error:
             damage = f"is damaged ({error})"
         else:

@@ -10,9 +10,10 @@ from kvd.copy import Mover
 from kvd.daemon import metrics
 from kvd.errors import missing, no_room
 from kvd.geometry.layout import Layout
-from kvd.geometry.piece import Frame, Shape, cover, cut, frames_of
+from kvd.geometry.piece import Frame, Shape, cover, cut
 from kvd.geometry.plan import Move, plan_of
 from kvd.geometry.request import Request
+from kvd.geometry.slots import frames_for
 from kvd.store import eviction
 from kvd.store.index import Hold, Run, Store
 from kvd.store.keys import first_occurrences
@@ -33,7 +34,7 @@ class Transfers:
     def __init__(self, store: Store, writers: Writers, host_layout: str) -> None:
         self._store = store
         self._writers = writers
-        self._order = host_layout
+        self._host_layout = host_layout
 
     async def put(
         self, worker: Endpoint, keys: np.ndarray, request: Request, chain: list[Hold] | None = None
@@ -47,7 +48,7 @@ class Transfers:
             if chain is None:
                 self._store.use(write.hold.rows, eviction.PUT)
             async with self._writers.turn(write):
-                slots = await self._reserve(write, layout, request, len(keys))
+                slots = await self._reserve(write, worker, request, len(keys))
             moves = list(self._put_moves(layout, request, slots))
             if chain is not None:
                 chain.append(self._store.hold(layout.space, write.hold.rows))
@@ -91,10 +92,11 @@ class Transfers:
             chain.pop().release()
 
     async def _reserve(
-        self, write: Write, layout: Layout, request: Request, keys: int
+        self, write: Write, worker: Endpoint, request: Request, keys: int
     ) -> list[Slots]:
         """Slots for the layers that pieces do not cover yet."""
-        frames = frames_of(layout.space, layout.region, self._order, layout.want.packing)
+        layout = worker.layout
+        frames = frames_for(layout, self._host_layout, worker.mover.dma_run)
         slots = []
         for run, length in list(self._runs(layout, write.hold.rows, request, keys)):
             layers = _missing_layers(frames, run.shape, request, length)

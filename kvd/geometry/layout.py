@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvd.errors import InvalidRequest
 from kvd.geometry import limits
 from kvd.geometry.model import Space
-from kvd.geometry.piece import Frame
+from kvd.geometry.piece import PLAIN_ORDERS, Frame
 from kvd.geometry.region import Region, members
 from kvd.geometry.shard import Shard, Want, want_of
 
@@ -125,19 +125,21 @@ def dense_tensor(address: int, shape: Sequence[int], item_size: int) -> Tensor:
 
 @lru_cache(1024)
 def slot_layout(frame: Frame) -> Layout:
-    """A slot, described as a single page at address 0."""
+    """A slot, described as pages that begin at address 0."""
     layers, heads, tokens = (axis.bit_count() for axis in frame.region)
     group = frame.space.group
-    sizes = {"L": layers, "H": heads, "K": group.planes, "N": tokens, "D": group.head_dim}
-    letters = "LHKND" if frame.order == "HND" else "LKNHD"
+    page_tokens = frame.page_tokens or tokens
+    sizes = {"L": layers, "H": heads, "K": group.planes, "D": group.head_dim}
+    sizes |= {"B": tokens // page_tokens, "N": page_tokens}
+    letters = PLAIN_ORDERS.get(frame.order, frame.order)
     tensor = dense_tensor(0, [sizes[letter] for letter in letters], frame.space.item_size)
     stride = dict(zip(letters, tensor.strides, strict=True))
-    strides = Strides(0, *(stride[letter] for letter in "KHND"))
+    strides = Strides(*(stride[letter] for letter in "BKHND"))
     views: dict[int, tuple[View, ...]] = {
         layer: (View(index * stride["L"], 0, group.planes, strides),)
         for index, layer in enumerate(members(frame.region.layers).tolist())
     }
-    return Layout(frame.space, Want(frame.region, frame.packing), 1, tokens, views)
+    return Layout(frame.space, Want(frame.region, frame.packing), sizes["B"], page_tokens, views)
 
 
 def _checked_letters(letters: str) -> str:

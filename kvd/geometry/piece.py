@@ -10,22 +10,47 @@ from kvd.geometry.shard import Packing, Want
 
 # A piece records its written layers in one 64-bit word, so that a commit is one atomic store.
 PIECE_LAYERS = 64
+# The orders that every release knows, in a layout's letters. They do not cut tokens into pages.
+PLAIN_ORDERS = {"HND": "LHKBND", "NHD": "LKBNHD"}
 
 
 class Frame(NamedTuple):
-    """A slot's layout: dense, as [layer, head, plane, token, dim] for HND.
+    """A slot's layout, which is dense.
 
-    For NHD it is [layer, plane, token, head, dim].
+    `order` is a plain one, or the axes of a paged slot from the outermost on, such as "LBHNKD":
+    layer, page, head, token of the page, plane and dim. Only a paged slot has `page_tokens`.
     """
 
     space: Space
     region: Region
     order: str
     packing: Packing | None = None
+    page_tokens: int = 0
 
     @property
     def size(self) -> int:
         return self.space.bytes_of(self.region)
+
+    @property
+    def has_valid_order(self) -> bool:
+        if self.order in PLAIN_ORDERS:
+            return not self.page_tokens
+        whole_pages = self.page_tokens > 0 and not self.region.tokens.bit_count() % self.page_tokens
+        return whole_pages and sorted(self.order) == sorted("LBHKND")
+
+    def narrowed(self, region: Region) -> "Frame":
+        """The frame for a part of this one. Tokens that make no whole pages make one page."""
+        tokens, page_tokens = region.tokens.bit_count(), self.page_tokens
+        if page_tokens and tokens % page_tokens:
+            page_tokens = tokens
+        return self._replace(region=region, page_tokens=page_tokens)
+
+    def plain(self) -> "Frame":
+        """The most similar frame with a plain order."""
+        if not self.page_tokens:
+            return self
+        order = "HND" if self.order.index("H") < self.order.index("N") else "NHD"
+        return self._replace(order=order, page_tokens=0)
 
 
 class Piece(NamedTuple):
@@ -51,12 +76,14 @@ def cut(space: Space, region: Region, length: int) -> Region:
 
 @lru_cache(1024)
 def frames_of(
-    space: Space, region: Region, order: str, packing: Packing | None
+    space: Space, region: Region, order: str, packing: Packing | None, page_tokens: int = 0
 ) -> tuple[Frame, ...]:
     """The frames that hold a region: one, unless it has too many layers."""
     layers = members(region.layers).tolist()
     bands = (bits(layers[i : i + PIECE_LAYERS]) for i in range(0, len(layers), PIECE_LAYERS))
-    return tuple(Frame(space, region._replace(layers=band), order, packing) for band in bands)
+    return tuple(
+        Frame(space, region._replace(layers=band), order, packing, page_tokens) for band in bands
+    )
 
 
 @lru_cache(4096)

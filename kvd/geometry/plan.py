@@ -43,9 +43,10 @@ class Move(NamedTuple):
 
 
 class _Stretch(NamedTuple):
-    """Evenly spaced positions on one axis, in the worker's page and in the slot."""
+    """Evenly spaced positions on one axis, in a page of the worker and one of the slot."""
 
     page: int
+    slot_page: int
     worker: int
     slot: int
     length: int = 1
@@ -60,8 +61,9 @@ def plan_of(layout: Layout, frame: Frame, part: Region, to_pool: bool) -> Plan:
     if frame.packing:
         part = _whole_pages(layout, frame, part)
     slot = slot_layout(frame)
-    heads = _stretches(part.heads, layout.region.heads, frame.region.heads, 1 << 30)
-    tokens = _stretches(part.tokens, layout.region.tokens, frame.region.tokens, layout.page_tokens)
+    heads = _stretches(part.heads, layout.region.heads, frame.region.heads)
+    page_sizes = layout.page_tokens, slot.page_tokens
+    tokens = _stretches(part.tokens, layout.region.tokens, frame.region.tokens, *page_sizes)
     templates: dict[tuple[int, int, Strides], np.ndarray] = {}
     tables = []
     for layer in members(part.layers).tolist():
@@ -121,21 +123,24 @@ def _whole_pages(layout: Layout, frame: Frame, part: Region) -> Region:
 
 
 @lru_cache(1024)
-def _stretches(part: int, worker: int, slot: int, page_size: int) -> tuple[_Stretch, ...]:
+def _stretches(
+    part: int, worker: int, slot: int, page_size: int = 1 << 30, slot_page_size: int = 1 << 30
+) -> tuple[_Stretch, ...]:
     found: list[_Stretch] = []
     pairs = zip(positions(part, worker).tolist(), positions(part, slot).tolist(), strict=True)
-    for position, home in pairs:
+    for position, slot_position in pairs:
         page, index = divmod(position, page_size)
-        last = found[-1] if found and found[-1].page == page else None
+        slot_page, home = divmod(slot_position, slot_page_size)
+        last = found[-1] if found and found[-1][:2] == (page, slot_page) else None
         if last and last.length == 1:
-            found[-1] = _Stretch(*last[:3], 2, index - last.worker, home - last.slot)
+            found[-1] = _Stretch(*last[:4], 2, index - last.worker, home - last.slot)
         elif last and (index, home) == (
             last.worker + last.length * last.worker_step,
             last.slot + last.length * last.slot_step,
         ):
             found[-1] = last._replace(length=last.length + 1)
         else:
-            found.append(_Stretch(page, index, home))
+            found.append(_Stretch(page, slot_page, index, home))
     return tuple(found)
 
 
@@ -164,6 +169,7 @@ def _rows(
                     worker.page,
                     t.page,
                     (view.first_plane + plane) * slot.plane
+                    + t.slot_page * slot.page
                     + h.slot * slot.head
                     + t.slot * slot.token,
                     *nest(loops, layout.space.item_size, to_pool),

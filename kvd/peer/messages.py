@@ -15,7 +15,7 @@ from kvd.peer.inventory import Holding, Inventory
 from kvd.v1 import peer_pb2 as pb
 
 # The versions that this release speaks. Keep the one before a new one for as long as fleets mix.
-OLDEST_VERSION = NEWEST_VERSION = 1
+OLDEST_VERSION, NEWEST_VERSION = 1, 2
 
 _MAX_PIECES = 1 << 16  # in all the shapes of a group
 _MAX_LANES = 16
@@ -61,11 +61,17 @@ def region_from(message: pb.Region, within: Region) -> Region:
     return region
 
 
+def as_offered(piece: Piece, version: int) -> Piece:
+    """A piece as a reader is told of it. For version 1, the source makes a paged one plain."""
+    return piece if version > 1 else piece._replace(frame=piece.frame.plain())
+
+
 def piece_message(piece: Piece) -> pb.Piece:
     frame = piece.frame
     return pb.Piece(
         frame=region_message(frame.region),
         order=frame.order,
+        page_tokens=frame.page_tokens,
         packing=pb.Piece.Packing(**frame.packing._asdict()) if frame.packing else None,
         layers=_set_bytes(piece.layers),
         length=piece.length,
@@ -77,10 +83,10 @@ def piece_from(space: Space, message: pb.Piece) -> Piece:
     if message.HasField("packing"):
         given = message.packing
         packing = Packing(given.ranks, given.interleave, given.page_tokens)
-    frame = Frame(space, region, message.order, packing)
+    frame = Frame(space, region, message.order, packing, message.page_tokens)
     piece = Piece(frame, _set_from(message.layers), message.length)
     if (
-        frame.order not in ("HND", "NHD")
+        not frame.has_valid_order
         or region.layers.bit_count() > PIECE_LAYERS
         or not piece.layers
         or piece.layers & ~region.layers
@@ -102,7 +108,8 @@ def offer_message(version: int, inventories: Mapping[Space, Inventory]) -> pb.Of
     for holdings, kinds in inventories.values():
         group = offer.groups.add(kinds=kinds.astype("<u4").tobytes())
         for shape, growing in holdings:
-            group.shapes.add(pieces=map(piece_message, shape), growing=growing)
+            pieces = [piece_message(as_offered(piece, version)) for piece in shape]
+            group.shapes.add(pieces=pieces, growing=growing)
     return offer
 
 

@@ -99,6 +99,6 @@ def _complete(
             if not packing:
                 # A short block gets a full block's frame, so that not every length needs its own.
                 tokens = part.tokens | (tokens & want.region.tokens & ~span(0, length))
-            frame = piece.frame._replace(region=part._replace(tokens=tokens))
+            frame = piece.frame.narrowed(part._replace(tokens=tokens))
             fetches.append(Fetch(source, piece, frame))
     return fetches

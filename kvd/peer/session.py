@@ -8,7 +8,7 @@ import numpy as np
 from kvd import wire
 from kvd.errors import PullFailed
 from kvd.geometry.model import Space, space_of
-from kvd.geometry.piece import Piece
+from kvd.geometry.piece import Frame, Piece
 from kvd.peer import messages, metrics
 from kvd.peer.addresses import Host
 from kvd.peer.inventory import STEP
@@ -45,7 +45,7 @@ class Session:
                     self._listen(),
                     self._line.beat(pb.FromSource()),
                     self._make_offers(offer, spaces, version),
-                    self._serve_writes(offer),
+                    self._serve_writes(offer, version),
                 )
             finally:
                 kind = eviction.HANDOFF if lease else eviction.PULL
@@ -70,12 +70,12 @@ class Session:
                 raise
         await asyncio.Future()
 
-    async def _serve_writes(self, offer: Offer) -> None:
+    async def _serve_writes(self, offer: Offer, version: int) -> None:
         while True:
             write = (await self._inbox.get()).write
             metadata, copies = messages.lanes_from(write.lanes), []
             for message in write.copies:
-                copies.append(self._checked(offer, message))
+                copies += self._checked(offer, message, version)
                 await asyncio.sleep(0)
             await self._write(metadata, copies, offer)
             size = sum(travelling_bytes(c.target, c.length) * len(c.slots) for c in copies)
@@ -100,14 +100,14 @@ class Session:
         if (await self._inbox.get()).greeted != words:
             raise malformed("no answer to a greeting")
 
-    def _checked(self, offer: Offer, message: pb.Write.Copy) -> Copy:
+    def _checked(self, offer: Offer, message: pb.Write.Copy, version: int) -> list[Copy]:
         if message.group >= len(offer.rows):
             raise malformed("a group that was not offered")
         space, rows = list(offer.rows.items())[message.group]
         piece = messages.piece_from(space, message.piece)
         frame = piece.frame
         region = messages.region_from(message.region, frame.region._replace(layers=piece.layers))
-        target = frame._replace(region=region)
+        target = frame.narrowed(region)
         if frame.packing and region.tokens != frame.region.tokens:
             raise malformed("a region that cuts packed pages")
         keys = messages.array_from(message.keys, "<u4", "keys")
@@ -118,18 +118,28 @@ class Session:
             raise malformed("a key or an address out of range")
         if self._store.removed(rows[keys][rows[keys] != 0]).any():
             raise PullFailed("the source has removed a block that it offered; recompute it")
-        own = self._store.addresses(self._extents(rows[keys], piece))
+        found = self._find(rows[keys], piece, version)
         self._sent[space] = max(self._sent.get(space, 0), int(keys.max()) + 1)
-        return Copy(frame, target, piece.length, np.column_stack([own, slots]))
+        copies = []
+        for own, extents in found.items():
+            held = extents != 0
+            addresses = np.column_stack([self._store.addresses(extents[held]), slots[held]])
+            copies.append(Copy(own, target, piece.length, addresses))
+        return copies
 
-    def _extents(self, rows: np.ndarray, wanted: Piece) -> np.ndarray:
-        """The slot of each block that has this piece. It may have gained layers since the offer."""
-        extents = []
+    def _find(self, rows: np.ndarray, wanted: Piece, version: int) -> dict[Frame, np.ndarray]:
+        """Each block's slot with this piece, under that slot's real frame, and 0 under the others.
+
+        The piece may have gained layers since the offer.
+        """
+        found: dict[Frame, np.ndarray] = {}
         for run in self._store.survey(rows):
             for index, piece in enumerate(run.shape):
-                if piece._replace(layers=piece.layers & wanted.layers) == wanted:
-                    extents.append(run.extents[:, index])
+                offered = messages.as_offered(piece, version)
+                if offered._replace(layers=piece.layers & wanted.layers) == wanted:
+                    extents = found.setdefault(piece.frame, np.zeros(len(rows), np.int64))
+                    extents[run.start : run.stop] = run.extents[:, index]
                     break
             else:
                 raise PullFailed("a block was asked for that the source did not offer; report this")
-        return np.concatenate(extents)
+        return found

@@ -209,7 +209,8 @@ def _fullness(load: np.ndarray) -> float:
 
 def _fields(entry: Any) -> list[Any]:
     if isinstance(entry, Frame):
-        return [[hex(axis) for axis in entry.region], entry.order, entry.packing]
+        paging = [entry.page_tokens] if entry.page_tokens else []
+        return [[hex(axis) for axis in entry.region], entry.order, entry.packing, *paging]
     names = [entry.identity.hex(), entry.model_name, entry.group_name]
     return [*names, entry.block_tokens, entry.group._fields()]
 
@@ -218,8 +219,13 @@ def _space_from(identity: str, model: str, group: str, tokens: int, fields: Any)
     return Space(bytes.fromhex(identity), model, group, tokens, Group(**fields))
 
 
-def _frame_from(space: Space, axes: list[str], order: str, packing: list[int] | None) -> Frame:
+def _frame_from(
+    space: Space, axes: list[str], order: str, packing: list[int] | None, page_tokens: int = 0
+) -> Frame:
     region = Region(*(int(axis, 16) for axis in axes))
     if region.empty or region & space.whole != region or region.layers.bit_count() > PIECE_LAYERS:
         raise ValueError("the catalog has a region outside its model")
-    return Frame(space, region, order, Packing(*packing) if packing else None)
+    frame = Frame(space, region, order, Packing(*packing) if packing else None, page_tokens)
+    if not frame.has_valid_order:
+        raise ValueError("the catalog has a slot of an unknown order")
+    return frame

@@ -2,8 +2,7 @@
 
     header | catalog, two copies | block names | extents | slots
 
-Each part starts on a huge page. The tables have room for a pool full of the smallest slots, and
-get memory only as they grow.
+That is a new pool's order; `parts.py` says where they lie. The tables get memory only as they grow.
 """
 
 import ctypes
@@ -15,12 +14,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from kvd.geometry.limits import MAX_KEYS
 from kvd.mapping import MADV_POPULATE_WRITE, advise
-from kvd.store.tables import EXTENT, GRANULE, MARKS, NAME
+from kvd.store.parts import CATALOGS_END, HUGE_PAGE, Parts, usual_parts, whole_pages
+from kvd.store.tables import EXTENT, MARKS, NAME
 
 # Raise this with any change to what lies in the file, and add a migration.
-POOL_FORMAT = 1
+POOL_FORMAT = 2
 MAGIC = b"kvd pool"
 HEADER = np.dtype(
     [
@@ -32,29 +31,12 @@ HEADER = np.dtype(
         ("marks", MARKS),
     ]
 )
-HUGE_PAGE = 2 << 20
-CATALOG_BYTES = 2 * HUGE_PAGE - 2048
+CATALOG_BYTES = (CATALOGS_END - 4096) // 2
 LEAST_INDEX_BYTES = 6 * HUGE_PAGE  # the header, the catalog, and a page of each table
 
 _FAULT_STEP = 256 << 20
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
-
-
-def _round_up(size: int) -> int:
-    return -(-size // HUGE_PAGE) * HUGE_PAGE
-
-
-def _parts(capacity: int) -> tuple[int, int, int, int]:
-    """The rows of each table, and the offsets of the names, the extents and the slots."""
-    rows = capacity // GRANULE + 2 * MAX_KEYS
-    names = _round_up(4096 + 2 * CATALOG_BYTES)
-    extents = names + _round_up(rows * NAME.itemsize)
-    return rows, names, extents, extents + _round_up(rows * EXTENT.itemsize)
-
-
-def file_size(capacity: int) -> int:
-    return _parts(capacity)[3] + _round_up(capacity)
 
 
 def _map(size: int, fd: int | None) -> np.ndarray:
@@ -75,23 +57,24 @@ def _map(size: int, fd: int | None) -> np.ndarray:
 
 
 class Pool:
-    """`capacity` bytes of slots: in the file `fd`, of `file_size(capacity)` bytes, or anonymous.
+    """`capacity` bytes of slots: in the file `fd`, which reaches to `parts.end`, or anonymous.
 
     The caller writes and checks the header up to `boot_id`. Zeros after that are an empty pool.
     """
 
-    def __init__(self, capacity: int, fd: int | None = None) -> None:
+    def __init__(self, capacity: int, fd: int | None = None, parts: Parts | None = None) -> None:
         self.capacity = capacity
         self._fd = fd
-        rows, self._names_at, self._extents_at, self._slots_at = _parts(capacity)
-        self._memory = memory = _map(file_size(capacity), fd)
+        parts = parts or usual_parts(capacity)
+        _, rows, self._names_at, self._extents_at, self._slots_at = parts
+        self._memory = memory = _map(parts.end, fd)
         self._base = memory.ctypes.data
         self.mapping = self._base, len(memory)
         self.address = self._base + self._slots_at
-        advise(self.address, _round_up(capacity), mmap.MADV_HUGEPAGE)
+        advise(self.address, whole_pages(capacity), mmap.MADV_HUGEPAGE)
         for advice in (mmap.MADV_DONTDUMP, mmap.MADV_DONTFORK):
             advise(self._base, len(memory), advice)
-        self._back(0, self._names_at)
+        self._back(0, CATALOGS_END)
         self.header = np.frombuffer(memory, HEADER, 1)
         self.catalogs = memory[4096 : 4096 + 2 * CATALOG_BYTES].reshape(2, -1)
         self.names = np.frombuffer(memory, NAME, rows, self._names_at)
@@ -121,8 +104,8 @@ class Pool:
     def grow(self, table: np.ndarray, have: int, want: int) -> int:
         """Put memory behind rows `have` to `want` of a table. Returns the rows that have it."""
         start = self._names_at if table is self.names else self._extents_at
-        size = _round_up(min(want, len(table)) * table.itemsize)
-        backed = _round_up(have * table.itemsize)
+        size = whole_pages(min(want, len(table)) * table.itemsize)
+        backed = whole_pages(have * table.itemsize)
         with suppress(OSError):
             while backed < size:
                 self._back(start + backed, HUGE_PAGE)

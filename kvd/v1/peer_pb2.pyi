@@ -57,7 +57,7 @@ class Region(_message.Message):
     def __init__(self, layers: _Optional[bytes] = ..., heads: _Optional[bytes] = ..., tokens: _Optional[bytes] = ...) -> None: ...
 
 class Piece(_message.Message):
-    __slots__ = ("frame", "order", "packing", "layers", "length")
+    __slots__ = ("frame", "order", "packing", "layers", "length", "page_tokens")
     class Packing(_message.Message):
         __slots__ = ("ranks", "interleave", "page_tokens")
         RANKS_FIELD_NUMBER: _ClassVar[int]
@@ -72,12 +72,14 @@ class Piece(_message.Message):
     PACKING_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     frame: Region
     order: str
     packing: Piece.Packing
     layers: bytes
     length: int
-    def __init__(self, frame: _Optional[_Union[Region, _Mapping]] = ..., order: _Optional[str] = ..., packing: _Optional[_Union[Piece.Packing, _Mapping]] = ..., layers: _Optional[bytes] = ..., length: _Optional[int] = ...) -> None: ...
+    page_tokens: int
+    def __init__(self, frame: _Optional[_Union[Region, _Mapping]] = ..., order: _Optional[str] = ..., packing: _Optional[_Union[Piece.Packing, _Mapping]] = ..., layers: _Optional[bytes] = ..., length: _Optional[int] = ..., page_tokens: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
     __slots__ = ("version", "groups")

@@ -118,7 +118,7 @@ def test_a_file_saved_on_windows_reads_the_same(load, data):
         ("lease_limit = 90", "0.9 or 90%"),
         ("stall_timeout = nan", "seconds"),
         ("peer_timeout = inf", "a number"),
-        ('host_layout = "DHN"', "one of HND, NHD"),
+        ('host_layout = "DHN"', "one of auto, HND, NHD"),
         ('discard_unfit_pool = "maybe"', "true or false"),
         ('metrics_listen = "localhost"', "HOST:PORT"),
         ('metrics_listen = "localhost:70000"', "HOST:PORT"),

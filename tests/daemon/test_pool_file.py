@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import lzma
 import os
 import random
 import shutil
@@ -14,20 +13,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import kvd
-from kvd.daemon import pool_file, startup
-from kvd.daemon.numa import Placement
-from kvd.daemon.settings import Settings
 from kvd.v1 import kvd_pb2 as pb
 from tests import oracle
 from tests.daemon.helpers import is_served, kv_of, memory_folder, refusal, small_model, store
+from tests.daemon.samples import (
+    BOOT_ID_AT,
+    FORMAT_AT,
+    SAMPLE_SIZE,
+    blocks_at_start,
+    counted_kv,
+    patch,
+    unpack,
+)
 from tests.daemons import Daemon
-
-SAMPLE = Path(__file__).with_name("pool-format-1.xz")
-SAMPLE_SIZE = 1 << 20
-FORMAT_AT, BOOT_ID_AT = 8, 24
 
 
 @pytest.fixture
@@ -38,34 +38,11 @@ def path():
 
 @pytest.fixture
 def sample(path):
-    """The stored pool, as if it had been written since this host booted."""
-    data = lzma.decompress(SAMPLE.read_bytes())
-    with path.open("wb") as file:
-        file.truncate(len(data))
-        for page in np.flatnonzero(np.frombuffer(data, "u8").reshape(-1, 512).any(axis=1)) * 4096:
-            os.pwrite(file.fileno(), data[page : page + 4096], page)
-    patch(path, BOOT_ID_AT, Path("/proc/sys/kernel/random/boot_id").read_bytes().strip())
-    return path
-
-
-def patch(path, offset, data):
-    with path.open("r+b") as file:
-        os.pwrite(file.fileno(), data, offset)
+    return unpack(1, path)
 
 
 def digest(path):
     return hashlib.sha1(path.read_bytes()).digest(), path.stat().st_mtime_ns
-
-
-def blocks_at_start(path, size=SAMPLE_SIZE, **settings):
-    file = pool_file.claim(Settings(pool_file=str(path), pool_size=size, **settings))
-    opened = startup.open_store(size, file, Placement("off"))
-    os.close(file.fd)
-    return sum(blocks for blocks, _ in opened.stored().values())
-
-
-def counted_kv(tokens):
-    return torch.arange(1, 2 * 2 * tokens * 2 * 32 + 1, dtype=torch.int32).view(2, 2, tokens, 2, 32)
 
 
 def write_sample(client):
@@ -100,7 +77,7 @@ def test_the_stored_sample_of_format_1_is_served(sample):
 
 UNFIT = {
     "size": (lambda path: None, 2 * SAMPLE_SIZE, "size of 1 MiB.*set pool_size = 1048576"),
-    "newer": (lambda path: patch(path, FORMAT_AT, struct.pack("<Q", 2)), SAMPLE_SIZE, "newer"),
+    "newer": (lambda path: patch(path, FORMAT_AT, struct.pack("<Q", 3)), SAMPLE_SIZE, "newer"),
     "cut short": (lambda path: os.truncate(path, 1 << 20), SAMPLE_SIZE, "1048576 bytes"),
 }
 
@@ -114,7 +91,7 @@ def test_a_pool_that_does_not_fit_is_refused_untouched_or_discarded(sample, case
         blocks_at_start(sample, size)
     assert digest(sample) == before
     assert blocks_at_start(sample, size, discard_unfit_pool=True) == 0
-    assert sample.read_bytes()[:24] == struct.pack("<8sQQ", b"kvd pool", 1, size)
+    assert sample.read_bytes()[:24] == struct.pack("<8sQQ", b"kvd pool", 2, size)
 
 
 def test_a_pool_that_fits_is_not_discarded(sample):

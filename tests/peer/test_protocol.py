@@ -59,13 +59,13 @@ def setting(path, value):
 
 PIECE, COPY = "offer.groups.0.shapes.1.pieces.0.", "write.copies.0."
 DAMAGE = [
-    ("open.oldest_version", 2, "upgrade the older kvd"),
+    ("open.oldest_version", 3, "upgrade the older kvd"),
     ("open.timeout", float("nan"), "time-out"),
     ("open.ticket", "", "only tickets"),
     ("open.keys", b"short", "cut short"),
     ("open.keys", bytes(160), "wrong size"),
     ("open.model.block_tokens", 0, "block_tokens"),
-    ("offer.version", 2, "upgrade the older kvd"),
+    ("offer.version", 3, "upgrade the older kvd"),
     ("offer.groups.0.kinds", bytes(12), "other blocks"),
     ("offer.groups.0.kinds", b"\xff" * 16, "other blocks"),
     (PIECE + "frame.heads", b"\x07", "out of bounds"),
@@ -73,6 +73,8 @@ DAMAGE = [
     (PIECE + "layers", b"\x04", "does not fit"),
     (PIECE + "length", 5, "does not fit"),
     (PIECE + "order", "DNH", "does not fit"),
+    (PIECE + "order", "LBHKND", "does not fit"),
+    (PIECE + "page_tokens", 2, "does not fit"),
     (PIECE + "order", "NHD", "did not offer"),
     (PIECE + "packing.page_tokens", 3, "packing"),
     (COPY + "group", 1, "not offered"),

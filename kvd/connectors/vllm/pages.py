@@ -10,11 +10,12 @@ from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from kvd import Shard
 from kvd.connectors.vllm.messages import Kind, Part
 from kvd.connectors.vllm.releases import CacheGroup, cpu_kernel
+from kvd.connectors.vllm.rows import read_rows
 from kvd.connectors.vllm.settings import refuse
 
 # Back ends whose [B, H, N, C] tensor means what it says: a row of C elements is one token of one
-# head, be it K then V, or a latent, with or without inline scales. Rows are stored as they are,
-# which gives a device the longest runs to copy. Classes, since `get_name()` is not unique.
+# head, be it K then V, or a latent, with or without inline scales. Classes, since `get_name()`
+# is not unique.
 ROW_BACKENDS = {
     "AiterFlashAttentionBackend",
     "AiterMLABackend",
@@ -156,7 +157,8 @@ def _attention(
     dtype = str(tensor.dtype).removeprefix("torch.")
     kind = Kind(_all_heads(spec, position), tensor.shape[3], dtype)
     if backend in ROW_BACKENDS:
-        return kind, "BHND", tensor
+        rows = read_rows(tensor)
+        return kind._replace(head_dim=rows.head_dim, planes=rows.planes), rows.layout, rows.tensor
     # Whatever its shape says, a (page, head) of the CPU kernel is all of K, then all of V.
     pages, heads, tokens, row = tensor.shape
     isa = cpu_kernel(layer, tensor)

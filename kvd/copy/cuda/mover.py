@@ -13,7 +13,7 @@ from kvd.copy.cpu import CpuMover
 from kvd.copy.cuda.cubin import cubin_for
 from kvd.copy.cuda.lane import Job, Lane
 from kvd.copy.cuda.pinning import Pinner
-from kvd.copy.cuda.routes import BUFFER_BYTES, LONG_RUN, LONG_RUN_UNBATCHED, Terms, batches_of
+from kvd.copy.cuda.routes import BUFFER_BYTES, Terms, batches_of, long_run, shortest_direct_run
 from kvd.copy.cuda.settings import CudaSettings
 from kvd.copy.cuda.streams import load_kernel
 from kvd.errors import Unavailable
@@ -51,11 +51,16 @@ class Gpu:
         self, moves: Sequence[Move], to_pool: bool, allocations: np.ndarray, choice: str = ""
     ) -> Job:
         lane = self._lanes[to_pool]
-        long_run = LONG_RUN if lane.streams.batched else LONG_RUN_UNBATCHED
-        terms = Terms(choice or self._choice, self._pinner.pinned, allocations, long_run)
+        run = long_run(lane.streams.batched)
+        terms = Terms(choice or self._choice, self._pinner.pinned, allocations, run)
         job = Job(batch for move in moves for batch in batches_of(move, to_pool, terms))
         lane.submit(job)
         return job
+
+    @property
+    def dma_run(self) -> int | None:
+        run = shortest_direct_run(long_run(self._lanes[True].streams.batched))
+        return None if self._choice == "kernel" else run
 
     def stuck_for(self) -> float:
         """Seconds for which the slower direction has been in one batch."""
@@ -101,6 +106,10 @@ class GpuMover:
 
     def __init__(self, gpu: Gpu, allocations: Sequence[int]) -> None:
         self._gpu, self._allocations = gpu, np.sort(allocations)
+
+    @property
+    def dma_run(self) -> int | None:
+        return self._gpu.dma_run
 
     async def run(self, moves: Sequence[Move], to_pool: bool) -> None:
         if moves:

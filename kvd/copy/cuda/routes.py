@@ -7,14 +7,16 @@ bounce buffer it ends in the slots.
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache, cached
 
+from kvd.copy.cuda.copy_list import NO_EDGES, copy_list
 from kvd.copy.cuda.packing import SLOT_SIDE, WORKER_SIDE, Part, mean_run, parts_of, slot_ends
-from kvd.geometry.plan import Move, Plan, runs_of
+from kvd.geometry.plan import Move, Plan
 
 # An entry costs a DMA engine about 0.6 us, in which PCIe 5 moves this much.
 LONG_RUN = 32 << 10
@@ -24,6 +26,17 @@ BUFFER_BYTES = 32 << 20
 # Page numbers and addresses in one batch. With its rows, they are what a kernel is told.
 MAX_INDICES = 1 << 16
 _MAX_ENTRIES = 8192
+# Plain DMA needs no buffer. Its batches are larger, and still end within milliseconds.
+_BUFFERS_IN_DIRECT_BATCH = 8
+
+
+def long_run(batched: bool) -> int:
+    return LONG_RUN if batched else LONG_RUN_UNBATCHED
+
+
+def shortest_direct_run(long: int) -> int:
+    """DMA at half the link's rate still beats a kernel, which takes turns with the engine's."""
+    return long // 2
 
 
 class Pinned(NamedTuple):
@@ -36,6 +49,14 @@ class Pinned(NamedTuple):
     def holds(self, move: Move) -> bool:
         end = move.slots.max() + _facts(move.plan).slot_extent
         return bool(self.address <= move.slots.min() and end <= self.address + self.size)
+
+    def edges(self) -> np.ndarray:
+        return _chunk_starts(self)
+
+
+@lru_cache(1)
+def _chunk_starts(pinned: Pinned) -> np.ndarray:
+    return np.arange(pinned.address, pinned.address + pinned.size, pinned.chunk)
 
 
 class Buffers(NamedTuple):
@@ -62,7 +83,7 @@ class Terms(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """As much of a move as fits the buffers."""
+    """As much of a move as is given to the device at once."""
 
     part: Part
     slots: np.ndarray
@@ -81,21 +102,17 @@ class Batch(NamedTuple):
 
     def steps(self, buffers: Buffers) -> Steps:
         part, slots, pages = self.part, self.slots, self.pages
+        allocations, chunks = self.terms.allocations, self.terms.pinned.edges()
+        if not self.kernel and not self.bounce:
+            return Steps(None, copy_list(Move(part.whole, slots, pages), allocations, chunks), None)
         places = np.arange(len(slots)) * part.whole.size
         on_device, bounced = buffers.device + places, buffers.bounce + places
         if self.kernel and self.bounce:
             runs = np.array([[buffers.device, buffers.bounce, self.size]], np.int64)
         elif self.kernel:
-            runs = runs_of(Move(part.far, slots, on_device[:, None]))
-        elif self.bounce:
-            runs = runs_of(Move(part.near, bounced, pages))
+            runs = copy_list(Move(part.far, slots, on_device[:, None]), NO_EDGES, chunks)
         else:
-            runs = runs_of(Move(part.whole, slots, pages))
-        if not self.kernel:
-            runs = _cut(runs, 0, self.terms.allocations)
-        if not self.bounce:
-            address, size, chunk = self.terms.pinned
-            runs = _cut(runs, 1, np.arange(address, address + size, chunk))
+            runs = copy_list(Move(part.near, bounced, pages), allocations, NO_EDGES)
         return Steps(
             Move(part.near, on_device, pages) if self.kernel else None,
             runs,
@@ -104,39 +121,27 @@ class Batch(NamedTuple):
 
 
 def batches_of(move: Move, to_pool: bool, terms: Terms) -> Iterator[Batch]:
+    """The route is chosen once for a move, and what follows from its plan is kept."""
     if not move.size:
         return
     facts, reachable = _facts(move.plan), terms.pinned.holds(move)
-    short = facts.worker_run < terms.long_run
+    straight = reachable and facts.run >= shortest_direct_run(terms.long_run)
+    short = facts.worker_run < terms.long_run and not straight
     kernel = terms.mover == "kernel" or (terms.mover == "auto" and short)
     if kernel:
         direct = reachable and facts.slot_run >= terms.long_run
         run = facts.slot_run if direct else terms.buffer_bytes
     else:
-        direct = reachable and facts.run >= min(terms.long_run, facts.worker_run)
+        direct = straight or (reachable and facts.run >= facts.worker_run)
         run = facts.run if direct else facts.worker_run
-    limit = min(terms.buffer_bytes, int(run * _MAX_ENTRIES))
+    buffers = _BUFFERS_IN_DIRECT_BATCH if direct and not kernel else 1
+    limit = min(buffers * terms.buffer_bytes, int(run * _MAX_ENTRIES))
     side = SLOT_SIDE if kernel or direct else WORKER_SIDE
     for part in _parts(move.plan, side, limit, to_pool)[1]:
         keys = min(limit // part.whole.size, MAX_INDICES // (move.pages.shape[1] + 1))
         for start in range(0, len(move.slots), keys):
             some = slice(start, start + keys)
             yield Batch(part, move.slots[some], move.pages[some], terms, kernel, not direct)
-
-
-def _cut(runs: np.ndarray, column: int, edges: np.ndarray) -> np.ndarray:
-    """Cut runs where the addresses in `column` pass one of `edges`."""
-    edges = np.append(edges, np.iinfo(np.int64).max)
-    done: list[np.ndarray] = []
-    while True:
-        room = edges[np.searchsorted(edges, runs[:, column], "right")] - runs[:, column]
-        over = runs[:, 2] > room
-        if not over.any():
-            return np.concatenate([*done, runs]) if done else runs
-        rest = runs[over] + room[over, None] * np.array([1, 1, -1])
-        runs[over, 2] = room[over]
-        done.append(runs)
-        runs = rest
 
 
 class _Facts(NamedTuple):

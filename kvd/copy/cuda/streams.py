@@ -72,7 +72,7 @@ class Streams:
         call("cuStreamSynchronize", self._kernels)
 
     def _copy(self, runs: np.ndarray) -> None:
-        device, host, sizes = np.ascontiguousarray(runs.T)
+        device, host, sizes = map(np.ascontiguousarray, runs.T)
         targets, sources = (host, device) if self._to_pool else (device, host)
         refusal = None
         if self.batched and len(sizes) > 1:

@@ -40,8 +40,9 @@ def batches_of(copies: Iterable[Copy]) -> Iterator[np.ndarray]:
 
 @cached(LRUCache(32 << 20, lambda runs: runs.nbytes + 512), lambda *key: key, Lock())
 def _runs_of_one(frame: Frame, target: Frame, length: int) -> np.ndarray:
-    plan = plan_of(slot_layout(frame), target, cut(frame.space, target.region, length), True)
-    runs = runs_of(Move(plan, np.zeros(1, np.int64), np.zeros((1, 1), np.int64)))
+    own = slot_layout(frame)
+    plan = plan_of(own, target, cut(frame.space, target.region, length), True)
+    runs = runs_of(Move(plan, np.zeros(1, np.int64), np.arange(own.page_count)[None]))
     return merged(runs[runs[:, 1].argsort()])
 
 

@@ -14,10 +14,11 @@ import torch
 from kvd.client.tensors import Pages
 from kvd.copy.cpu import CpuMover
 from kvd.copy.cuda.launch import TABLE_BYTES, launch_of
-from kvd.copy.cuda.routes import LONG_RUN, Buffers, Pinned, Terms, batches_of
-from kvd.geometry.piece import Piece, cover, cut, frames_of
+from kvd.copy.cuda.routes import LONG_RUN, Buffers, Pinned, Terms, batches_of, shortest_direct_run
+from kvd.geometry.piece import Piece, cover, cut
 from kvd.geometry.plan import Move, plan_of
 from kvd.geometry.request import request_of
+from kvd.geometry.slots import frames_for
 
 _cpu = functools.cache(lambda: CpuMover(1))
 
@@ -47,7 +48,7 @@ class HostPool:
 
     def put(self, worker, pages, tokens):
         for layout, key_pages, length, blocks in _groups(worker, pages, tokens):
-            (frame,) = frames_of(layout.space, layout.region, self.order, None)
+            (frame,) = frames_for(layout, self.order, shortest_direct_run(self.long_run))
             size = -(-frame.size // 64) * 64
             slots = self.free + size * np.array(random.Random(0).sample(blocks, len(blocks)))
             self.free += size * blocks.stop
@@ -70,7 +71,7 @@ class HostPool:
         batches = list(batches_of(move, to_pool, terms))
         assert sum(batch.size for batch in batches) == move.size
         for batch in batches:
-            assert batch.size <= self.buffer_bytes
+            assert batch.route == "dma" or batch.size <= self.buffer_bytes
             self.routes.add(batch.route)
             steps = batch.steps(self.buffers)
             stages = list(zip(steps, (self._kernel, self._dma, self._cpu), strict=True))

@@ -24,7 +24,7 @@ def test_any_topology(cuda_daemon, cuda_client, name, seed):
 
 @pytest.mark.parametrize(
     ("layout", "tp", "route"),
-    [("BHKND", 1, "dma"), ("KBNHD", 1, "dma-bounce"), ("KBNHD", 2, "kernel")],
+    [("BHKND", 1, "dma"), ("KBHDN", 1, "dma-bounce"), ("KBNHD", 4, "kernel")],
 )
 def test_many_batches_over_several_chunks(cuda_daemon, cuda_client, name, layout, tp, route):
     """Both buffers are used again, and slots lie across the edges of pinned chunks."""

@@ -33,7 +33,7 @@ def drawn(seed, mover, buffer_sizes):
     rng = random.Random(seed)
     model = oracle.draw_model(rng, "drawn")
     sizes = rng.choice(buffer_sizes), rng.choice([1000, 4096, 1 << 20])
-    pool = HostPool(mover, rng.choice(["HND", "HND", "NHD"]), rng.random() < 0.7, *sizes)
+    pool = HostPool(mover, rng.choice(["auto", "auto", "HND", "NHD"]), rng.random() < 0.7, *sizes)
     pool.long_run = rng.choice([1, 256, 32 << 10])  # or pieces this small would all be bounced
     writers, readers = (oracle.draw_deployment(rng, model, memories=["cpu"]) for _ in range(2))
     return pool, writers, readers, rng.randint(1, 3 * model.block_tokens)

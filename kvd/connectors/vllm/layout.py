@@ -1,0 +1,28 @@
+"""The KV layout that kvd asks vLLM for."""
+
+import sys
+import traceback
+from typing import Any
+
+from vllm.platforms import current_platform
+
+from kvd.connectors.vllm import releases
+from kvd.connectors.vllm.rows import best_layout
+
+
+def preferred_layout(config: Any) -> str | None:
+    """Only a preference: vLLM drops it if a back end lacks the layout, and kvd reads them all."""
+    if not current_platform.is_cuda() or releases.HAS_CROSS_LAYER_HOOKS or _has_siblings():
+        return None
+    if config.model_config is None:
+        return None
+    hisparse = getattr(config.attention_config, "hisparse_config", None)
+    return best_layout(config.model_config.use_mla, hisparse is not None)
+
+
+def _has_siblings() -> bool:
+    """MultiConnector fails the start on differing answers, and hides itself from the config."""
+    callers = traceback.walk_stack(sys._getframe())
+    return any(
+        frame.f_globals.get("__name__", "").endswith(".multi_connector") for frame, _ in callers
+    )

@@ -1,0 +1,36 @@
+"""What kvd asks of pages of plain rows, and how it reads them. This needs no vLLM."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+DEFAULT_BLOCK_TOKENS = 128
+
+
+class Rows(NamedTuple):
+    """One layer's pages as `attach` takes them, and the fields of their `Group`."""
+
+    tensor: Any
+    layout: str
+    head_dim: int
+    planes: int
+
+
+def read_rows(tensor: torch.Tensor) -> Rows:
+    """vLLM's [B, H, N, C] tensor. A row is kept as it is, be it K then V, or a latent."""
+    return Rows(tensor, "BHND", tensor.shape[3], 1)
+
+
+def best_layout(mla: bool, hisparse: bool) -> str | None:
+    """With heads before tokens, any TP reads its heads of a stored page by plain DMA.
+
+    A latent has no heads, and HiSparse needs a layout of its own.
+    """
+    return None if mla or hisparse else "LBHNC"
+
+
+def block_tokens_for(sizes: Iterable[int], wanted: int | None = None) -> int:
+    """Not simply the page's size, so that engines with different pages share."""
+    return math.lcm(wanted or DEFAULT_BLOCK_TOKENS, *sizes)
