@@ -4,14 +4,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.config import KVTransferConfig, PoolerConfig
+from vllm.config import CacheConfig, KVTransferConfig, PoolerConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.v1 import kv_cache_interface as vllm_kv
+from vllm.v1.attention.backends import utils as backends
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 import kvd
+from kvd.bench import vllm_pages
+from kvd.client.tensors import Pages
 from kvd.connectors.vllm import register
 from kvd.connectors.vllm.connector import KvdConnector
 from kvd.connectors.vllm.messages import Rank
@@ -173,7 +176,55 @@ def test_kv_scales_are_part_of_the_model():
     assert model(0.5) == model(0.25, 0.5)  # under TP, each rank has the largest of its own heads
 
 
-def test_kvd_leaves_the_layout_to_its_sibling():
+@pytest.fixture
+def on_cuda(monkeypatch):
+    platform = SimpleNamespace(is_cuda=lambda: True)
+    monkeypatch.setattr("kvd.connectors.vllm.layout.current_platform", platform)
+
+
+def resolved_layout(mla=False, hisparse=None):
+    """What vLLM decides for an engine with kvd alone, and back ends that take any layout."""
+    register()
+    engine = SimpleNamespace(
+        kv_transfer_config=KVTransferConfig(**kvd_config("s")),
+        model_config=SimpleNamespace(use_mla=mla),
+        attention_config=SimpleNamespace(hisparse_config=hisparse),
+        cache_config=SimpleNamespace(kv_cache_layout=None, enable_extensible_kv_cache=True),
+    )
+    supported = [layout.name for layout in backends._DEFAULT_LAYOUT_PREFERENCE]
+    return backends.resolve_kv_cache_layout(engine, [supported]).name
+
+
+def test_kvd_asks_for_no_layout_without_an_nvidia_gpu():
+    assert resolved_layout() == "LBNHC"
+
+
+def test_kvd_asks_for_heads_first_but_not_of_latents_or_hisparse(on_cuda):
+    assert resolved_layout() == "LBHNC"
+    assert resolved_layout(mla=True) == resolved_layout(hisparse=object()) == "LBNHC"
+
+
+@pytest.mark.parametrize("geometry", vllm_pages.DEFAULTS, ids=lambda geometry: geometry.name)
+def test_the_benchmarks_pages_are_the_engines(on_cuda, geometry):
+    dtype = {"bf16": torch.bfloat16, "fp8": torch.uint8}[geometry.dtype]
+    engine = rank(
+        "FLASHMLA" if geometry.mla else "FLASH_ATTN",
+        resolved_layout(geometry.mla),
+        heads=1 if geometry.mla else 8,
+        block_size=CacheConfig.DEFAULT_BLOCK_SIZE,
+        spec={"head_size": 576 if geometry.mla else 128, "dtype": dtype},
+        shared=False,
+        tp=(0, geometry.tp),
+    )
+    (real,) = engine.pages
+    model = make_plan("model", [Rank(0, "node", [real.part], {})], Settings(), True).model
+    real = Pages(model, "group0", real.part.shard, real.layout, real.tensors).layout
+    made = geometry._replace(layers=4).pages(0, BLOCKS, lambda n: torch.empty(n, dtype=torch.uint8))
+    assert (made.space.group, made.layout.region) == (real.space.group, real.region)
+    assert made.layout.views[0][0].strides == real.views[0][0].strides
+
+
+def test_kvd_leaves_the_layout_to_its_sibling(on_cuda):
     def layout(*connectors):
         config = KVTransferConfig(**multi_config(*connectors))
         engine = SimpleNamespace(
@@ -185,9 +236,9 @@ def test_kvd_leaves_the_layout_to_its_sibling():
     nixl = {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
     assert layout(kvd_config("s")) is None
     assert layout(kvd_config("s"), nixl) == layout(nixl) == "LBHNC"
-    assert (
-        KvdConnector.get_required_kvcache_layout(SimpleNamespace(kv_transfer_config=None)) is None
-    )
+    other = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
+    assert layout(kvd_config("s"), other) == "LBNHC"
+    assert KvdConnector.get_required_kvcache_layout(SimpleNamespace(model_config=None)) is None
     assert Settings.of(None) == Settings()
 
 

@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 from kvd.connectors.vllm import releases
 from kvd.connectors.vllm.allocation import SharedZeros
 from kvd.connectors.vllm.identity import model_name
+from kvd.connectors.vllm.layout import preferred_layout
 from kvd.connectors.vllm.messages import Rank, Step
 from kvd.connectors.vllm.metrics import PromMetrics, Stats
 from kvd.connectors.vllm.pages import layer_notes, position_of, read_pages
@@ -44,8 +45,8 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     # What vLLM asks before it allocates.
 
     @classmethod
-    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
-        """None: every layout is only strides, so a sibling's demand stands."""
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        return preferred_layout(vllm_config)
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import kvd
 from kvd.connectors.vllm.identity import digest
 from kvd.connectors.vllm.messages import Kind, Node, Part, Plan, Rank, Table
+from kvd.connectors.vllm.rows import DEFAULT_BLOCK_TOKENS, block_tokens_for
 from kvd.connectors.vllm.settings import Settings, refuse
-
-DEFAULT_BLOCK_TOKENS = 128
 
 
 def make_plan(
@@ -46,8 +45,8 @@ def _block_tokens(parts: list[Part], settings: Settings, keeps_boundary_states: 
     sizes += [part.shard.dcp[1] * part.shard.interleave for part in parts]
     if any(part.kind.state for part in parts) and math.lcm(*sizes) > DEFAULT_BLOCK_TOKENS:
         # vLLM keeps few states, at the ends of its own blocks: a coarser grid would miss them.
-        return math.lcm(settings.block_tokens or 1, *sizes)
-    return math.lcm(settings.block_tokens or DEFAULT_BLOCK_TOKENS, *sizes)
+        return block_tokens_for(sizes, settings.block_tokens or 1)
+    return block_tokens_for(sizes, settings.block_tokens)
 
 
 def _nodes(ranks: Sequence[Rank]) -> dict[str, Node]:
