@@ -1,11 +1,17 @@
 """Puts and gets whose bytes travel in the call, for clients without shared memory."""
 
+import asyncio
 import math
+from contextlib import suppress
+from typing import Any
 
+import grpc
 import numpy as np
 
 from kvd import wire
 from kvd.copy import Mover
+from kvd.daemon.budget import Budget
+from kvd.daemon.inline_wire import blank_reply, parse_put, shorter_reply
 from kvd.daemon.transfers import Endpoint, Transfers
 from kvd.errors import InvalidRequest, Miss
 from kvd.geometry.layout import dense_tensor, layout_of
@@ -16,6 +22,42 @@ from kvd.store.keys import pack_keys
 from kvd.v1 import kvd_pb2 as pb
 
 _MAX_DATA_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)
+_BUDGET_BYTES = 16 << 20  # under way, at which the next call waits
+_SMALL_BYTES = 1 << 20
+_PATIENCE_SECONDS = 5.0
+
+
+class InlineCalls:
+    """Serves Put and Get, on serialized messages. Large ones go one at a time."""
+
+    def __init__(self, transfers: Transfers, mover: Mover) -> None:
+        self._transfers, self._mover = transfers, mover
+        self._budget = Budget(_BUDGET_BYTES, _PATIENCE_SECONDS)
+        self._small_gets = Budget(_BUDGET_BYTES, _PATIENCE_SECONDS)
+
+    async def put(self, _: Any, context: grpc.aio.ServicerContext) -> bytes:
+        # gRPC tells a message's size only once it has all of it.
+        async with self._budget.take(wire.MAX_MESSAGE_BYTES) as lower:
+            message = await context.read()
+            if message is grpc.aio.EOF:
+                raise InvalidRequest("the call has no message; send one PutRequest")
+            lower(len(message))
+            blocks, data = parse_put(message)
+            await InlineBlocks(blocks, self._transfers, self._mover).put(data)
+        return pb.PutReply().SerializeToString()
+
+    async def get(self, request: pb.GetRequest, context: grpc.aio.ServicerContext) -> None:
+        blocks = InlineBlocks(request.blocks, self._transfers, self._mover)
+        if blocks.size > _MAX_DATA_BYTES:
+            raise InvalidRequest(
+                f"these blocks have {blocks.size} bytes and a reply holds {_MAX_DATA_BYTES}; "
+                "ask for fewer at a time"
+            )
+        budget = self._budget if blocks.size > _SMALL_BYTES else self._small_gets
+        async with budget.take(blocks.size):
+            reply = await blocks.get()
+            with suppress(Exception):  # the client has gone
+                await context.write(reply)
 
 
 class InlineBlocks:
@@ -33,34 +75,30 @@ class InlineBlocks:
         layers, heads, tokens = (axis.bit_count() for axis in region)
         sizes = {"L": layers, "K": group.planes, "N": tokens, "H": heads, "D": group.head_dim}
         self._shape = [len(self._keys), *(sizes.get(letter, 1) for letter in self._letters[1:7])]
-        self._size = math.prod(self._shape) * self._space.item_size
+        self.size = math.prod(self._shape) * self._space.item_size
 
-    async def put(self, data: bytes) -> None:
-        if len(data) != self._size:
+    async def put(self, data: bytes | memoryview) -> None:
+        if len(data) != self.size:
             raise InvalidRequest(
-                f"data has {len(data)} bytes; give {self._size}, for shape {self._shape} in "
+                f"data has {len(data)} bytes; give {self.size}, for shape {self._shape} in "
                 f"layout {self._letters!r}"
             )
         if len(self._keys):
             worker, request = self._describe(np.frombuffer(data, np.uint8), to_pool=True)
             await self._transfers.put(worker, self._keys, request)
 
-    async def get(self) -> pb.GetReply:
-        if self._size > _MAX_DATA_BYTES:
-            raise InvalidRequest(
-                f"these blocks have {self._size} bytes and a reply holds {_MAX_DATA_BYTES}; "
-                "ask for fewer at a time"
-            )
-        loaded = len(self._keys)
-        if not loaded:
-            return pb.GetReply()
-        data = np.zeros(self._size, np.uint8)
-        worker, request = self._describe(data, to_pool=False)
-        try:
-            await self._transfers.get(worker, self._keys, request)
-        except Miss as miss:
-            loaded = miss.loaded
-        return pb.GetReply(loaded=loaded, data=data.reshape(len(self._keys), -1)[:loaded].tobytes())
+    async def get(self) -> bytes:
+        """A serialized GetReply."""
+        keys = len(self._keys)
+        reply, data = blank_reply(keys, self.size)
+        if keys:
+            worker, request = self._describe(data, to_pool=False)
+            try:
+                await self._transfers.get(worker, self._keys, request)
+            except Miss as miss:
+                part = data[: self.size // keys * miss.loaded]
+                return await asyncio.to_thread(shorter_reply, miss.loaded, part)
+        return reply
 
     def _describe(self, data: np.ndarray, to_pool: bool) -> tuple[Endpoint, Request]:
         tensor = dense_tensor(data.ctypes.data, self._shape, self._space.item_size)

@@ -24,13 +24,18 @@ from kvd.daemon.sockets import SocketPath
 from kvd.daemon.status import VERSION
 from kvd.daemon.text import format_size
 from kvd.daemon.warmup import warm_up
-from kvd.v1 import kvd_pb2_grpc
 
 log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 10.0
 _REPLY_SECONDS = 1.0
 _STOP_SECONDS = 25.0
+_OPTIONS = [
+    *wire.CHANNEL_OPTIONS,
+    # What gRPC takes in of a call that is not read yet. By default it grows with the traffic.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
+]
 
 
 async def serve(settings: Settings) -> None:
@@ -43,8 +48,8 @@ async def serve(settings: Settings) -> None:
     side = SideServer(path.side_listener(), node.new_attachment)
     REGISTRY.register(Readings(node, side, health))
 
-    server = grpc.aio.server(options=wire.CHANNEL_OPTIONS)
-    kvd_pb2_grpc.add_KvdServicer_to_server(Service(node, side), server)
+    server = grpc.aio.server(options=_OPTIONS)
+    Service(node, side).add_to(server)
     health_pb2_grpc.add_HealthServicer_to_server(health.servicer, server)
     reflection.enable_server_reflection([SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
 

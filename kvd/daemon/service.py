@@ -1,7 +1,6 @@
 """The gRPC service that workers call."""
 
 import asyncio
-import functools
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -13,7 +12,7 @@ import numpy as np
 from kvd import errors, wire
 from kvd.daemon import metrics
 from kvd.daemon.attachment import Attachment
-from kvd.daemon.inline import InlineBlocks
+from kvd.daemon.inline import InlineCalls
 from kvd.daemon.node import Node
 from kvd.daemon.side import SideServer
 from kvd.daemon.status import status_of
@@ -22,7 +21,7 @@ from kvd.geometry.shard import Wants, wants_of
 from kvd.store import eviction, leases, prefix
 from kvd.store.keys import pack_keys
 from kvd.v1 import kvd_pb2 as pb
-from kvd.v1.kvd_pb2_grpc import KvdServicer
+from kvd.v1.kvd_pb2_grpc import KvdServicer, add_KvdServicer_to_server
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +29,26 @@ log = logging.getLogger(__name__)
 _MAX_IN_FLIGHT = 512
 
 
-def _unary(method: Callable[[Any, Any], Awaitable[Any]]) -> Callable[..., Any]:
-    """Turn kvd's errors into gRPC's."""
+def _in_grpc_terms(op: str, serve: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
+    """Turn a handler's errors into gRPC's. Its last argument is the call's context."""
 
-    @functools.wraps(method)
-    async def handler(self: "Service", request: Any, context: grpc.aio.ServicerContext) -> Any:
+    async def handler(*arguments: Any) -> Any:
         try:
-            return await method(self, request)
+            return await serve(*arguments)
         except Exception as error:
-            failure = _reported(method.__name__.lower(), error)
-        await context.abort(wire.STATUS_CODES[type(failure)], wire.status_text(failure))
+            status = _status(_reported(op, error))
+        await arguments[-1].abort(*status)
 
     return handler
+
+
+def _unary(method: Callable[[Any, Any], Awaitable[Any]]) -> Callable[..., Any]:
+    return _in_grpc_terms(method.__name__.lower(), lambda self, request, _: method(self, request))
+
+
+def _status(error: errors.Error) -> tuple[grpc.StatusCode, str]:
+    """An error that is kept would keep its request in memory, until a garbage collection."""
+    return wire.STATUS_CODES[type(error)], wire.status_text(error)
 
 
 def _reported(op: str, error: Exception) -> errors.Error:
@@ -61,6 +68,23 @@ class Service(KvdServicer):
     def __init__(self, node: Node, side: SideServer) -> None:
         self._node = node
         self._side = side
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """Put and Get are served as streams of one message, which look the same on the wire.
+
+        So a request is not read before its turn, and a turn lasts until the reply has gone.
+        """
+        calls = InlineCalls(self._node.transfers, self._node.cpu)
+        handlers = {
+            "Put": grpc.stream_unary_rpc_method_handler(_in_grpc_terms("put", calls.put)),
+            "Get": grpc.unary_stream_rpc_method_handler(
+                _in_grpc_terms("get", calls.get), pb.GetRequest.FromString
+            ),
+        }
+        name = pb.DESCRIPTOR.services_by_name["Kvd"].full_name
+        # The first handler that has a method serves it.
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+        add_KvdServicer_to_server(self, server)
 
     @_unary
     async def Attach(self, request: pb.AttachRequest) -> pb.AttachReply:
@@ -106,15 +130,6 @@ class Service(KvdServicer):
                 await asyncio.wait(replies, return_when=asyncio.FIRST_COMPLETED)
         if replies:
             await asyncio.wait(replies)
-
-    @_unary
-    async def Put(self, request: pb.PutRequest) -> pb.PutReply:
-        await InlineBlocks(request.blocks, self._node.transfers, self._node.cpu).put(request.data)
-        return pb.PutReply()
-
-    @_unary
-    async def Get(self, request: pb.GetRequest) -> pb.GetReply:
-        return await InlineBlocks(request.blocks, self._node.transfers, self._node.cpu).get()
 
     @_unary
     async def Lookup(self, request: pb.Blocks) -> pb.LookupReply:

@@ -86,7 +86,7 @@ class Rig:
         self.run(self._inline(keys, model, tp).put(bytes(size)))
 
     def get(self, keys, model=MODEL, tp=(0, 1)):
-        return self.run(self._inline(keys, model, tp).get()).loaded
+        return pb.GetReply.FromString(self.run(self._inline(keys, model, tp).get())).loaded
 
     def request(self, keys):
         """As an engine does it. Returns the hits."""

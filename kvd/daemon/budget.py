@@ -1,0 +1,41 @@
+"""Bounds the memory that calls take together, by making them wait their turn."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+
+class Budget:
+    """Calls start in order, each once those under way have less than `limit` bytes.
+
+    A call counts for at most `patience` seconds, so a client that stalls cannot stop the others.
+    """
+
+    def __init__(self, limit: int, patience: float) -> None:
+        self._limit = limit
+        self._patience = patience
+        self._taken = 0
+        self._queue = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def take(self, size: int) -> AsyncIterator[Callable[[int], None]]:
+        """Gives a function that lowers the call's size."""
+
+        def lower(to: int) -> None:
+            nonlocal size
+            less = max(size - to, 0)
+            size, self._taken = size - less, self._taken - less
+            self._freed.set()
+
+        async with self._queue:
+            while self._taken >= self._limit:
+                self._freed.clear()
+                await self._freed.wait()
+            self._taken += size
+        timer = asyncio.get_running_loop().call_later(self._patience, lower, 0)
+        try:
+            yield lower
+        finally:
+            timer.cancel()
+            lower(0)

@@ -1,0 +1,108 @@
+"""Inline calls: their messages are protobuf's, and together they take bounded memory."""
+
+import asyncio
+import random
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import pytest
+from google.protobuf.message import DecodeError
+
+import kvd
+from kvd.daemon.budget import Budget
+from kvd.daemon.inline_wire import parse_put
+from kvd.v1 import kvd_pb2 as pb
+from kvd.v1.kvd_pb2_grpc import KvdStub
+from tests.raw import raw_model
+
+MIB = 1 << 20
+
+
+def test_a_put_is_read_as_protobuf_reads_it():
+    rng, accepted = random.Random(0), 0
+    for _ in range(3000):
+        fields = [
+            pb.PutRequest(blocks={"keys": [rng.randbytes(3)]}).SerializeToString(),
+            pb.PutRequest(data=rng.randbytes(rng.choice([1, 127, 128, 20000]))).SerializeToString(),
+            b"\x18\x05",  # a field of a later release
+        ]
+        message = bytearray(b"".join(rng.choices(fields, [4, 4, 1], k=rng.choice([0, 1, 2, 2, 3]))))
+        if message and rng.random() < 0.3:
+            message[rng.randrange(min(len(message), 12))] = rng.randrange(256)
+        message = bytes(message[: rng.choice([None, None, None, -1])])
+        try:
+            expected = pb.PutRequest.FromString(message)
+        except DecodeError:
+            with pytest.raises(kvd.InvalidRequest):
+                parse_put(message)
+        else:
+            assert parse_put(message) == (expected.blocks, expected.data)
+            accepted += 1
+    assert 1000 < accepted < 2500
+
+
+def test_many_large_calls_take_the_memory_of_one(daemon, name):
+    def memory(field):
+        status = Path(f"/proc/{daemon.process.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s*(\d+)", status)[1]) << 10
+
+    def blocks(*more):
+        keys = [*(bytes([n]) for n in range(40)), *more]
+        return pb.Inline(model=raw_model(name, head_dim=8192), keys=keys)
+
+    data = random.Random(0).randbytes(40 * MIB)
+    with daemon.channel() as channel, ThreadPoolExecutor(10) as threads:
+        stub, put = KvdStub(channel), pb.PutRequest(blocks=blocks(), data=data)
+
+        def put_and_get(number):
+            stub.Put(put)
+            reply = stub.Get(pb.GetRequest(blocks=blocks(*[b"absent"] * (number % 2))))
+            return reply.loaded == 40 and reply.data == data
+
+        Path(f"/proc/{daemon.process.pid}/clear_refs").write_text("5")  # resets the peak
+        before = memory("VmRSS")
+        assert all(threads.map(put_and_get, range(10)))
+    assert memory("VmHWM") - before < 7 * len(data)
+
+
+def test_a_put_that_is_given_up_or_empty_frees_its_turn(daemon, name):
+    def nothing():
+        given_up.wait()
+        yield from ()
+
+    given_up = threading.Event()
+    request = pb.PutRequest(blocks={"model": raw_model(name), "keys": [b"k"]}, data=bytes(1024))
+    with daemon.channel() as channel:
+        stub, streamed = KvdStub(channel), channel.stream_unary("/kvd.v1.Kvd/Put")
+        stalled = streamed.future(nothing())
+        assert stub.Get(pb.GetRequest(blocks=request.blocks)).loaded == 0
+        stalled.cancel()
+        given_up.set()
+        with pytest.raises(grpc.RpcError, match="send one PutRequest"):
+            streamed(iter([]))
+        stub.Put(request, timeout=60)
+        assert stub.Get(pb.GetRequest(blocks=request.blocks)).loaded == 1
+
+
+def test_calls_start_in_order_and_one_that_stalls_is_passed():
+    async def scenario():
+        budget, started = Budget(10, patience=0.05), []
+
+        async def call(label, size, end):
+            async with budget.take(size):
+                started.append(label)
+                await end.wait()
+
+        never, soon = asyncio.Event(), asyncio.Event()
+        stalled = asyncio.create_task(call("stalled", 99, never))
+        others = asyncio.gather(call("large", 10, soon), call("small", 1, soon))
+        await asyncio.sleep(0)
+        assert started == ["stalled"]
+        soon.set()
+        await others
+        assert started == ["stalled", "large", "small"] and not stalled.done()
+
+    asyncio.run(scenario())
