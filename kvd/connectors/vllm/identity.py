@@ -1,9 +1,6 @@
 """Names a model's weights and all the settings that change its KV, but not its parallel layout."""
 
-import hashlib
-import json
-import os
-from functools import lru_cache
+import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +8,32 @@ import vllm
 from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from kvd.connectors.vllm.digests import digest, file_digests
+from kvd.connectors.vllm.fields import plain, survey, survey_environment
 from kvd.connectors.vllm.settings import log
+from kvd.connectors.vllm.weights import UnknownWeights, model_module, side_files, weights_digest
 
-WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
-# Hashing this much takes about a second. Larger weights are known by their files' sizes and times.
-HASH_IN_FULL = 1 << 30
-MIB = 1 << 20
-
-
-def digest(value: Any) -> bytes:
-    """JSON quotes and delimits each field, so no value can pose as another."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).digest()
+ADAPTER_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
+# The entries of `additional_config` with which vLLM only chooses kernels.
+KERNEL_CHOICES = {
+    "decode_backend",
+    "gdn_prefill_backend",
+    "kda_decode_backend",
+    "kda_prefill_backend",
+    "kda_prefill_checkpoint",
+    "kda_prefill_conv",
+    "kda_spec_decode_backend",
+}
 
 
 def model_name(config: Any, revision: str | None) -> str:
+    """The name under which an engine's blocks are stored. `revision` stands for the weights."""
     model, cache = config.model_config, config.cache_config
     overrides = model.hf_overrides
     facts = {
-        "weights": revision or _weights(model, config),
+        "weights": revision or _weights(model, config.load_config, config),
         "config": _settings(model),
-        "overrides": model.hf_config.to_dict() if callable(overrides) else overrides,
+        "overrides": _resolved_config(model) if callable(overrides) else overrides,
         # A release may permute a model's keys and queries alike, and so change its KV.
         "vllm": vllm.__version__,
         "kv_dtype": cache.cache_dtype,
@@ -38,10 +41,63 @@ def model_name(config: Any, revision: str | None) -> str:
         "fp8": current_platform.fp8_dtype() if "fp8" in cache.cache_dtype else None,
         "dummy": config.load_config.load_format == "dummy",
     }
+    unusual = _unusual_settings(config) | _code_and_files(model)
     draft = getattr(config.speculative_config, "draft_model_config", None)
     if draft is not None and draft is not model:
-        facts["draft"] = [revision or _weights(draft, config), _settings(draft)]
+        load = getattr(config.speculative_config, "draft_load_config", None) or config.load_config
+        facts["draft"] = [revision or _weights(draft, load, config), _settings(draft)]
+        unusual["draft"] = _code_and_files(draft)
+    # Only what is there joins, so that a longer list leaves other engines' names as they are.
+    if unusual := {key: value for key, value in unusual.items() if value}:
+        facts["unusual"] = unusual
+        log.info("kvd: the model's name also covers %s", unusual)
     return f"{model.architecture}@{digest(facts).hex()[:32]}"
+
+
+def starts_private(config: Any, revision: str | None) -> bool:
+    """Whether an engine's weights may be others than its name says, from its first request on."""
+    return config.weight_transfer_config is not None and not revision
+
+
+def adapter_settings(config: Any) -> dict[str, Any]:
+    """What in an engine's `lora_config` shapes an adapter's KV. Empty at the defaults."""
+    if (lora := config.lora_config) is None:
+        return {}
+    found = survey(lora)
+    facts = found.shaping | found.unknown
+    if "target_modules" in facts:
+        facts["target_modules"] = sorted(set(facts["target_modules"]))
+    if lora.lora_dtype not in ("auto", config.model_config.dtype):
+        facts["lora_dtype"] = str(lora.lora_dtype).removeprefix("torch.")
+    return facts
+
+
+def fingerprint(location: str) -> str | None:
+    """The digest of an adapter's file or folder, read in full. None if it has none to read."""
+    path = Path(location).expanduser()
+    try:
+        files = [
+            file
+            for file in ([path] if path.is_file() else sorted(path.iterdir()))
+            if file.suffix in ADAPTER_SUFFIXES or file.name == "adapter_config.json"
+        ]
+        marks = list(zip((file.name for file in files), file_digests(files), strict=True))
+    except OSError:
+        return None
+    return digest(marks).hex() if marks else None
+
+
+def _weights(model: Any, load: Any, config: Any) -> str:
+    try:
+        # vLLM makes an engine's id of the time at which it was configured.
+        return weights_digest(model, load, started_ns=int(config.instance_id))
+    except UnknownWeights as cause:
+        log.warning(
+            "kvd: the weights are unknown, since %s. So this engine shares no blocks with others, "
+            'nor with its next run. Name them with "revision" in kv_connector_extra_config.',
+            cause,
+        )
+        return config.instance_id
 
 
 def _settings(model: Any) -> dict[str, Any]:
@@ -65,62 +121,58 @@ def _written_config(model: Any) -> Any:
     """From its file, since a model that loads in the scheduler's process may edit `hf_config`."""
     source = model.hf_config_path or model.model
     written = get_hf_file_to_dict("config.json", source, model.revision or "main")
-    return written or model.hf_config.to_dict()
+    return written or _resolved_config(model)
 
 
-def _weights(model: Any, config: Any) -> str:
-    source = model.model_weights or model.model
-    if found := fingerprint(source) or _hub_commit(source, model.revision):
-        return found
-    if config.load_config.load_format == "dummy":
-        return "dummy"
-    log.warning(
-        "kvd: the revision of the weights at %s is unknown, so this engine shares no blocks with "
-        'others, nor with its next run. Name them with "revision" in kv_connector_extra_config.',
-        source,
-    )
-    return config.instance_id
+def _resolved_config(model: Any) -> Any:
+    """`hf_config`, without the path that it came from."""
+
+    def pathless(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: pathless(item) for key, item in value.items() if key != "_name_or_path"}
+
+    return pathless(model.hf_config.to_dict())
 
 
-def _hub_commit(repository: str, revision: Any) -> str | None:
-    from huggingface_hub import try_to_load_from_cache
+def _unusual_settings(config: Any) -> dict[str, Any]:
+    fields, environment = survey(config), survey_environment()
+    if unknown := fields.unknown | environment.unknown:
+        log.warning(
+            "kvd does not know vLLM's settings %s, so this engine shares blocks only with those "
+            "that have the same values. A newer kvd may know them.",
+            sorted(unknown),
+        )
+    additional = plain(config.additional_config)
+    if isinstance(additional, dict):
+        additional = {key: additional[key] for key in additional.keys() - KERNEL_CHOICES}
+    worker = config.parallel_config.worker_cls
+    return {
+        "settings": fields.shaping | environment.shaping | unknown,
+        "additional_config": additional,
+        "worker": worker != "auto" and _foreign_code(worker.rpartition(".")[0]),
+    }
 
-    if commit := getattr(revision, "resolved", None):
-        return commit
-    try:
-        path = try_to_load_from_cache(repository, "config.json", revision=revision)
-    except ValueError:  # no repository's name
+
+def _code_and_files(model: Any) -> dict[str, Any]:
+    files = side_files(model)
+    has_code = "auto_map" in _written_config(model) or any(n.endswith(".py") for n in files)
+    scales = getattr(model.multimodal_config, "mm_encoder_fp8_scale_path", None)
+    facts = {
+        "files": files,
+        "remote_code": has_code and model.trust_remote_code,
+        "model_class": _foreign_code(model_module(model)),
+        "encoder_scales": scales and file_digests([Path(scales)]),
+    }
+    return {key: value for key, value in facts.items() if value}
+
+
+def _foreign_code(module: str) -> list[str] | None:
+    """The name and the digest of a module that vLLM's version does not stand for."""
+    if module.partition(".")[0] == "vllm":
         return None
-    return Path(path).parent.name if isinstance(path, str) else None
-
-
-def fingerprint(location: str) -> str | None:
-    """Changes when the weights in a file or a directory do. None if there are none."""
-    path = Path(location).expanduser()
     try:
-        files = [path] if path.is_file() else sorted(path.iterdir())
-        found = {
-            file: file.stat()
-            for file in files
-            if file.suffix in WEIGHT_SUFFIXES or file.name == "adapter_config.json"
-        }
-        in_full = sum(stat.st_size for stat in found.values()) <= HASH_IN_FULL
-        marks = [
-            (file.name, _mark(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, in_full))
-            for file, stat in found.items()
-        ]
-    except OSError:
-        return None
-    return digest(marks).hex() if marks else None
-
-
-@lru_cache(4096)
-def _mark(file: Path, size: int, modified: int, changed: int, in_full: bool) -> str:
-    """`changed` is there to outdate this function's cache."""
-    state = hashlib.sha256(b"" if in_full else f"{size} {modified // 10**9}".encode())
-    # The samples tell files apart where an image's build has given them all one time.
-    offsets = range(0, size, MIB if in_full else max(size // 16, MIB))
-    with file.open("rb") as source:
-        for offset in offsets:
-            state.update(os.pread(source.fileno(), MIB if in_full else 4096, offset))
-    return state.hexdigest()
+        origin = getattr(importlib.util.find_spec(module), "origin", None)
+        return [module, *file_digests([Path(origin)] if origin else [])]
+    except (ImportError, ValueError, OSError):  # it has no file on this node
+        return [module]

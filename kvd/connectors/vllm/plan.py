@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import kvd
-from kvd.connectors.vllm.identity import digest
+from kvd.connectors.vllm.digests import digest
 from kvd.connectors.vllm.messages import Kind, Node, Part, Plan, Rank, Table
 from kvd.connectors.vllm.rows import DEFAULT_BLOCK_TOKENS, block_tokens_for
 from kvd.connectors.vllm.settings import Settings, refuse
@@ -19,6 +19,8 @@ def make_plan(
         for layer in part.shard.layers or ():
             if layers.setdefault(part.kind, {}).setdefault(layer, part.table) != part.table:
                 refuse(f"two caches of one kind in layer {layer}")
+    if settings.verify and all(kind.state for kind in layers):
+        refuse("verify on a model that has only recurrent state", "leave out verify")
     names = {kind: f"group{index}" for index, kind in enumerate(sorted(layers, key=repr))}
     groups = {names[k]: kvd.Group(layers=sorted(layers[k]), **k._asdict()) for k in layers}
     model = kvd.Model(
