@@ -11,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 import kvd
+from kvd.connectors.vllm.verify import Check, Verdict
 
 
 class Kind(NamedTuple):
@@ -97,6 +98,7 @@ class Answer(NamedTuple):
 @dataclass
 class Step(KVConnectorMetadata):
     plan: Plan | None = None
+    checks: list[Check] = field(default_factory=list, kw_only=True)
     orders: list[Order] = field(default_factory=list)
     loads: dict[str, Load] = field(default_factory=dict)
     saves: dict[int, list[Copy]] = field(default_factory=dict)
@@ -104,8 +106,13 @@ class Step(KVConnectorMetadata):
 
 @dataclass
 class Report(KVConnectorWorkerMetadata):
+    verdicts: list[Verdict] = field(default_factory=list, kw_only=True)
     answers: list[Answer]
     saves: list[tuple[int, bool]]  # one (number, success) from each rank
 
     def aggregate(self, other: "Report") -> "Report":
-        return Report(self.answers + other.answers, self.saves + other.saves)
+        return Report(
+            self.answers + other.answers,
+            self.saves + other.saves,
+            verdicts=self.verdicts + other.verdicts,
+        )

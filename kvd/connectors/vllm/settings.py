@@ -12,6 +12,9 @@ from kvd import InvalidRequest
 # Under vLLM's logger, so that these lines appear with the engine's own.
 log = logging.getLogger("vllm.kvd")
 
+# Pages of these hold one number in each element, and no scales among them.
+PLAIN_KV_DTYPES = {"auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc"}
+
 
 def refuse(what: str, cure: str = "start this engine without KvdConnector") -> NoReturn:
     raise InvalidRequest(f"KvdConnector cannot work with {what}; {cure}")
@@ -25,6 +28,8 @@ class Settings:
     block_tokens: int | None = None
     revision: str | None = None
     timeout: float = 1.0
+    verify: float = 0.0
+    cuda_vmm: bool = False
 
     @classmethod
     def of(cls, kv_transfer_config: Any) -> "Settings":
@@ -43,6 +48,10 @@ class Settings:
             refuse(f"block_tokens={tokens!r}", "give a whole number above 0")
         if not (type(self.timeout) in (int, float) and self.timeout > 0):
             refuse(f"timeout={self.timeout!r}", "give a number of seconds above 0")
+        if not (type(self.verify) in (int, float) and 0 <= self.verify <= 1):
+            refuse(f"verify={self.verify!r}", "give a share of hits from 0 to 1, such as 0.01")
+        if type(self.cuda_vmm) is not bool:
+            refuse(f"cuda_vmm={self.cuda_vmm!r}", "give true or false")
 
     def node(self) -> str:
         """Processes with the same answer reach the same daemon."""
@@ -69,6 +78,9 @@ def check_engine(config: Any) -> None:
         refuse(f"{model.architecture}, whose pooling needs every token to be computed")
     if getattr(config.cache_config, "calculate_kv_scales", False):
         refuse("KV scales that are calculated at run time", "leave out --calculate-kv-scales")
+    kv_dtype = config.cache_config.cache_dtype
+    if Settings.of(config.kv_transfer_config).verify and kv_dtype not in PLAIN_KV_DTYPES:
+        refuse(f"verify on {kv_dtype} KV, which it cannot read as numbers", "leave out verify")
 
 
 def recompute_failed_loads(kv_transfer_config: Any) -> None:
