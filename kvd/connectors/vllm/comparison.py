@@ -51,9 +51,11 @@ class Comparer:
         # For each of `_pages`, once it is needed: host memory for one block, and its attachment.
         self._scratch: dict[int, tuple[kvd.Cache, list[Any]]] = {}
 
-    def start(self, plan: Plan | None, checks: list[Check]) -> None:
-        """Call it on the model's thread, after the forward pass."""
+    def start(self, plan: Plan | None, checks: list[Check], skip: bool = False) -> None:
+        """Call it on the model's thread, after the forward pass. `skip` compares nothing."""
         for check in checks:
+            if skip:
+                check = check._replace(blocks={table: [] for table in check.blocks})
             on_device = any(not _views(part.tensors[0])[0].is_cpu for part in self._pages)
             stream = torch.accelerator.current_stream() if on_device else None
             self._checks[check.number] = self._background.submit(self._run, stream, plan, check)
