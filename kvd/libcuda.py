@@ -30,6 +30,11 @@ CONSTANTS = {
     "CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE": (PREFER_OVERLAP_WITH_COMPUTE := 1),
     "CU_MEMCPY_SRC_ACCESS_ORDER_STREAM": (ACCESS_IN_STREAM_ORDER := 1),
     "CU_MEMHOSTREGISTER_PORTABLE": (REGISTER_PORTABLE := 1),
+    "CU_MEM_ACCESS_FLAGS_PROT_READWRITE": (ACCESS_READ_WRITE := 3),
+    "CU_MEM_ALLOCATION_TYPE_PINNED": (ALLOCATION_PINNED := 1),
+    "CU_MEM_ALLOC_GRANULARITY_MINIMUM": (GRANULARITY_MINIMUM := 0),
+    "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR": (HANDLE_TYPE_FD := 1),
+    "CU_MEM_LOCATION_TYPE_DEVICE": (LOCATION_DEVICE := 1),
     "CU_STREAM_NON_BLOCKING": (STREAM_NON_BLOCKING := 1),
 }
 
@@ -51,8 +56,27 @@ class CopyAttributes(ctypes.Structure):
     )
 
 
+class Location(ctypes.Structure):
+    _fields_ = (("type", c_int), ("id", c_int))
+
+
+class Access(ctypes.Structure):
+    _fields_ = (("location", Location), ("flags", c_int))
+
+
+class AllocationProperties(ctypes.Structure):
+    _fields_ = (
+        ("type", c_int),
+        ("requestedHandleTypes", c_int),
+        ("location", Location),
+        ("win32HandleMetaData", c_void_p),
+        ("allocFlags", c_ubyte * 8),
+    )
+
+
 _HANDLE = c_void_p  # a context, stream, event, module or function
 _ADDRESS = c_uint64
+_ALLOCATION = c_uint64  # the handle of physical memory
 _BATCH = (*[c_void_p] * 3, c_size_t, POINTER(CopyAttributes), POINTER(c_size_t), c_size_t)
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
@@ -68,6 +92,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxPushCurrent_v2": (_HANDLE,),
     "cuCtxPopCurrent_v2": (POINTER(_HANDLE),),
     "cuMemAlloc_v2": (POINTER(_ADDRESS), c_size_t),
+    "cuMemFree_v2": (_ADDRESS,),
+    "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
     "cuMemGetAddressRange_v2": (POINTER(_ADDRESS), POINTER(c_size_t), _ADDRESS),
     "cuMemHostAlloc": (POINTER(c_void_p), c_size_t, c_uint),
     "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
@@ -75,13 +101,27 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuIpcGetMemHandle": (POINTER(IpcHandle), _ADDRESS),
     "cuIpcOpenMemHandle_v2": (POINTER(_ADDRESS), IpcHandle, c_uint),
     "cuIpcCloseMemHandle": (_ADDRESS,),
+    "cuMemGetAllocationGranularity": (POINTER(c_size_t), POINTER(AllocationProperties), c_int),
+    "cuMemCreate": (POINTER(_ALLOCATION), c_size_t, POINTER(AllocationProperties), c_uint64),
+    "cuMemRetainAllocationHandle": (POINTER(_ALLOCATION), c_void_p),
+    "cuMemExportToShareableHandle": (c_void_p, _ALLOCATION, c_int, c_uint64),
+    "cuMemImportFromShareableHandle": (POINTER(_ALLOCATION), c_void_p, c_int),
+    "cuMemRelease": (_ALLOCATION,),
+    "cuMemAddressReserve": (POINTER(_ADDRESS), c_size_t, c_size_t, _ADDRESS, c_uint64),
+    "cuMemAddressFree": (_ADDRESS, c_size_t),
+    "cuMemMap": (_ADDRESS, c_size_t, c_size_t, _ALLOCATION, c_uint64),
+    "cuMemUnmap": (_ADDRESS, c_size_t),
+    "cuMemSetAccess": (_ADDRESS, c_size_t, POINTER(Access), c_size_t),
     "cuStreamCreate": (POINTER(_HANDLE), c_uint),
+    "cuStreamDestroy_v2": (_HANDLE,),
     "cuStreamWaitEvent": (_HANDLE, _HANDLE, c_uint),
     "cuStreamSynchronize": (_HANDLE,),
     "cuEventCreate": (POINTER(_HANDLE), c_uint),
     "cuEventRecord": (_HANDLE, _HANDLE),
     "cuEventSynchronize": (_HANDLE,),
     "cuMemcpyAsync": (_ADDRESS, _ADDRESS, c_size_t, _HANDLE),
+    "cuMemcpyHtoDAsync_v2": (_ADDRESS, c_void_p, c_size_t, _HANDLE),
+    "cuMemcpyDtoHAsync_v2": (c_void_p, _ADDRESS, c_size_t, _HANDLE),
     "cuMemcpyBatchAsync": (*_BATCH, POINTER(c_size_t), _HANDLE),  # CUDA 12.8
     "cuMemcpyBatchAsync_v2": (*_BATCH, _HANDLE),  # CUDA 13.0
     "cuModuleLoadData": (POINTER(_HANDLE), c_void_p),
@@ -149,6 +189,11 @@ def allocation_of(address: int) -> tuple[int, int]:
     start, size = _ADDRESS(), c_size_t()
     call("cuMemGetAddressRange_v2", start, size, address)
     return start.value, size.value
+
+
+def free_bytes() -> int:
+    """On the current context's device, after what every process has taken."""
+    return fetch("cuMemGetInfo_v2", c_size_t())
 
 
 class Context:

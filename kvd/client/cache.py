@@ -32,7 +32,17 @@ class Cache:
         self._path: Path | None = path
         self._on_close = on_close
         self._pid = os.getpid()
-        self.path: str = path.name
+        self._choice = path.choice
+
+    @property
+    def path(self) -> str:
+        """How the bytes travel: "shared", "cuda-vmm", "cuda-ipc" or "staged"."""
+        return self._choice.name
+
+    @property
+    def path_reason(self) -> str:
+        """Why, in words for a log."""
+        return self._choice.reason
 
     def put(
         self,

@@ -36,15 +36,17 @@ class Client:
         layout: str,
         shard: Shard = _WHOLE,
         group: str | None = None,
+        cuda_vmm: bool = False,
     ) -> Cache:
         """Give the daemon a worker's pages of one cache group.
 
         `tensors` is one tensor or (K, V) pair per layer, or a single one if `layout` has L.
+        `cuda_vmm` lets the daemon map VMM allocations: close the cache before you remap them.
         """
         self._connection.check_usable()
         model, shard = checked(model, Model, "model"), checked(shard, Shard, "shard")
         pages = Pages(model, group, shard, layout, tensors)
-        cache = Cache(pages, open_path(self._connection, pages), self._forget)
+        cache = Cache(pages, open_path(self._connection, pages, cuda_vmm), self._forget)
         with self._lock:
             self._caches.add(cache)
         return cache

@@ -1,83 +1,137 @@
 """The path on which the daemon copies to and from a worker's CUDA tensors."""
 
+import ctypes
+import logging
 import os
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
-from kvd import libcuda
+from kvd import libcuda, vmm
+from kvd.client import exports, headroom
 from kvd.client.device import Device
-from kvd.client.direct import Job
+from kvd.client.direct import Choice, Job
 from kvd.client.link import Link
 from kvd.client.ordered import Ordered
+from kvd.client.staged import StagedPath
 from kvd.client.tensors import Pages
 from kvd.connection import Connection
-from kvd.errors import InvalidRequest
-from kvd.v1 import kvd_pb2 as pb
+from kvd.errors import InvalidRequest, Unavailable
+
+log = logging.getLogger("kvd")
 
 _PROBE_BYTES = 2048
 # A dead daemon has at most two batches each way left on the device, a few milliseconds of work.
 _GRACE_SECONDS = 0.25
 
 
+def fall_back(connection: Connection, pages: Pages, device: Device, reason: str) -> StagedPath:
+    # If the request itself is at fault, this raises the same again.
+    path = StagedPath(connection, pages, device, reason, fallback=True)
+    log.warning("CUDA IPC failed, so the slower staged path serves: %s", reason)
+    return path
+
+
 class CudaPath:
-    """Raises InvalidRequest if CUDA IPC is not to be had."""
+    """Raises InvalidRequest if CUDA IPC is not to be had. If a later daemon refuses, it stages."""
 
-    name = "cuda-ipc"
-
-    def __init__(self, connection: Connection, pages: Pages, device: Device) -> None:
-        self._connection = connection
-        content = os.urandom(_PROBE_BYTES)
+    def __init__(
+        self, connection: Connection, pages: Pages, device: Device, cuda_vmm: bool
+    ) -> None:
+        self._connection, self._pages, self._device = connection, pages, device
+        self._staged: StagedPath | None = None
+        self._spare = headroom.ENGINE_BYTES
+        with self._driver():
+            self._is_vmm = cuda_vmm and vmm.is_mapped(pages.tensors[0].data_ptr())
+        if self._is_vmm:
+            self.choice = Choice("cuda-vmm", "cuda_vmm is set, and the tensors are VMM allocations")
+        elif cuda_vmm:
+            self.choice = Choice("cuda-ipc", "the tensors are not VMM allocations")
+        else:
+            self.choice = Choice("cuda-ipc", "cuda_vmm is not set")
         # Kept, because every later daemon proves the path on it again.
-        self._scratch = device.empty([2 * _PROBE_BYTES], torch.uint8)
-        with device.own_stream():
-            filled = bytearray(content + bytes(_PROBE_BYTES))
-            self._scratch.copy_(torch.frombuffer(filled, dtype=torch.uint8))
-        request = _exported(pages, self._scratch, device)
-        request.probe.content = content
-        self._link = Link(connection, request, [], _GRACE_SECONDS)
+        self._scratch, self._undo = 0, ExitStack()
         try:
-            with device.own_stream():
-                if bytes(self._scratch.tolist()) != 2 * content:
-                    raise InvalidRequest("the worker read other bytes than the daemon wrote")
+            self._link = Link(connection, self._offer, _GRACE_SECONDS, self._stage)
         except BaseException:
-            self._link.close()
+            self._free_scratch()
             raise
         # A get is not held up by a put that waits for the model's stream.
         self._ordered = {to_pool: Ordered(device, self._send) for to_pool in (True, False)}
 
     def submit(self, job: Job) -> "Future[None]":
         self._connection.check_usable()
-        return self._ordered[job.to_pool].submit(job)
+        return (self._staged or self._ordered[job.to_pool]).submit(job)
 
     def close(self) -> None:
         for ordered in self._ordered.values():
             ordered.close()
         self._link.close()
+        if self._staged:
+            self._staged.close()
+        self._free_scratch()
 
     def _send(self, job: Job) -> "Future[None]":
-        return self._link.send(job.message())
+        return self._staged.submit(job) if self._staged else self._link.send(job.message())
+
+    @contextmanager
+    def _offer(self, connection: Connection) -> Iterator[exports.Export]:
+        """Exports anew for each daemon: a descriptor that was kept would keep the memory too."""
+        content = os.urandom(_PROBE_BYTES)
+        with ExitStack() as descriptors, self._driver() as number:
+            needs = headroom.daemon_needs(connection, self._device)
+            if self._is_vmm and not needs:
+                raise InvalidRequest("the daemon is too old to take VMM allocations; upgrade it")
+            headroom.check_room(self._device, needs, self._spare)
+            self._scratch = self._scratch or self._new_scratch(number)
+            arguments = self._pages, self._scratch, self._device.uuid()
+            if self._is_vmm:
+                export = exports.by_descriptors(*arguments, descriptors)
+            else:
+                export = exports.by_handles(*arguments)
+            export.request.probe.content = content
+            seen = ctypes.create_string_buffer(content, 2 * _PROBE_BYTES)
+            _copy("cuMemcpyHtoDAsync_v2", self._scratch, seen)
+            yield export
+            _copy("cuMemcpyDtoHAsync_v2", seen, self._scratch)
+            if seen.raw != 2 * content:
+                raise InvalidRequest("the worker read other bytes than the daemon wrote")
+        self._spare = 0  # the next daemon takes the place that this one leaves
+
+    def _new_scratch(self, number: int) -> int:
+        if self._is_vmm:
+            return vmm.create(number, vmm.granularity(number), self._undo)
+        try:
+            self._tensor = self._device.empty([2 * _PROBE_BYTES], torch.uint8)
+        except Unavailable as error:
+            raise InvalidRequest(str(error)) from None
+        return self._tensor.data_ptr()
+
+    def _free_scratch(self) -> None:
+        # It fails only with the context, which takes the memory along.
+        with suppress(libcuda.CudaError), self._device.driver():
+            self._undo.close()
+
+    def _stage(self, reason: str) -> None:
+        self._staged = fall_back(self._connection, self._pages, self._device, reason)
+        self.choice.name, self.choice.reason = self._staged.choice.name, reason
+
+    @contextmanager
+    def _driver(self) -> Iterator[int]:
+        try:
+            with self._device.driver() as number:
+                yield number
+        except libcuda.CudaError as error:
+            raise InvalidRequest(f"in the worker, {error}; check the GPU") from None
 
 
-def _exported(pages: Pages, scratch: torch.Tensor, device: Device) -> pb.AttachRequest:
-    """With raw handles: torch's own way of sharing needs a common /dev/shm."""
-    starts: dict[int, int] = {}
-
-    def locate(tensor: torch.Tensor) -> tuple[int, int]:
-        start, _ = libcuda.allocation_of(tensor.data_ptr())
-        return starts.setdefault(start, len(starts)), tensor.data_ptr() - start
-
+def _copy(name: str, target: object, source: object) -> None:
+    """Copy all of the scratch, on a stream that waits for no other."""
+    stream = libcuda.fetch("cuStreamCreate", libcuda.STREAM_NON_BLOCKING)
     try:
-        with device.driver() as number:
-            request = pages.attach_request(locate)
-            request.probe.memory, request.probe.offset = locate(scratch)
-            uuid = libcuda.uuid_of(number)
-            for start in starts:
-                handle = libcuda.fetch("cuIpcGetMemHandle", start)
-                request.memories.add(cuda=pb.CudaMemory(device=uuid, handle=handle))
-    except libcuda.CudaError as error:
-        raise InvalidRequest(
-            f"the tensors have no CUDA IPC handle ({error}); allocate them without "
-            "expandable_segments, the cudaMallocAsync backend or vLLM's sleep mode"
-        ) from None
-    return request
+        libcuda.call(name, target, source, 2 * _PROBE_BYTES, stream)
+        libcuda.call("cuStreamSynchronize", stream)
+    finally:
+        libcuda.call("cuStreamDestroy_v2", stream)

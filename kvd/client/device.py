@@ -1,5 +1,6 @@
 """All that the client asks of an accelerator's streams."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from kvd import libcuda
-from kvd.errors import InvalidRequest
+from kvd.errors import InvalidRequest, Unavailable
 
 
 class Device:
@@ -46,12 +47,26 @@ class Device:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """For use on the own stream: memory from another's pool may still be in use there."""
-        with self.own_stream():
-            return torch.empty(shape, dtype=dtype, device=self._device)
+        try:
+            with self.own_stream():
+                return torch.empty(shape, dtype=dtype, device=self._device)
+        except torch.OutOfMemoryError:
+            raise Unavailable("the device is out of memory; leave some of it free") from None
+
+    def room(self) -> int:
+        """The bytes that torch could still hand out. Only CUDA and ROCm are sure to tell."""
+        if self._device.type != "cuda":
+            return sys.maxsize
+        index = self._device.index
+        idle = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+        return torch.cuda.mem_get_info(index)[0] + idle
 
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         with self.own_stream():
             return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def uuid(self) -> bytes:
+        return libcuda.uuid_of(libcuda.devices()[self._device.index])
 
     @contextmanager
     def driver(self) -> Iterator[int]:

@@ -1,6 +1,7 @@
 """Staging for an accelerator: it gathers pages itself, and copies a tray at one go."""
 
 import logging
+import math
 from contextlib import suppress
 
 import torch
@@ -10,15 +11,24 @@ from kvd.client.device import Device
 from kvd.client.direct import Job
 from kvd.client.staging import TRAYS, Staging, Wait
 from kvd.client.tensors import Pages
+from kvd.errors import Unavailable
 
 log = logging.getLogger("kvd")
+
+_ENGINE_BYTES = 128 << 20  # of the device, which staging leaves free
 
 
 class DeviceStaging(Staging):
     """Its calls only queue work, on the device's own stream, which the caller makes current."""
 
     def __init__(self, pages: Pages, device: Device) -> None:
-        super().__init__(pages)
+        spare = device.room() - _ENGINE_BYTES
+        if spare < (least := pages.space.bytes_of(pages.layout.region)):
+            raise Unavailable(
+                "the device is too full to stage even one block; "
+                f"leave {math.ceil((least + _ENGINE_BYTES) / 2**20)} MiB free"
+            )
+        super().__init__(pages, spare)
         self._device = device
         area = self._area
         # One is enough, since the stream runs in order.
@@ -64,7 +74,7 @@ class DeviceStaging(Staging):
                 address, size = self._area.data_ptr(), self._area.nbytes
                 libcuda.call("cuMemHostRegister_v2", address, size, libcuda.REGISTER_PORTABLE)
         except libcuda.CudaError as error:
-            log.warning("the staging area cannot be pinned (%s); raise the memlock limit", error)
+            log.warning("the staging area cannot be pinned (%s), which costs one more copy", error)
             return False
         return True
 

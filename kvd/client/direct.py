@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from kvd.client.link import Link
+from kvd.client.link import Link, always
 from kvd.client.shared import Segment, segment_of
 from kvd.client.tensors import Pages
 from kvd.connection import Connection
@@ -33,10 +34,18 @@ class Job(NamedTuple):
         )
 
 
+@dataclass
+class Choice:
+    """The path that serves a cache now, and why."""
+
+    name: str
+    reason: str
+
+
 class Path(Protocol):
     """A way between a worker's tensors and the pool."""
 
-    name: str
+    choice: Choice
 
     def submit(self, job: Job) -> "Future[None]":
         """Never blocks."""
@@ -57,13 +66,12 @@ def shared_link(connection: Connection, pages: Pages) -> Link:
 
     request = pages.attach_request(locate)
     request.memories.extend(pb.Memory(memfd=index) for index in range(len(segments)))
-    return Link(connection, request, [segment.fd for segment in segments])
+    return Link(connection, always(request, [segment.fd for segment in segments]))
 
 
 class SharedPath:
-    name = "shared"
-
     def __init__(self, connection: Connection, pages: Pages) -> None:
+        self.choice = Choice("shared", "the tensors come from shared_empty")
         self._link = shared_link(connection, pages)
 
     def submit(self, job: Job) -> "Future[None]":

@@ -2,14 +2,15 @@
 
 import itertools
 import logging
+import math
 import os
 import socket
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import grpc
 
@@ -20,7 +21,12 @@ from kvd.v1 import kvd_pb2 as pb
 
 log = logging.getLogger("kvd")
 
+# Gives a request and its descriptors. A daemon attaches them within the context.
+Offer = Callable[[Connection], AbstractContextManager[tuple[pb.AttachRequest, Sequence[int]]]]
+
 _RETRY_SECONDS = 0.25
+# After each refusal. A try may cost the daemon a CUDA context.
+_BACK_OFF_SECONDS = (0.5, 1.0, 2.0, 8.0)
 _sides: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
@@ -33,20 +39,26 @@ def _close_sides() -> None:
 os.register_at_fork(after_in_child=_close_sides)
 
 
+def always(request: pb.AttachRequest, fds: Sequence[int]) -> Offer:
+    return lambda _: nullcontext((request, fds))
+
+
 class _Session:
     """An attachment with one run of the daemon."""
 
-    def __init__(self, parent: Connection, request: pb.AttachRequest, fds: Sequence[int]) -> None:
+    def __init__(self, parent: Connection, offer: Offer) -> None:
         self.side = parent.open_side()
         _sides.add(self.side)
         # A channel of its own, so that it waits for no earlier failure's back-off.
         self.connection = Connection(parent.path, parent.timeout)
         self.outbox = Outbox()
         try:
-            self.id = request.attachment = self._greeting()
-            for start in range(0, len(fds), wire.FDS_PER_MESSAGE):
-                socket.send_fds(self.side, [wire.SIDE_FDS], fds[start:][: wire.FDS_PER_MESSAGE])
-            self.connection.call("Attach", request, patient=True)
+            self.id = self._greeting()
+            with offer(self.connection) as (request, fds):
+                request.attachment = self.id
+                for start in range(0, len(fds), wire.FDS_PER_MESSAGE):
+                    socket.send_fds(self.side, [wire.SIDE_FDS], fds[start:][: wire.FDS_PER_MESSAGE])
+                self.connection.call("Attach", request, patient=True)
             self.replies = self.connection.stub.Transfer(iter(self.outbox))
         except BaseException as error:
             self.side.close()
@@ -84,18 +96,22 @@ class _Session:
 
 
 class Link:
-    """Keeps tensors attached, through any number of the daemon's restarts."""
+    """Keeps tensors attached, through any number of the daemon's restarts.
+
+    If a later daemon keeps refusing them, `replace` is told why. Once that has returned, the link
+    tries no more.
+    """
 
     def __init__(
         self,
         connection: Connection,
-        request: pb.AttachRequest,
-        fds: Sequence[int],
+        offer: Offer,
         grace: float = 0.0,
+        replace: Callable[[str], None] | None = None,
     ) -> None:
-        self._grace = grace
-        self._connection, self._request, self._fds = connection, request, fds
-        self._session: _Session | None = _Session(connection, request, fds)
+        self._connection, self._offer = connection, offer
+        self._grace, self._replace = grace, replace
+        self._session: _Session | None = _Session(connection, offer)
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._sent: dict[int, list[Future[None]]] = {}
@@ -168,12 +184,16 @@ class Link:
         if not self._closing:
             log.warning("lost kvd at %s; attaching again when it is back", self._connection.path)
         failure: errors.Error = errors.Unavailable("the cache was closed; attach again")
+        refusals, next_try = 0, 0.0
         while True:
             self._wake.clear()
             session = None
-            if not self._closing:
+            if not self._closing and time.monotonic() >= next_try:
                 try:
-                    session = _Session(self._connection, self._request, self._fds)
+                    session = _Session(self._connection, self._offer)
+                except errors.InvalidRequest as error:
+                    failure, refusals = errors.Unavailable(str(error)), refusals + 1
+                    next_try = self._after_refusal(refusals, str(error))
                 except (errors.Error, OSError) as error:
                     failure = errors.Unavailable(str(error))
             with self._lock:
@@ -186,7 +206,17 @@ class Link:
             _fail([future for _, future in unsent], failure)
             if closing:
                 return
-            self._wake.wait(_RETRY_SECONDS)
+            self._wake.wait(None if next_try == math.inf else _RETRY_SECONDS)
+
+    def _after_refusal(self, count: int, reason: str) -> float:
+        """The time of the next try."""
+        if count == 1:
+            log.warning("kvd at %s is back, but cannot attach: %s", self._connection.path, reason)
+        if self._replace and count >= len(_BACK_OFF_SECONDS):
+            with suppress(errors.Error, OSError, RuntimeError):  # the last is torch's
+                self._replace(reason)
+                return math.inf
+        return time.monotonic() + _BACK_OFF_SECONDS[min(count, len(_BACK_OFF_SECONDS)) - 1]
 
 
 def _fail(futures: "list[Future[None]]", error: errors.Error) -> None:

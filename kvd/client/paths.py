@@ -3,7 +3,7 @@
 import logging
 import os
 
-from kvd.client.cuda import CudaPath
+from kvd.client.cuda import CudaPath, fall_back
 from kvd.client.device import device_of
 from kvd.client.direct import Path, SharedPath
 from kvd.client.shared import segment_of
@@ -15,23 +15,30 @@ from kvd.errors import InvalidRequest
 log = logging.getLogger("kvd")
 
 
-def open_path(connection: Connection, pages: Pages) -> Path:
-    chosen, device = _staging_is_chosen(), device_of(pages.tensors[0])
-    if not chosen and device and device.is_nvidia:
+def open_path(connection: Connection, pages: Pages, cuda_vmm: bool) -> Path:
+    """Logs one line, which says why it is this path."""
+    if not isinstance(cuda_vmm, bool):
+        raise InvalidRequest(f"cuda_vmm is {cuda_vmm!r}; give True or False")
+    device = device_of(pages.tensors[0])
+    path: Path
+    if staging_is_chosen():
+        path = StagedPath(connection, pages, device, "KVD_STAGED is set")
+    elif device and device.is_nvidia:
         try:
-            return CudaPath(connection, pages, device)
+            path = CudaPath(connection, pages, device, cuda_vmm)
         except InvalidRequest as error:
-            reason = str(error)
-        # If the request itself is at fault, this raises the same again.
-        path = StagedPath(connection, pages, device, fallback=reason)
-        log.warning("CUDA IPC failed, so the slower staged path serves: %s", reason)
-        return path
-    if not chosen and not device and all(segment_of(tensor) for tensor in pages.tensors):
-        return SharedPath(connection, pages)
-    return StagedPath(connection, pages, device)
+            return fall_back(connection, pages, device, str(error))
+    elif device:
+        path = StagedPath(connection, pages, device, "the daemon can map only NVIDIA's GPUs")
+    elif all(segment_of(tensor) for tensor in pages.tensors):
+        path = SharedPath(connection, pages)
+    else:
+        path = StagedPath(connection, pages, device, "not all tensors come from shared_empty")
+    log.info("the %s path serves: %s", path.choice.name, path.choice.reason)
+    return path
 
 
-def _staging_is_chosen() -> bool:
+def staging_is_chosen() -> bool:
     value = os.environ.get("KVD_STAGED", "")
     if value.lower() not in ("", "0", "false", "1", "true"):
         raise InvalidRequest(f"KVD_STAGED is {value!r}; set it to 1 for the staged path, or to 0")

@@ -10,8 +10,8 @@ import torch
 from kvd import errors
 from kvd.client.device import Device
 from kvd.client.device_staging import DeviceStaging
-from kvd.client.direct import Job
-from kvd.client.link import Link
+from kvd.client.direct import Choice, Job
+from kvd.client.link import Link, always
 from kvd.client.ordered import Ordered
 from kvd.client.staging import TRAYS, Staging
 from kvd.client.tensors import Pages
@@ -20,20 +20,24 @@ from kvd.geometry.request import request_of
 
 
 class StagedPath:
-    """`fallback` tells the daemon why a faster path does not serve."""
-
-    name = "staged"
+    """With `fallback`, the daemon is told the reason why a faster path does not serve."""
 
     def __init__(
-        self, connection: Connection, pages: Pages, device: Device | None, fallback: str = ""
+        self,
+        connection: Connection,
+        pages: Pages,
+        device: Device | None,
+        reason: str,
+        fallback: bool = False,
     ) -> None:
+        self.choice = Choice("staged", reason)
         self._connection = connection
         self._layout = pages.layout
         self._staging = DeviceStaging(pages, device) if device else Staging(pages)
         try:
             request = self._staging.attach_request()
-            request.fallback = fallback
-            self._link = Link(connection, request, [self._staging.segment.fd])
+            request.fallback = reason if fallback else ""
+            self._link = Link(connection, always(request, [self._staging.segment.fd]))
         except BaseException:
             self._staging.close()
             raise

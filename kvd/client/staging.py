@@ -1,5 +1,6 @@
 """The shared area through which pages pass when the daemon cannot map them."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -23,12 +24,12 @@ Wait = Callable[[], object]
 class Staging:
     """Trays of `keys` keys each. `gather` and `scatter` return a call that waits for their end."""
 
-    def __init__(self, pages: Pages) -> None:
+    def __init__(self, pages: Pages, largest_tray: int = sys.maxsize) -> None:
         self._worker = pages
         layout = pages.layout
         key_bytes = pages.space.bytes_of(layout.region)
         most = max(layout.page_count // layout.pages_per_key, 1)
-        self.keys = min(max(_TRAY_BYTES // key_bytes, 1), most)
+        self.keys = min(max(min(_TRAY_BYTES, largest_tray) // key_bytes, 1), most)
         self._letters = "B" + pages.letters.replace("B", "").replace("L", "")
         integer = _INTEGERS[pages.space.item_size]
         self._tensors = [tensor.view(integer) for tensor in _by_layer(pages, self._letters)]

@@ -109,7 +109,7 @@ class Attachment:
 
     def _open(self, request: pb.AttachRequest, space: Space) -> None:
         try:
-            self._memory = memory = self._memories.open(request, self.fds)
+            self._memory = memory = self._memories.open(request, self.fds, self.status.uid)
             self.endpoint = Endpoint(_layout(request, space, memory), memory.mover, memory.path)
         finally:
             self._close_fds()

@@ -37,6 +37,8 @@ class Finding(NamedTuple):
 class _Running(NamedTuple):
     pid: int  # 0 if it is in another PID namespace
     pool_size: int
+    uid: int = 0
+    staged_uids: frozenset[int] = frozenset()
 
 
 def check_all(settings: Settings) -> Iterator[tuple[str, Finding]]:
@@ -55,6 +57,8 @@ def check_all(settings: Settings) -> Iterator[tuple[str, Finding]]:
             yield name, check()
         except Error as error:
             yield name, _finding(FAIL, error)
+    if running and (mismatch := _users(running)):
+        yield "users", mismatch
 
 
 def _finding(level: str, message: object) -> Finding:
@@ -80,7 +84,9 @@ def _socket(settings: Settings) -> tuple[Finding, _Running | None]:
         return Finding(FAIL, f"this user may not open {path}", cure), None
     except OSError:
         return _free_path(path), None
-    running = _Running(struct.unpack("iII", peer)[0], status.pool.capacity_bytes)
+    pid, uid, _ = struct.unpack("iII", peer)
+    staged = frozenset(worker.uid for worker in status.workers if worker.path == "staged")
+    running = _Running(pid, status.pool.capacity_bytes, uid, staged)
     if not _is_healthy(path):
         return Finding(FAIL, f"the kvd at {path} is stuck", "see its log, and restart it"), running
     return Finding(OK, f"kvd {status.version} is serving {path}"), running
@@ -170,6 +176,20 @@ def _nixl(settings: Settings) -> Finding:
     devices = ", ".join(sorted(device.name for device in Path("/sys/class/infiniband").glob("*")))
     network = f"RDMA devices: {devices}" if devices else "no RDMA device, so pulls use TCP"
     return Finding(OK, f"{found}; {network}")
+
+
+def _users(running: _Running) -> Finding | None:
+    """Nothing, unless a staged worker or this shell is another user than the daemon."""
+    if others := sorted(running.staged_uids - {running.uid}):
+        level, who = WARN, f"workers of user {', '.join(map(str, others))} are staged"
+    elif os.geteuid() != running.uid:
+        level, who = NOTE, f"this is user {os.geteuid()}"
+    else:
+        return None
+    found = f"{who}, and the daemon is user {running.uid}: legacy CUDA IPC needs one user"
+    return Finding(
+        level, found, "for engines on NVIDIA GPUs, set cuda_vmm, or run both as one user"
+    )
 
 
 def _gpu() -> Finding:

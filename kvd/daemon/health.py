@@ -1,4 +1,4 @@
-"""Notices a stuck event loop or copy, and tells the probes and systemd's watchdog."""
+"""Notices a stuck event loop, copy or CUDA close, and tells the probes and systemd's watchdog."""
 
 import asyncio
 import faulthandler
@@ -40,7 +40,7 @@ class Health:
         if (silence := time.monotonic() - self._last_beat) > self._timeout:
             return f"the event loop has been stuck for {silence:.1f} s"
         if (stall := self._stuck_for()) > self._timeout:
-            return f"a copy has been stuck for {stall:.1f} s"
+            return f"a CUDA close or a copy has been stuck for {stall:.1f} s"
         return None
 
     async def start(self, stuck_for: Callable[[], float]) -> None:

@@ -86,13 +86,14 @@ def memlock_shortfall(pool_size: int, pid: int | None = None) -> str | None:
         return None
     return (
         f"the memlock limit of {format_size(limit)} is below the pool's {format_size(pool_size)}, "
-        "so the pool cannot be pinned for RDMA or a GPU; set LimitMEMLOCK=infinity in the unit, "
+        "so the pool cannot be pinned for RDMA; set LimitMEMLOCK=infinity in the unit, "
         "run `ulimit -l unlimited`, or give the container IPC_LOCK"
     )
 
 
 def has_pinning_device() -> bool:
-    return any(map(os.path.exists, ("/dev/infiniband", "/dev/nvidiactl")))
+    """One that heeds the memlock limit. NVIDIA's driver does not."""
+    return os.path.exists("/dev/infiniband")
 
 
 def raise_limits() -> None:

@@ -15,6 +15,7 @@ from kvd.copy.cuda.metrics import FALLBACK_WORKERS
 from kvd.copy.cuda.mover import PROBE_BYTES, GpuMover
 from kvd.copy.cuda.settings import CudaSettings
 from kvd.errors import InvalidRequest, Unavailable
+from kvd.geometry import limits
 from kvd.store.pool import Pool
 from kvd.v1 import kvd_pb2 as pb
 
@@ -22,6 +23,9 @@ log = logging.getLogger(__name__)
 
 # The kernel holds the process's memory map locked for each step, which stalls other threads.
 _STEP = 32 << 20
+_MAX_ALLOCATION = 1 << 48  # so that no sum of sizes wraps round
+_SEE_THE_GPU = "give it that GPU, and under MIG that instance"
+_LEAVE_ROOM = "leave it 1 GiB there, and keep the GPU in the default compute mode"
 
 
 class SharedMemory:
@@ -90,14 +94,24 @@ class Memories:
         self._gpus = Gpus(settings, pool.address, pool.capacity, cpu)
 
     def stuck_for(self) -> float:
-        """Seconds for which the slowest copy has made no progress."""
+        """Seconds for which the slowest copy, or close of device memory, has made no progress."""
         return max(self._cpu.stuck_for(), self._gpus.stuck_for())
 
-    def open(self, request: pb.AttachRequest, fds: Sequence[int]) -> WorkerMemory:
+    def gpu_needs(self, uuid: bytes) -> pb.GpuNeedsReply:
+        if len(uuid) != 16:
+            raise InvalidRequest(f"the device has {len(uuid)} bytes; give a GPU's 16-byte UUID")
+        try:
+            fixed, pinning = self._gpus.needs(device_with(uuid))
+        except Unavailable as error:
+            raise _unusable(error, _SEE_THE_GPU) from None
+        return pb.GpuNeedsReply(device_bytes=fixed, pinning_bytes=pinning)
+
+    def open(self, request: pb.AttachRequest, fds: Sequence[int], uid: int) -> WorkerMemory:
+        """`uid` is the worker's user."""
         memory = WorkerMemory(self._cpu, "staged" if request.staged else "shared")
         try:
-            if any(listed.HasField("cuda") for listed in request.memories):
-                self._open_cuda(request, memory)
+            if any(listed.WhichOneof("kind") in ("cuda", "vmm") for listed in request.memories):
+                self._open_cuda(request, fds, uid, memory)
             else:
                 _open_shared(request, fds, memory)
         except BaseException:
@@ -109,37 +123,70 @@ class Memories:
             FALLBACK_WORKERS.inc()
         return memory
 
-    def _open_cuda(self, request: pb.AttachRequest, memory: WorkerMemory) -> None:
-        uuid, probe = request.memories[0].cuda.device, request.probe
-        if len(uuid) != 16 or any(
-            listed.cuda.device != uuid or len(listed.cuda.handle) != 64
-            for listed in request.memories
-        ):
-            raise InvalidRequest(
-                "the memories are not all CUDA allocations of one GPU; give each the same "
-                "16-byte UUID, and a 64-byte handle"
-            )
+    def _open_cuda(
+        self, request: pb.AttachRequest, fds: Sequence[int], uid: int, memory: WorkerMemory
+    ) -> None:
+        uuid, probe = _checked_gpu(request, len(fds)), request.probe
+        is_vmm = request.memories[0].HasField("vmm")
         if len(probe.content) != PROBE_BYTES or probe.memory >= len(request.memories):
             raise InvalidRequest(
                 f"CUDA memories need a probe; give {PROBE_BYTES} bytes in a listed memory"
             )
+        starts, cure = [], _SEE_THE_GPU
         try:
             device = device_with(uuid)
+            cure = _LEAVE_ROOM if is_vmm else _legacy_cure(uid)
             for listed in request.memories:
-                memory.parts.append(DeviceMemory(device, listed.cuda.handle))
-            scratch = memory.parts[probe.memory]
+                exported = [(fds[one.fd], one.size) for one in listed.vmm.allocations]
+                part = DeviceMemory(device, exported or listed.cuda.handle, self._gpus.closes)
+                memory.parts.append(part)
+                starts += part.starts
+            scratch, cure = memory.parts[probe.memory], _LEAVE_ROOM
             if probe.offset + 2 * PROBE_BYTES > scratch.size:
                 raise InvalidRequest("the probe ends past its memory; fix its offset")
             gpu = self._gpus.get(device)
             gpu.prove(scratch.address + probe.offset, probe.content)
         except Unavailable as error:
             self._gpus.check()
-            raise InvalidRequest(
-                f"the daemon cannot use the worker's GPU memory ({error}); give it that GPU with "
-                "1 GiB free, and in containers the IPC and PID namespaces of the worker"
-            ) from None
-        memory.mover = GpuMover(gpu, [part.address for part in memory.parts])
-        memory.path, memory.numa_node = "cuda-ipc", gpu.numa_node
+            raise _unusable(error, cure) from None
+        memory.mover, memory.numa_node = GpuMover(gpu, starts), gpu.numa_node
+        memory.path = "cuda-vmm" if is_vmm else "cuda-ipc"
+
+
+def _checked_gpu(request: pb.AttachRequest, fd_count: int) -> bytes:
+    """The UUID of the GPU that has all the memories."""
+    memories = request.memories
+    if memories[0].HasField("vmm"):
+        count = sum(len(listed.vmm.allocations) for listed in memories)
+        limits.at_most(count, limits.MAX_TENSORS, "allocations")
+        uuids = {listed.vmm.device for listed in memories}
+        whole = all(listed.vmm.allocations for listed in memories) and all(
+            one.fd < fd_count and 0 < one.size < _MAX_ALLOCATION
+            for listed in memories
+            for one in listed.vmm.allocations
+        )
+    else:
+        uuids = {listed.cuda.device for listed in memories}
+        whole = all(len(listed.cuda.handle) == 64 for listed in memories)
+    if not whole or len(uuids) > 1 or len(uuid := uuids.pop()) != 16:
+        raise InvalidRequest(
+            "the memories are not all CUDA allocations of one kind and one GPU; give each the "
+            "same 16-byte UUID, and a 64-byte handle or the sizes of descriptors that were sent"
+        )
+    return uuid
+
+
+def _legacy_cure(uid: int) -> str:
+    if uid != os.geteuid():
+        return (
+            f"the worker is user {uid} and the daemon user {os.geteuid()}, so set cuda_vmm, or "
+            "run both as one user"
+        )
+    return "set cuda_vmm, or in containers give the daemon the worker's IPC and PID namespaces"
+
+
+def _unusable(cause: Unavailable, cure: str) -> InvalidRequest:
+    return InvalidRequest(f"the daemon cannot use the worker's GPU memory ({cause}); {cure}")
 
 
 def _open_shared(request: pb.AttachRequest, fds: Sequence[int], memory: WorkerMemory) -> None:

@@ -78,7 +78,7 @@ class Readings(Collector):
         yield _labelled("kvd_build_info", "The daemon's version.", "version", {VERSION: 1})
         yield _labelled("kvd_pool_state_bytes", "The pool's bytes, by state.", "state", states)
 
-        workers = Counter({"shared": 0, "staged": 0, "cuda-ipc": 0})
+        workers = Counter({"shared": 0, "staged": 0, "cuda-ipc": 0, "cuda-vmm": 0})
         workers.update(worker.status.path for worker in self._side.attachments)
         del workers[""]  # still attaching
         yield _labelled("kvd_workers", "Attachments, by their path.", "path", workers)

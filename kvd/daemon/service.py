@@ -97,6 +97,10 @@ class Service(KvdServicer):
         task.result()
         return pb.AttachReply()
 
+    @_unary
+    async def GpuNeeds(self, request: pb.GpuNeedsRequest) -> pb.GpuNeedsReply:
+        return await asyncio.to_thread(self._node.memories.gpu_needs, request.device)
+
     async def Transfer(self, _: Any, context: grpc.aio.ServicerContext) -> None:
         writing = asyncio.Lock()
         replies: set[asyncio.Task[None]] = set()

@@ -1,4 +1,4 @@
-"""The side socket. It brings a worker's memfds, and tells each end of the other's death."""
+"""The side socket. It brings a worker's descriptors, and tells each end of the other's death."""
 
 import asyncio
 import logging
@@ -17,6 +17,7 @@ from kvd.geometry.limits import MAX_TENSORS
 log = logging.getLogger(__name__)
 
 _CREDENTIALS = struct.Struct("iII")
+_MEMORY_KINDS = (stat.S_IFREG, stat.S_IFCHR)  # NVIDIA's descriptors are of /dev/nvidiactl
 
 
 class SideServer:
@@ -57,10 +58,12 @@ class SideServer:
                 data, fds, flags = b"", [], 0
             attachment.fds += fds
             if flags & socket.MSG_CTRUNC:
-                log.error("a worker's memfds were lost; raise the daemon's limit on open files")
+                log.error(
+                    "a worker's descriptors were lost; raise the daemon's limit on open files"
+                )
             too_many = flags & socket.MSG_CTRUNC or len(attachment.fds) > MAX_TENSORS
             # A worker that sent its own end of this socket would never be seen to die.
-            files = all(stat.S_ISREG(os.fstat(fd).st_mode) for fd in fds)
+            files = all(stat.S_IFMT(os.fstat(fd).st_mode) in _MEMORY_KINDS for fd in fds)
             if data != wire.SIDE_FDS or too_many or not files:
                 self._detach(attachment_id)
 

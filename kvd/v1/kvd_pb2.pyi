@@ -87,12 +87,14 @@ class AttachRequest(_message.Message):
     def __init__(self, attachment: _Optional[bytes] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., group: _Optional[str] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., layout: _Optional[str] = ..., memories: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., staged: bool = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., fallback: _Optional[str] = ...) -> None: ...
 
 class Memory(_message.Message):
-    __slots__ = ("memfd", "cuda")
+    __slots__ = ("memfd", "cuda", "vmm")
     MEMFD_FIELD_NUMBER: _ClassVar[int]
     CUDA_FIELD_NUMBER: _ClassVar[int]
+    VMM_FIELD_NUMBER: _ClassVar[int]
     memfd: int
     cuda: CudaMemory
-    def __init__(self, memfd: _Optional[int] = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ...) -> None: ...
+    vmm: VmmMemory
+    def __init__(self, memfd: _Optional[int] = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ..., vmm: _Optional[_Union[VmmMemory, _Mapping]] = ...) -> None: ...
 
 class CudaMemory(_message.Message):
     __slots__ = ("device", "handle")
@@ -101,6 +103,35 @@ class CudaMemory(_message.Message):
     device: bytes
     handle: bytes
     def __init__(self, device: _Optional[bytes] = ..., handle: _Optional[bytes] = ...) -> None: ...
+
+class VmmMemory(_message.Message):
+    __slots__ = ("device", "allocations")
+    class Allocation(_message.Message):
+        __slots__ = ("fd", "size")
+        FD_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        fd: int
+        size: int
+        def __init__(self, fd: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATIONS_FIELD_NUMBER: _ClassVar[int]
+    device: bytes
+    allocations: _containers.RepeatedCompositeFieldContainer[VmmMemory.Allocation]
+    def __init__(self, device: _Optional[bytes] = ..., allocations: _Optional[_Iterable[_Union[VmmMemory.Allocation, _Mapping]]] = ...) -> None: ...
+
+class GpuNeedsRequest(_message.Message):
+    __slots__ = ("device",)
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    device: bytes
+    def __init__(self, device: _Optional[bytes] = ...) -> None: ...
+
+class GpuNeedsReply(_message.Message):
+    __slots__ = ("device_bytes", "pinning_bytes")
+    DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PINNING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    device_bytes: int
+    pinning_bytes: int
+    def __init__(self, device_bytes: _Optional[int] = ..., pinning_bytes: _Optional[int] = ...) -> None: ...
 
 class Probe(_message.Message):
     __slots__ = ("memory", "offset", "content")

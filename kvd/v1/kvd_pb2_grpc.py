@@ -24,6 +24,11 @@ class KvdStub(object):
                 request_serializer=kvd_dot_v1_dot_kvd__pb2.TransferRequest.SerializeToString,
                 response_deserializer=kvd_dot_v1_dot_kvd__pb2.TransferReply.FromString,
                 )
+        self.GpuNeeds = channel.unary_unary(
+                '/kvd.v1.Kvd/GpuNeeds',
+                request_serializer=kvd_dot_v1_dot_kvd__pb2.GpuNeedsRequest.SerializeToString,
+                response_deserializer=kvd_dot_v1_dot_kvd__pb2.GpuNeedsReply.FromString,
+                )
         self.Put = channel.unary_unary(
                 '/kvd.v1.Kvd/Put',
                 request_serializer=kvd_dot_v1_dot_kvd__pb2.PutRequest.SerializeToString,
@@ -83,8 +88,9 @@ class KvdServicer(object):
         """Describes a worker's tensors. First the worker connects to the side socket, a SOCK_SEQPACKET
         socket at the gRPC socket's path plus ".side". The daemon greets it with "kvd", a version
         byte (1) and a 16-byte attachment id. The worker sends its memfds, sealed against shrinking,
-        in one-byte messages "F" with SCM_RIGHTS. To detach, it shuts that socket down. The daemon
-        closes its end only when no copy can touch the worker's memory any more.
+        or its VMM allocations' descriptors, in one-byte messages "F" with SCM_RIGHTS. To detach, it
+        shuts that socket down. The daemon closes its end only when no copy can touch the worker's
+        memory any more.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -92,6 +98,14 @@ class KvdServicer(object):
 
     def Transfer(self, request_iterator, context):
         """Copies between attached tensors and the pool. Replies may come in any order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GpuNeeds(self, request, context):
+        """Estimates the device memory that the daemon would take to serve a GPU, and takes none. It fails
+        with INVALID_ARGUMENT if the daemon does not see the GPU. A daemon without it has no VmmMemory.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -179,6 +193,11 @@ def add_KvdServicer_to_server(servicer, server):
                     servicer.Transfer,
                     request_deserializer=kvd_dot_v1_dot_kvd__pb2.TransferRequest.FromString,
                     response_serializer=kvd_dot_v1_dot_kvd__pb2.TransferReply.SerializeToString,
+            ),
+            'GpuNeeds': grpc.unary_unary_rpc_method_handler(
+                    servicer.GpuNeeds,
+                    request_deserializer=kvd_dot_v1_dot_kvd__pb2.GpuNeedsRequest.FromString,
+                    response_serializer=kvd_dot_v1_dot_kvd__pb2.GpuNeedsReply.SerializeToString,
             ),
             'Put': grpc.unary_unary_rpc_method_handler(
                     servicer.Put,
@@ -271,6 +290,23 @@ class Kvd(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/kvd.v1.Kvd/Transfer',
             kvd_dot_v1_dot_kvd__pb2.TransferRequest.SerializeToString,
             kvd_dot_v1_dot_kvd__pb2.TransferReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GpuNeeds(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvd.v1.Kvd/GpuNeeds',
+            kvd_dot_v1_dot_kvd__pb2.GpuNeedsRequest.SerializeToString,
+            kvd_dot_v1_dot_kvd__pb2.GpuNeedsReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

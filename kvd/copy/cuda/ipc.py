@@ -1,18 +1,23 @@
 """Opens workers' device memory. All of it may block, so it runs off the event loop."""
 
+import itertools
 import logging
 import threading
-from contextlib import closing
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 
-from kvd import libcuda
+from kvd import libcuda, vmm
 from kvd.copy.cpu import CpuMover
-from kvd.copy.cuda.mover import Gpu
+from kvd.copy.cuda.mover import Gpu, buffer_bytes
 from kvd.copy.cuda.pinning import Pinner
 from kvd.copy.cuda.settings import CudaSettings
 from kvd.copy.cuda.survey import name_of
-from kvd.errors import Unavailable
+from kvd.errors import InvalidRequest, Unavailable
 
 log = logging.getLogger(__name__)
+
+_CONTEXT_BYTES = 640 << 20  # above the largest that docs/cuda.md cites
 
 
 def device_with(uuid: bytes) -> int:
@@ -23,31 +28,66 @@ def device_with(uuid: bytes) -> int:
     raise Unavailable(f"the daemon does not see {name_of(uuid)}")
 
 
-class DeviceMemory:
-    """A worker's allocation. Its size is the driver's word, not the worker's."""
+class Closes:
+    """Times the closes that are under way. A worker waits for each, so none may hang unseen."""
 
-    def __init__(self, device: int, handle: bytes) -> None:
-        # Its own hold: if no handle opens, no context is left to take up device memory.
+    def __init__(self) -> None:
+        self._since: dict[int, float] = {}  # by thread
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        self._since[threading.get_ident()] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._since[threading.get_ident()]
+
+    def stuck_for(self) -> float:
+        return max((time.monotonic() - since for since in self._since.copy().values()), default=0.0)
+
+
+class DeviceMemory:
+    """A worker's memory, from a legacy handle or from pairs of descriptor and size.
+
+    The driver vouches for its `size`, not the worker. `starts` has each allocation's address.
+    """
+
+    def __init__(
+        self, device: int, exported: bytes | Sequence[tuple[int, int]], closes: Closes
+    ) -> None:
+        # Its own hold: if nothing opens, no context is left to take up device memory.
         self._context = libcuda.Context(device)
-        self.address = 0
+        self._closes, self._undo = closes, ExitStack()
         try:
             with self._context.current():
-                self.address = libcuda.fetch(
-                    "cuIpcOpenMemHandle_v2",
-                    libcuda.IpcHandle.from_buffer_copy(handle),
-                    libcuda.IPC_LAZY_PEER_ACCESS,
-                )
-                start, size = libcuda.allocation_of(self.address)
-            self.size = start + size - self.address
+                if isinstance(exported, bytes):
+                    self.address, sizes = self._open(exported)
+                else:
+                    self.address, sizes = self._map(exported)
         except BaseException:
             self.close()
             raise
+        self.size = sum(sizes)
+        self.starts = list(itertools.accumulate(sizes[:-1], initial=self.address))
 
     def close(self) -> None:
         """The device gets the memory back, if the worker has let go of it too."""
-        with closing(self._context), self._context.current():
-            if self.address:
-                libcuda.call("cuIpcCloseMemHandle", self.address)
+        with self._closes.timed(), closing(self._context), self._context.current():
+            self._undo.close()
+
+    def _open(self, handle: bytes) -> tuple[int, list[int]]:
+        opaque = libcuda.IpcHandle.from_buffer_copy(handle)
+        address = libcuda.fetch("cuIpcOpenMemHandle_v2", opaque, libcuda.IPC_LAZY_PEER_ACCESS)
+        self._undo.callback(libcuda.call, "cuIpcCloseMemHandle", address)
+        start, size = libcuda.allocation_of(address)
+        return address, [start + size - address]
+
+    def _map(self, allocations: Sequence[tuple[int, int]]) -> tuple[int, list[int]]:
+        device, sizes = self._context.device, [size for _, size in allocations]
+        granule = vmm.granularity(device)
+        if any(size % granule for size in sizes):
+            raise InvalidRequest(f"a size is no multiple of {granule}; give whole allocations")
+        return vmm.map_exported(device, allocations, self._undo), sizes
 
 
 class Gpus:
@@ -60,6 +100,13 @@ class Gpus:
         self._pinner = Pinner(pool_address, pool_size)
         self._gpus: dict[int, Gpu] = {}
         self._lock = threading.Lock()
+        self.closes = Closes()
+
+    def needs(self, device: int) -> tuple[int, int]:
+        """The device memory that serving a GPU may yet take: at once, and by pinning."""
+        if device in self._gpus:
+            return 0, 0
+        return _CONTEXT_BYTES + buffer_bytes(self._settings), self._pinner.device_bytes
 
     def get(self, device: int) -> Gpu:
         with self._lock:
@@ -75,4 +122,5 @@ class Gpus:
             gpu.check()
 
     def stuck_for(self) -> float:
-        return max((gpu.stuck_for() for gpu in list(self._gpus.values())), default=0.0)
+        copies = [gpu.stuck_for() for gpu in list(self._gpus.values())]
+        return max([self.closes.stuck_for(), *copies])

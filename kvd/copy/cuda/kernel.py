@@ -1,6 +1,6 @@
 """The one kernel, which runs plans within a device's memory.
 
-Only the compiling process imports this: `python -m kvd.copy.cuda.kernel CAPABILITY FILE`.
+Only the compiling process imports this: `python -m kvd.copy.cuda.kernel CAPABILITY FORM FILE`.
 """
 
 import re
@@ -69,8 +69,8 @@ def _copy(target, source, inside, word: tl.constexpr):  # type: ignore[no-untype
     tl.store(target.to(tl.pointer_type(word)), words, mask=inside)
 
 
-def compile_for(capability: int) -> bytes:
-    """A cubin. This needs no GPU, and no compiler but Triton's own."""
+def compile_for(capability: int, form: str) -> bytes:
+    """A "cubin", or "ptx" for any driver from CUDA 12 on. This needs only Triton, and no GPU."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
@@ -78,7 +78,7 @@ def compile_for(capability: int) -> bytes:
     compiled = triton.compile(
         ASTSource(run_plan, signature),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": launch.WARPS},
+        options={"num_warps": launch.WARPS, "ptx_version": 80 if form == "ptx" else None},
     )
     # The daemon launches it without Triton, so it must ask for nothing that the daemon omits.
     facts = compiled.metadata._asdict()
@@ -89,8 +89,8 @@ def compile_for(capability: int) -> bytes:
         raise RuntimeError(f"this Triton's kernel needs {needs} and arguments of {widths} bits")
     if facts["num_warps"] != launch.WARPS:
         raise RuntimeError(f"this Triton's kernel needs {facts['num_warps']} warps")
-    return compiled.asm["cubin"]
+    return compiled.asm["ptx"].encode() + b"\0" if form == "ptx" else compiled.asm["cubin"]
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_bytes(compile_for(int(sys.argv[1])))
+    Path(sys.argv[3]).write_bytes(compile_for(int(sys.argv[1]), sys.argv[2]))

@@ -10,9 +10,10 @@ import numpy as np
 from kvd import libcuda
 from kvd.copy import drained
 from kvd.copy.cpu import CpuMover
-from kvd.copy.cuda.cubin import cubin_for
+from kvd.copy.cuda.cubin import cubin_for, ptx_for
 from kvd.copy.cuda.lane import Job, Lane
-from kvd.copy.cuda.pinning import Pinner
+from kvd.copy.cuda.launch import TABLE_BYTES
+from kvd.copy.cuda.pinning import LEAST_FREE, Pinner
 from kvd.copy.cuda.routes import BUFFER_BYTES, Terms, batches_of, long_run, shortest_direct_run
 from kvd.copy.cuda.settings import CudaSettings
 from kvd.copy.cuda.streams import load_kernel
@@ -25,6 +26,11 @@ _PROBE_SIDE = 16  # a probe is two squares of 4-byte words
 PROBE_BYTES = 2 * 4 * _PROBE_SIDE**2
 
 
+def buffer_bytes(settings: CudaSettings) -> int:
+    """What a GPU's lanes take of its memory: two buffers each way, for the kernel."""
+    return 0 if settings.cuda_mover == "dma" else 4 * (BUFFER_BYTES + TABLE_BYTES)
+
+
 class Gpu:
     """One GPU's lanes and context, kept until the daemon ends."""
 
@@ -34,6 +40,8 @@ class Gpu:
         self.context = libcuda.Context(device)
         try:
             with self.context.current():
+                if (free := libcuda.free_bytes()) < buffer_bytes(settings) + LEAST_FREE:
+                    raise Unavailable(f"its context leaves only {free >> 20} MiB free")
                 kernel = None if choice == "dma" else _kernel_for(device)
                 self._lanes = {
                     to_pool: Lane(self.context, to_pool, kernel, cpu, BUFFER_BYTES)
@@ -132,7 +140,11 @@ def _kernel_for(device: int) -> int | None:
         for attribute in (libcuda.CAPABILITY_MAJOR, libcuda.CAPABILITY_MINOR)
     )
     try:
-        return load_kernel(cubin_for(10 * major + minor))
+        try:
+            return load_kernel(cubin_for(10 * major + minor))
+        except libcuda.CudaError as error:
+            log.info("the driver refuses Triton's machine code (%s), so it is given PTX", error)
+            return load_kernel(ptx_for(10 * major + minor))
     except Unavailable as error:
         log.warning("there is no copy kernel, so short runs will be slow: %s", error)
         return None

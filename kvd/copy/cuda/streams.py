@@ -19,8 +19,8 @@ _ATTRIBUTES = libcuda.CopyAttributes(
 )
 
 
-def load_kernel(cubin: bytes) -> int:
-    return fetch("cuModuleGetFunction", fetch("cuModuleLoadData", cubin), b"run_plan")
+def load_kernel(code: bytes) -> int:
+    return fetch("cuModuleGetFunction", fetch("cuModuleLoadData", code), b"run_plan")
 
 
 class Stage:

@@ -1,9 +1,11 @@
 import functools
+from contextlib import closing
 
 import pytest
 
 import kvd
 from tests.copy.cuda import stand_in
+from tests.copy.cuda.gpus import StandInGpu
 from tests.copy.cuda.late_torch import LateTorch
 
 
@@ -29,6 +31,12 @@ def late(monkeypatch, libraries, request):
     installed.close()
 
 
+@pytest.fixture
+def gpu(monkeypatch, late):
+    with closing(StandInGpu(monkeypatch, late)) as one:
+        yield one
+
+
 @pytest.fixture(scope="session")
 def cuda_daemon(start_daemon):
     """For the tests that do not harm it."""
@@ -40,6 +48,7 @@ def cuda_daemon(start_daemon):
 
 
 @pytest.fixture
-def cuda_client(cuda_daemon):
+def cuda_client(cuda_daemon, gpu):
+    """It is closed before the memory that it has attached is freed."""
     with kvd.connect(cuda_daemon.socket, timeout=60) as connected:
         yield connected

@@ -41,7 +41,10 @@ class LateTorch:
     def __init__(self, monkeypatch, library, kind="cuda"):
         self.default_stream, self.capturing, self.exportable = Stream(), False, True
         self._local, self._tensors = threading.local(), {}
-        self._library = ctypes.CDLL(str(library))
+        self.library, self._library = str(library), ctypes.CDLL(str(library))
+        self.free_bytes = self._library.stand_in_free_bytes
+        self.vmm_objects = self._library.stand_in_vmm_objects
+        self.free_bytes.restype = self.vmm_objects.restype = ctypes.c_long
         self._library.stand_in_adopt.argtypes = [*[ctypes.c_size_t] * 2, *[ctypes.c_int] * 2]
         self._devices = [SimpleNamespace(type=kind, index=index) for index in range(8)]
         self.gpu = 0  # where new tensors lie
@@ -72,6 +75,12 @@ class LateTorch:
         if self.exportable:
             self._library.stand_in_adopt(*segment_of(whole), gpu)
         return whole[512:].view(dtype).view(tuple(shape))
+
+    def wrap(self, address, size):
+        """A device tensor over memory that the driver has mapped."""
+        whole = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+        self._tensors[address] = whole, self.gpu
+        return whole
 
     def close(self):
         for address in self._tensors:
@@ -114,6 +123,8 @@ class LateTorch:
         def empty(shape, *, dtype, device, pin_memory=False):
             if device == "cpu":
                 return torch.zeros(shape, dtype=dtype)
+            if not late._library.stand_in_take(ctypes.c_long(math.prod(shape) * dtype.itemsize)):
+                raise torch.OutOfMemoryError
             return late.device_empty(shape, dtype=dtype, gpu=device.index)
 
         return SimpleNamespace(
@@ -121,7 +132,14 @@ class LateTorch:
             Event=Event,
             empty=empty,
             version=torch.version,
-            cuda=SimpleNamespace(Event=Event, is_current_stream_capturing=lambda: late.capturing),
+            OutOfMemoryError=torch.OutOfMemoryError,
+            cuda=SimpleNamespace(
+                Event=Event,
+                is_current_stream_capturing=lambda: late.capturing,
+                mem_get_info=lambda index: (late.free_bytes(), 80 << 30),
+                memory_reserved=lambda index: 0,
+                memory_allocated=lambda index: 0,
+            ),
             accelerator=SimpleNamespace(
                 device_index=nullcontext,
                 current_stream=lambda index: late.stream,

@@ -6,9 +6,13 @@
 // operation, one named after a call makes that fail once, and a few more are found by `exists`.
 // It appends what it did to `log`. With `free-copies`, streams do nothing and take no time: steer
 // that after attaching, since a probe needs its bytes. Workers are the processes without $STAND_IN.
+// Processes with one $STAND_IN_MEMORY share a device of limited size: see `free_bytes`.
 #include <cuda.h>
+#include <dirent.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -32,12 +36,18 @@
 
 struct Range { size_t size; char *real; int fd, gpu; };
 using Ranges = std::map<size_t, Range>;
-struct Handle { int pid, fd, gpu; size_t size; };
+struct Handle { int pid, fd, gpu; size_t size; uid_t user; };
+struct Physical { int fd, gpu, references; size_t size; bool exportable, own; };
+struct Mapping { size_t size; CUmemGenericAllocationHandle handle; };
 struct CUstream_st { std::deque<std::function<void()>> work; std::atomic<long> queued, done; };
 struct CUevent_st { CUstream stream; long position; };
 
 static std::recursive_mutex lock;
-static Ranges &device = *new Ranges, &pinned = *new Ranges;
+static Ranges &device = *new Ranges, &pinned = *new Ranges, &reserved = *new Ranges;
+static auto &physical = *new std::map<CUmemGenericAllocationHandle, Physical>;
+static auto &mapped = *new std::map<size_t, Mapping>;
+static const size_t GRANULE = 2 << 20, CONTEXT_BYTES = 500 << 20;
+static long used;
 static std::atomic<int> holds[8], spoilt, initialized;
 static thread_local std::vector<int> current;
 
@@ -50,6 +60,42 @@ static CUresult note(const char *what) {
     if (FILE *log = fopen(file("log").c_str(), "a")) { fprintf(log, "%s\n", what); fclose(log); }
     return OK;
 }
+static bool is_daemon() { return getenv("STAND_IN"); }
+static long number_in(std::string path) {
+    long number = 0;
+    if (FILE *text = fopen(path.c_str(), "r")) { fscanf(text, "%ld", &number); fclose(text); }
+    return number;
+}
+// The folder has the device's `size`, and under each live process's id what that has taken.
+static long free_bytes() {
+    const char *folder = getenv("STAND_IN_MEMORY");
+    if (!folder) return 80L << 30;
+    long left = number_in(folder + std::string("/size"));
+    DIR *listing = opendir(folder);
+    while (dirent *entry = listing ? readdir(listing) : nullptr)
+        if (int pid = atoi(entry->d_name); pid > 0 && (kill(pid, 0) == 0 || errno == EPERM))
+            left -= number_in(folder + std::string("/") + entry->d_name);
+    if (listing) closedir(listing);
+    return left;
+}
+// False if they do not fit. `history` gets what is free after each change.
+static bool take(long bytes) {
+    LOCKED;
+    const char *folder = getenv("STAND_IN_MEMORY");
+    if (!folder) return true;
+    if (bytes > 0 && bytes > free_bytes()) return false;
+    int own = open((folder + ("/" + std::to_string(getpid()))).c_str(), O_WRONLY | O_CREAT, 0644);
+    if (lseek(own, 0, SEEK_END) == 0) used = 0;
+    lseek(own, 0, SEEK_SET);
+    dprintf(own, "%20ld", used += bytes);
+    close(own);
+    int history = open((folder + std::string("/history")).c_str(), O_WRONLY | O_APPEND);
+    dprintf(history, "%ld\n", free_bytes());
+    close(history);
+    return true;
+}
+#define TAKE(bytes) if (!take(bytes)) return CUDA_ERROR_OUT_OF_MEMORY
+static void hang_if_told() { while (exists("hold-closing")) usleep(1000); }
 // Where bytes really lie, or null unless one range has them all.
 static char *within(Ranges &ranges, size_t address, size_t size) {
     LOCKED;
@@ -57,6 +103,11 @@ static char *within(Ranges &ranges, size_t address, size_t size) {
     if (after == ranges.begin()) return nullptr;
     auto &[start, range] = *--after;
     return address + size <= start + range.size ? range.real + (address - start) : nullptr;
+}
+// The same for a kernel, which may run on from one mapping into the next.
+static char *across(size_t address, size_t size) {
+    char *first = within(device, address, 1), *last = within(device, address + size - 1, 1);
+    return first && last == first + size - 1 ? first : nullptr;
 }
 static char *map(size_t size, int protection, int fd = -1) {
     int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED;
@@ -122,7 +173,7 @@ static void run_plan(std::array<long, 5> arguments, long steps, long tiles) {
             long worker = row[0] + key[1 + row[2]] * row[1], slot = key[0] + row[3], rest = run;
             for (long *loop = row + 14; loop >= row + 5; rest /= loop[0], loop -= 3)
                 worker += rest % loop[0] * loop[1], slot += rest % loop[0] * loop[2];
-            char *a = within(device, worker, size), *b = within(device, slot, size);
+            char *a = across(worker, size), *b = within(device, slot, size);
             RULE(a && b && (worker | slot | size) % width == 0);
             memcpy(to_pool ? b : a, to_pool ? a : b, size);
         }
@@ -135,9 +186,14 @@ void stand_in_adopt(size_t address, size_t size, int fd, int gpu) {
     LOCKED;
     if (size) device[address] = {size, (char *)address, fd, gpu}; else device.erase(address);
 }
+// For the stand-in for torch's allocator.
+long stand_in_free_bytes() { return free_bytes(); }
+int stand_in_take(long bytes) { return take(bytes); }
+// How many handles, mappings and reservations this process has.
+long stand_in_vmm_objects() { LOCKED; return physical.size() + mapped.size() + reserved.size(); }
 
 CUresult cuInit(unsigned flags) { RULE(!flags); initialized = 1; CALL; return note("init"); }
-CUresult cuDriverGetVersion(int *version) { *version = 13000; return OK; }
+CUresult cuDriverGetVersion(int *version) { *version = exists("cuda-12") ? 12000 : 13000; return OK; }
 CUresult cuGetErrorName(CUresult error, const char **name) {
     *name = error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS" : nullptr;
     return *name ? OK : CUDA_ERROR_INVALID_VALUE;
@@ -159,17 +215,37 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute what, CUdevice gpu)
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice gpu) {
     CALL;
+    LOCKED;
+    if (is_daemon() && !holds[gpu]) TAKE(CONTEXT_BYTES);
     *context = (CUcontext)(holds + gpu);
     return holds[gpu]++ ? OK : note("context");
 }
 CUresult cuDevicePrimaryCtxRelease(CUdevice gpu) {
-    RULE(holds[gpu] > 0);
-    return --holds[gpu] ? OK : note("no-context");
+    LOCKED; RULE(holds[gpu] > 0);
+    if (--holds[gpu]) return OK;
+    if (is_daemon()) take(-CONTEXT_BYTES);
+    return note("no-context");
 }
 CUresult cuCtxPushCurrent(CUcontext c) { current.push_back((std::atomic<int> *)c - holds); return OK; }
 CUresult cuCtxPopCurrent(CUcontext *) { RULE(!current.empty()); current.pop_back(); return OK; }
 
-CUresult cuMemAlloc(CUdeviceptr *to, size_t size) { IN_CONTEXT; *to = allocate(size, -1); return OK; }
+CUresult cuMemAlloc(CUdeviceptr *to, size_t size) {
+    IN_CONTEXT; RULE(size); TAKE(size);
+    *to = allocate(size, -1);
+    return OK;
+}
+CUresult cuMemFree(CUdeviceptr address) {
+    IN_CONTEXT; LOCKED; RULE(device.count(address) && !mapped.count(address));
+    take(-device[address].size);
+    munmap(device[address].real, device[address].size);
+    device.erase(address);
+    return OK;
+}
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+    IN_CONTEXT;
+    *free = std::max(free_bytes(), 0L), *total = 80L << 30;
+    return OK;
+}
 CUresult cuMemGetAddressRange(CUdeviceptr *start, size_t *size, CUdeviceptr address) {
     IN_CONTEXT; LOCKED;
     if (!within(device, address, 1)) return CUDA_ERROR_NOT_FOUND;
@@ -188,6 +264,7 @@ CUresult cuMemHostRegister(void *address, size_t size, unsigned flags) {
     while (exists("hold-pinning")) usleep(1000);
     LOCKED;
     RULE(flags == CU_MEMHOSTREGISTER_PORTABLE && !within(pinned, (size_t)address, 1));
+    if (exists("costly-pinning")) TAKE(size);
     pinned[(size_t)address] = {size, (char *)address};
     return note("register");
 }
@@ -196,14 +273,16 @@ CUresult cuMemHostUnregister(void *p) { IN_CONTEXT; LOCKED; RULE(pinned.erase((s
 CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) {
     IN_CONTEXT; LOCKED;
     RULE(device.count(address));
+    if (mapped.count(address)) return CUDA_ERROR_INVALID_VALUE;
     Range range = device[address];
-    *(Handle *)handle = {getpid(), range.fd, range.gpu, range.size};
+    *(Handle *)handle = {getpid(), range.fd, range.gpu, range.size, geteuid()};
     return OK;
 }
 CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle bytes, unsigned flags) {
     IN_CONTEXT;
     Handle handle = *(Handle *)&bytes;
-    if (handle.pid <= 0) return CUDA_ERROR_INVALID_VALUE;
+    // NVIDIA's kernel driver compares the users, and makes no exception for root.
+    if (handle.pid <= 0 || handle.user != geteuid()) return CUDA_ERROR_INVALID_VALUE;
     RULE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS && handle.gpu == current.back());
     auto path = "/proc/" + std::to_string(handle.pid) + "/fd/" + std::to_string(handle.fd);
     int fd = exists("other-memory") ? -1 : open(path.c_str(), O_RDWR);
@@ -212,11 +291,137 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle bytes, unsigned
     return note("open");
 }
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
-    IN_CONTEXT; LOCKED;
+    IN_CONTEXT; hang_if_told(); LOCKED;
     RULE(device.count(address));
     munmap(device[address].real, device[address].size);
     device.erase(address);
     return note("close");
+}
+
+// Physical memory is a memfd, whose name has its GPU. A worker's CPU may touch what it has mapped.
+static CUmemGenericAllocationHandle new_handle(Physical memory) {
+    static CUmemGenericAllocationHandle last;
+    physical[++last] = memory;
+    return last;
+}
+static void drop(CUmemGenericAllocationHandle handle) {
+    Physical memory = physical[handle];
+    if (memory.references) return;
+    for (auto [_, mapping] : mapped) if (mapping.handle == handle) return;
+    if (memory.own) take(-memory.size);
+    close(memory.fd);
+    physical.erase(handle);
+}
+static bool on_this_gpu(CUmemLocation place) {
+    return place.type == CU_MEM_LOCATION_TYPE_DEVICE && place.id == current.back();
+}
+static bool sound(const CUmemAllocationProp *p) {
+    static const decltype(p->allocFlags) none = {};
+    return p->type == CU_MEM_ALLOCATION_TYPE_PINNED && on_this_gpu(p->location)
+        && !p->win32HandleMetaData && !memcmp(&p->allocFlags, &none, sizeof none);
+}
+CUresult cuMemGetAllocationGranularity(size_t *size, const CUmemAllocationProp *p,
+                                       CUmemAllocationGranularity_flags option) {
+    IN_CONTEXT; RULE(sound(p) && option == CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    *size = GRANULE;
+    return OK;
+}
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *p,
+                     unsigned long long flags) {
+    IN_CONTEXT; LOCKED; RULE(sound(p) && size && size % GRANULE == 0 && !flags); TAKE(size);
+    int fd = memfd_create(("stand-in-vmm-" + std::to_string(p->location.id)).c_str(), MFD_CLOEXEC);
+    RULE(ftruncate(fd, size) == 0);
+    bool exportable = p->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    *handle = new_handle({fd, p->location.id, 1, size, exportable, true});
+    return OK;
+}
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *address) {
+    IN_CONTEXT; LOCKED;
+    auto after = mapped.upper_bound((size_t)address);
+    if (after == mapped.begin()) return CUDA_ERROR_INVALID_VALUE;
+    auto [start, mapping] = *--after;
+    if ((size_t)address >= start + mapping.size) return CUDA_ERROR_INVALID_VALUE;
+    physical[*handle = mapping.handle].references++;
+    return OK;
+}
+CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType kind, unsigned long long flags) {
+    IN_CONTEXT; LOCKED;
+    RULE(physical.count(handle) && physical[handle].references > 0);
+    RULE(kind == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !flags);
+    if (!physical[handle].exportable) return CUDA_ERROR_INVALID_VALUE;
+    return (*(int *)fd = dup(physical[handle].fd)) < 0 ? CUDA_ERROR_OPERATING_SYSTEM : OK;
+}
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *given,
+                                        CUmemAllocationHandleType kind) {
+    IN_CONTEXT; LOCKED;
+    struct stat facts;
+    int fd = (size_t)given, gpu;  // the pointer is the descriptor, and does not point at one
+    RULE(kind == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && (size_t)given < 1 << 30);
+    RULE(fstat(fd, &facts) == 0);
+    char name[64] = "";
+    readlink(("/proc/self/fd/" + std::to_string(fd)).c_str(), name, sizeof name - 1);
+    if (sscanf(name, "/memfd:stand-in-vmm-%d", &gpu) != 1) return CUDA_ERROR_INVALID_VALUE;
+    *handle = new_handle({dup(fd), gpu, 1, (size_t)facts.st_size, false, false});
+    return note("import");
+}
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+    IN_CONTEXT; LOCKED; RULE(physical.count(handle) && physical[handle].references-- > 0);
+    drop(handle);
+    return note("release");
+}
+CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment, CUdeviceptr hint,
+                             unsigned long long flags) {
+    IN_CONTEXT; LOCKED;
+    RULE(size && size % 4096 == 0 && !(alignment & (alignment - 1)) && !hint && !flags);
+    // The spare granules keep reservations apart. A daemon's bytes lie in the second half.
+    char *room = map(2 * (size + 2 * GRANULE), PROT_NONE);
+    if (room == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
+    *address = ((size_t)room / GRANULE + 1) * GRANULE + (alignment ? 0 : 4096);
+    reserved[*address] = {size, room};
+    return note("reserve");
+}
+CUresult cuMemAddressFree(CUdeviceptr address, size_t size) {
+    IN_CONTEXT; LOCKED; RULE(reserved.count(address) && reserved[address].size == size);
+    RULE(mapped.lower_bound(address) == mapped.lower_bound(address + size));
+    munmap(reserved[address].real, 2 * (size + 2 * GRANULE));
+    reserved.erase(address);
+    return note("unreserve");
+}
+static char *real_place(size_t address) {
+    return (char *)address + (is_daemon() ? (--reserved.upper_bound(address))->second.size : 0);
+}
+CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
+                  CUmemGenericAllocationHandle handle, unsigned long long flags) {
+    IN_CONTEXT; LOCKED;
+    RULE(size && (address | size) % GRANULE == 0 && !offset && !flags);
+    RULE(within(reserved, address, size) && physical.count(handle));
+    for (auto [start, other] : mapped) RULE(start + other.size <= address || address + size <= start);
+    if (size != physical[handle].size) return CUDA_ERROR_INVALID_VALUE;
+    mapped[address] = {size, handle};
+    return note("map");
+}
+CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) {
+    IN_CONTEXT; LOCKED;
+    RULE(count == 1 && on_this_gpu(access->location));
+    RULE(access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+    for (size_t end = address + size; address < end; address += mapped[address].size) {
+        RULE(mapped.count(address) && address + mapped[address].size <= end);
+        Physical memory = physical[mapped[address].handle];
+        if (memory.gpu != current.back()) return CUDA_ERROR_INVALID_DEVICE;
+        char *real = real_place(address);
+        mmap(real, memory.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, memory.fd, 0);
+        device[address] = {memory.size, real, -1, memory.gpu};
+    }
+    return OK;
+}
+CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
+    IN_CONTEXT; hang_if_told(); LOCKED; RULE(mapped.count(address) && mapped[address].size == size);
+    mmap(real_place(address), size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    auto handle = mapped[address].handle;
+    device.erase(address), mapped.erase(address);
+    drop(handle);
+    return note("unmap");
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
@@ -224,6 +429,8 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     *stream = new CUstream_st();
     return OK;
 }
+// Its thread may still hold the lock, so the few bytes stay.
+CUresult cuStreamDestroy(CUstream s) { IN_CONTEXT; RULE(s); return OK; }
 CUresult cuStreamSynchronize(CUstream s) { IN_CONTEXT; note("drain"); return reach({s, s->queued}); }
 CUresult cuStreamWaitEvent(CUstream s, CUevent event, unsigned) {
     IN_CONTEXT;
@@ -236,6 +443,15 @@ CUresult cuEventSynchronize(CUevent event) { IN_CONTEXT; note("wait"); return re
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
     IN_CONTEXT;
     return copy(&to, &from, &size, 1, s);
+}
+// These two take host memory that is not pinned.
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream s) {
+    IN_CONTEXT; RULE(within(device, to, size));
+    return run_later(s, [=] { memcpy(within(device, to, size), from, size); });
+}
+CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream s) {
+    IN_CONTEXT; RULE(within(device, from, size));
+    return run_later(s, [=] { memcpy(to, within(device, from, size), size); });
 }
 #undef cuMemcpyBatchAsync
 #define BATCH CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, \
@@ -258,7 +474,15 @@ CUresult stand_in_batch_12(BATCH, size_t *failed, CUstream s) {
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
-    IN_CONTEXT; RULE(memcmp(image, "\177ELF", 4) == 0);
+    IN_CONTEXT;
+    if (memcmp(image, "\177ELF", 4) == 0) {
+        if (exists("cuda-12")) return CUDA_ERROR_INVALID_IMAGE;
+    } else {
+        const char *version = strstr((const char *)image, "\n.version ");
+        RULE(version && strstr(version, ".entry run_plan("));
+        if (exists("cuda-12") && atof(version + 10) > 8.05) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+        note("ptx");
+    }
     *module = (CUmodule)holds;
     return OK;
 }

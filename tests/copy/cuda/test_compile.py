@@ -16,7 +16,7 @@ def test_it_compiles_for_sm_90_once_and_a_torn_copy_is_not_used(tmp_path, monkey
     assert code[:4] == b"\x7fELF" and struct.unpack_from("<H", code, 18) == (EM_CUDA,)
     assert b".text.run_plan" in code and b"sm_90" in code
 
-    monkeypatch.setattr(cubin, "_compile", lambda capability: b"anew")
+    monkeypatch.setattr(cubin, "_compile", lambda *_: b"anew")
     assert cubin.cubin_for(90) == code
     (kept,) = tmp_path.iterdir()
     kept.write_bytes(kept.read_bytes()[:-1])
@@ -25,5 +25,5 @@ def test_it_compiles_for_sm_90_once_and_a_torn_copy_is_not_used(tmp_path, monkey
 
 def test_a_cache_folder_that_cannot_be_written_is_no_obstacle(monkeypatch):
     monkeypatch.setenv("CACHE_DIRECTORY", "/dev/null/kvd")
-    monkeypatch.setattr(cubin, "_compile", lambda capability: b"anew")
+    monkeypatch.setattr(cubin, "_compile", lambda *_: b"anew")
     assert cubin.cubin_for(90) == b"anew"

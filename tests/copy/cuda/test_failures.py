@@ -5,17 +5,10 @@ import socket
 import pytest
 
 import kvd
-from tests.copy.cuda.workers import filled
+from tests.copy.cuda.workers import filled, works
 from tests.daemons import wait_until
 
 pytestmark = pytest.mark.usefixtures("late")
-
-
-def works(cache, worker, keys, pages, kv):
-    cache.put(keys, pages).result(60)
-    worker.blank()
-    cache.get(keys, pages).result(60)
-    return worker.holds(kv, pages)
 
 
 def test_every_failure_to_attach_ends_on_the_staged_path(start_daemon, late, name, caplog):
@@ -64,7 +57,7 @@ def test_dma_serves_without_a_sound_kernel_a_pinned_pool_or_batches(
     ):
         worker, *rest = filled(name, layout="BHKND")
         cache = worker.attach(client)
-        wait_until(lambda: "memlock" in daemon.log, "the warning")
+        wait_until(lambda: "are pinned (" in daemon.log, "the warning")
         assert cache.path == "cuda-ipc" and logged in daemon.log and "one by one" in daemon.log
         before = daemon.moved()
         assert works(cache, worker, *rest)

@@ -33,6 +33,9 @@ STRUCTS = {
     "CUuuid": libcuda.Uuid,
     "CUipcMemHandle": libcuda.IpcHandle,
     "CUmemcpyAttributes": libcuda.CopyAttributes,
+    "CUmemLocation": libcuda.Location,
+    "CUmemAccessDesc": libcuda.Access,
+    "CUmemAllocationProp": libcuda.AllocationProperties,
 }
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import kvd
-from kvd.client import cuda
+from kvd.client import exports
 from tests import oracle
-from tests.copy.cuda.workers import filled, llama, llama_kv
+from tests.copy.cuda.workers import filled, llama, llama_kv, works
 from tests.end_to_end.test_any_topology import round_trip
 
 pytestmark = pytest.mark.usefixtures("late")
@@ -18,8 +18,9 @@ pytestmark = pytest.mark.usefixtures("late")
 
 @pytest.mark.parametrize("seed", range(8))
 def test_any_topology(cuda_daemon, cuda_client, name, seed):
+    staged = cuda_daemon.log.count("is staged")
     round_trip(cuda_client, name, seed)
-    assert "is staged" not in cuda_daemon.log
+    assert cuda_daemon.log.count("is staged") == staged
 
 
 @pytest.mark.parametrize(
@@ -63,17 +64,15 @@ def test_each_gpu_has_a_context_of_its_own(cuda_daemon, cuda_client, late, name)
 
 
 def test_a_request_is_bounded_by_the_real_allocation(cuda_client, name, monkeypatch):
-    exported = cuda._exported
+    by_handles = exports.by_handles
 
     def lying(*arguments):
-        request = exported(*arguments)
-        request.tensors[0].offset += 4
-        return request
+        export = by_handles(*arguments)
+        export.request.tensors[0].offset += 4
+        return export
 
-    monkeypatch.setattr(cuda, "_exported", lying)
-    monkeypatch.setattr("kvd.client.paths.StagedPath", lambda *_, fallback: pytest.fail(fallback))
-    with pytest.raises(pytest.fail.Exception, match="a tensor ends at byte"):
-        filled(name)[0].attach(cuda_client)
+    monkeypatch.setattr(exports, "by_handles", lying)
+    assert "a tensor ends at byte" in filled(name)[0].attach(cuda_client).path_reason
 
 
 def test_the_driver_is_first_loaded_for_a_cuda_worker(start_daemon, name):
@@ -117,6 +116,16 @@ def test_older_drivers_and_batches_switched_off(start_daemon, name, version, swi
         assert oracle.all_read(client, oracle.deployment(llama(name), layout="KBHND"), llama_kv(3))
         assert set(filter(daemon.count, ["batch-12.8", "batch-13.0"])) == batches
         assert not any(route.startswith("kernel") for route in daemon.moved())
+
+
+def test_a_driver_that_refuses_the_cubin_gets_ptx(start_daemon, name):
+    with (
+        start_daemon("12.4", ["cuda-12"], cuda_mover="kernel") as daemon,
+        kvd.connect(daemon.socket, timeout=60) as client,
+    ):
+        worker, *rest = filled(name)
+        assert works(worker.attach(client), worker, *rest)
+        assert daemon.count("ptx") == 1 and "no copy kernel" not in daemon.log
 
 
 def test_the_doctor_sees_the_gpus_without_a_context(libraries, tmp_path):
