@@ -82,6 +82,14 @@ class Engine:
         method = getattr(Driver, name)
         return lambda *args, **kwargs: self.call(method, *args, **kwargs)
 
+    @contextlib.contextmanager
+    def bypassing(self, cause, requests=1):
+        """Checks that so many requests bypass kvd for this cause, and that it is logged once."""
+        before = self.metric("kvd_bypasses", cause=cause)
+        yield
+        assert self.metric("kvd_bypasses", cause=cause) == before + requests
+        assert self.log.read_text().count(f"bypasses kvd ({cause}") == 1
+
     def __enter__(self):
         return self
 
@@ -142,6 +150,10 @@ class Driver:
 
     def run(self, tokens, **kwargs):
         self.forget()
+        return self.run_warm(tokens, **kwargs)
+
+    def run_warm(self, tokens, **kwargs):
+        """Run with whatever the engine's own prefix cache holds."""
         (result,) = self.results(self.add(tokens, **kwargs))
         self.settle()
         return result
@@ -154,8 +166,12 @@ class Driver:
         finally:
             self.llm.collective_rpc("flip_embeddings")
 
-    def metric(self, name):
-        return sum(m.value for m in self.llm.get_metrics() if m.name == f"vllm:{name}")
+    def metric(self, name, **labels):
+        return sum(
+            m.value
+            for m in self.llm.get_metrics()
+            if m.name == f"vllm:{name}" and labels.items() <= m.labels.items()
+        )
 
     def used_pages(self):
         pool = self.scheduler.kv_cache_manager.block_pool

@@ -7,13 +7,18 @@ import vllm.config
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.platforms import current_platform
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.worker.worker_base import WorkerBase
 
 from kvd.connectors.vllm import releases
 from kvd.connectors.vllm.allocation import SharedZeros
+from kvd.connectors.vllm.comparison import Rounding
+from kvd.connectors.vllm.guard import Guard
+from kvd.connectors.vllm.hooks import caller
 from kvd.connectors.vllm.identity import model_name
 from kvd.connectors.vllm.layout import preferred_layout
 from kvd.connectors.vllm.messages import Rank, Step
-from kvd.connectors.vllm.metrics import PromMetrics, Stats
+from kvd.connectors.vllm.metrics import BYPASSES, PromMetrics, Stats
 from kvd.connectors.vllm.pages import layer_notes, position_of, read_pages
 from kvd.connectors.vllm.plan import make_plan
 from kvd.connectors.vllm.scheduler import Scheduler
@@ -24,6 +29,7 @@ from kvd.connectors.vllm.settings import (
     log,
     recompute_failed_loads,
 )
+from kvd.connectors.vllm.watch import Watch
 from kvd.connectors.vllm.worker import Worker
 
 
@@ -37,6 +43,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             recompute_failed_loads(vllm_config.kv_transfer_config)
         # The scheduler's half exists once the ranks have described their pages.
         self._scheduler: Scheduler | None = None
+        self._guard: Guard | None = None
         self._pool: Any = None
         self._worker: Worker | None = None
         self._rank: Rank | None = None
@@ -80,7 +87,8 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         notes = layer_notes(self._groups, layers)
         self._rank = Rank(number, self._settings.node(), [p.part for p in pages], notes)
         zeroes = getattr(self._kv_cache_config, "needs_kv_cache_zeroing", False)
-        self._worker = Worker(self._settings, number, pages, zeroes)
+        watch = Watch(caller(WorkerBase), number, self._settings.timeout)
+        self._worker = Worker(self._settings, number, pages, zeroes, watch, Rounding.of(config))
         if number == 0 and (outer := vllm.config.get_current_vllm_config_or_none()):
             explain_failure_policy(outer.kv_transfer_config)
 
@@ -148,18 +156,19 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         snapshots = config.cache_config.enable_prefix_caching
         plan = make_plan(model_name(config, settings.revision), ranks, settings, snapshots)
         self._scheduler = Scheduler(config, self._kv_cache_config, settings, plan, self._pool)
+        self._guard = Guard(config, settings, plan, self._scheduler, caller(EngineCore))
         log.info("kvd: model %s, in blocks of %d tokens", plan.model.name, plan.model.block_tokens)
         if not snapshots and any(table.state for table in plan.tables.values()):
             log.warning("kvd: without prefix caching, recurrent state is handed off but not reused")
 
     def on_new_request(self, request: Any) -> None:
-        if self._scheduler:
-            self._scheduler.add(request)
+        if self._guard:
+            self._guard.add(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.match(request, num_computed_tokens) if self._scheduler else 0
+        tokens = self._guard.match(request, num_computed_tokens) if self._guard else 0
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
@@ -169,14 +178,16 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return {base.CacheHitSource.HOST: num_external_tokens} if num_external_tokens else {}
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if self._scheduler:
-            self._scheduler.admit(request, blocks, num_external_tokens)
+        if self._guard:
+            self._guard.admit(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        if not self._scheduler:
-            return Step()
         manager = getattr(self, "_kv_cache_manager", None)
-        return self._scheduler.next_step(scheduler_output, manager and manager.get_blocks)
+        return (
+            self._guard.next_step(scheduler_output, manager and manager.get_blocks)
+            if self._guard
+            else Step()
+        )
 
     def update_connector_output(self, connector_output: Any) -> None:
         if self._scheduler:
@@ -185,9 +196,11 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                 connector_output.finished_recving or set(),
                 getattr(connector_output, "failed_recving", set()),
             )
+        if self._guard and (report := connector_output.kv_connector_worker_meta):
+            self._guard.hear(report.news)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduler.finish(request) if self._scheduler else None
+        return False, self._guard.finish(request) if self._guard else None
 
     def request_finished_all_groups(
         self, request: Any, block_ids: Any
@@ -198,15 +211,18 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return bool(self._scheduler and self._scheduler.busy)
 
     def reset_cache(self) -> bool:
-        return self._scheduler.reset() if self._scheduler else True
+        return self._guard.reset() if self._guard else True
 
     # Both halves'.
 
     def get_kv_connector_stats(self) -> Stats | None:
-        if not self._scheduler or not (counts := +self._scheduler.counts):
+        if not self._scheduler:
             return None
-        self._scheduler.counts.clear()
-        return Stats(dict(counts))
+        counts, bypasses = self._scheduler.counts, self._scheduler.keys.bypasses.counts
+        data = dict(+counts) | {BYPASSES + cause: count for cause, count in bypasses.items()}
+        counts.clear()
+        bypasses.clear()
+        return Stats(data) if data else None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
@@ -217,7 +233,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return PromMetrics(*args)
 
     def shutdown(self) -> None:
-        for half in self._scheduler, self._worker:
+        for half in self._guard, self._scheduler, self._worker:
             if half:
                 half.close()
-        self._scheduler = self._worker = None
+        self._guard = self._scheduler = self._worker = None

@@ -1,20 +1,41 @@
 """The keys of a request's blocks."""
 
+import bisect
 import re
 import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import kvd
-from kvd.connectors.vllm.identity import digest, fingerprint
+from kvd.connectors.vllm.bypasses import Bypasses
+from kvd.connectors.vllm.digests import digest
+from kvd.connectors.vllm.identity import adapter_settings
+from kvd.connectors.vllm.media import Encoding, Medium, describe
+from kvd.connectors.vllm.origins import FIRST, Origin
 from kvd.connectors.vllm.releases import lookahead_tokens
+from kvd.connectors.vllm.request_fields import Unkeyable, unknown_fields
 from kvd.connectors.vllm.settings import log
+
+NAMED = "version:"  # starts the epoch of weights that have a name
+_OFFSET = attrgetter("offset")
 
 
 class Chain:
     """One request's keys, which grow with it."""
 
-    def __init__(self, model: kvd.Model, request: Any, root: bytes, lookahead: int) -> None:
+    def __init__(
+        self,
+        model: kvd.Model,
+        request: Any,
+        root: bytes,
+        lookahead: int,
+        media: Sequence[Medium] = (),
+    ) -> None:
         self._model, self._request, self._root, self.lookahead = model, request, root, lookahead
+        self._media = sorted(media, key=_OFFSET)
         self._keys: list[bytes] = []
 
     def keys(self, tokens: int) -> list[bytes]:
@@ -30,64 +51,108 @@ class Chain:
         tokens = self._request.all_token_ids[start:reach]
         salt = self._keys[index - 1] if index else self._root
         # An image counts from the block where it starts, so the text before it is still shared.
-        media = [
-            (item.modality, item.identifier, item.mm_position.offset, item.mm_position.length)
-            for item in self._request.mm_features
-            if start <= item.mm_position.offset < reach
-        ]
-        if media or self.lookahead:
-            salt += digest([media, list(tokens[end - start :])])
+        first, last = (bisect.bisect_left(self._media, at, key=_OFFSET) for at in (start, reach))
+        if last > first or self.lookahead:
+            salt += digest([self._media[first:last], list(tokens[end - start :])])
         return self._model.keys(tokens[: end - start], salt=salt, partial=True)[0]
 
 
+@dataclass
+class Inputs:
+    """All but its tokens that shapes a request's KV, and how sure that is. `Guard` fills it in."""
+
+    salt: str | None
+    media: list[Medium]
+    fields: dict[str, Any] = field(default_factory=dict)
+    adapter: str | None = None  # the hash of its contents
+    contents: list[str | None] = field(default_factory=list)  # of the media that it brought
+    may_load: bool = True
+    may_save: bool = True
+    foreign: bool = False  # it may be given KV that its own keys do not describe
+    origin: Origin | None = FIRST
+    encodings: list[Encoding] = field(default_factory=list)
+    counted: bool = False  # as a bypass
+
+
 class Keys:
-    """Starts each request's chain from what sets it apart: its adapter, salt and epoch."""
+    """Starts each request's chain from its inputs, and from the epoch of the engine's weights."""
 
     def __init__(self, config: Any, model: kvd.Model) -> None:
         self._model = model
         self.lookahead = lookahead_tokens(config)
+        self.bypasses = Bypasses()
         self.epoch = ""
         self.reset_at = 0.0
+        self.resets = 0
+        self.updates = 0  # of the weights, as the workers count them
+        self.version: str | None = None  # the weights' name, if the next epoch is to be shared
         # The data-parallel ranks of one launch agree on this, and no other engine has it.
         engine = re.sub(r"(_dp\d+)+$", "", config.kv_transfer_config.engine_id)
         self._launch = [config.instance_id, engine]
-        self._adapters: dict[tuple, str | None] = {}
-        multimodal = config.model_config.multimodal_config
-        # With both of these caches off, vLLM numbers images instead of hashing them.
-        self._media_is_hashed = config.cache_config.enable_prefix_caching or bool(
-            multimodal and multimodal.mm_processor_cache_gb
-        )
+        self._lora_settings = adapter_settings(config)
+        self._inputs: weakref.WeakKeyDictionary[Any, Inputs] = weakref.WeakKeyDictionary()
+        self._logged_fields = False
 
     def reset(self) -> None:
-        """Move to keys that nobody has used. A count alone would meet another run's weights."""
-        self.epoch = digest([self._launch, self.epoch]).hex()[:32]
+        """Moves to the keys of `version`, or else to keys that nobody has used."""
+        self.resets += 1
         self.reset_at = time.time()
-        self._adapters.clear()
+        if self.version is None:  # counts alone would meet another run's weights
+            self.epoch = digest([self._launch, self.resets, self.updates]).hex()[:32]
+        else:
+            self.epoch = NAMED + digest(self.version).hex()[:32]
 
     def chain(self, request: Any, epoch: str | None = None) -> Chain | None:
-        """None for a request whose KV cannot be named for certain."""
-        if request.prompt_embeds is not None or request.resumable:
+        """None for a request whose KV cannot be named for certain. `epoch` is its prefill's."""
+        inputs, lora = self.inputs(request), request.lora_request
+        if not inputs.may_load or (lora and not inputs.adapter):
             return None
-        if request.mm_features and not self._media_is_hashed:
-            return None
-        adapter = None
-        if request.lora_request and not (adapter := self._adapter(request.lora_request)):
-            return None
+        if epoch is not None and epoch != self.epoch:
+            if epoch.startswith(NAMED) and self.epoch.startswith(NAMED):
+                return None
+            inputs.foreign = True
         root = {
             "epoch": self.epoch if epoch is None else epoch,
-            "adapter": adapter,
-            "salt": request.cache_salt,
-        }
-        return Chain(self._model, request, digest(root), self.lookahead)
+            "adapter": [lora.lora_name, inputs.adapter, self._lora_settings] if lora else None,
+            "salt": inputs.salt,
+        } | inputs.fields
+        return Chain(self._model, request, digest(root), self.lookahead, inputs.media)
 
-    def _adapter(self, lora: Any) -> str | None:
-        """The adapter's contents, unless its files have changed since the engine first saw it."""
-        now = fingerprint(lora.lora_path)
-        seen = self._adapters.setdefault((lora.lora_int_id, lora.lora_name, lora.lora_path), now)
-        if seen is not None and seen != now:
-            log.warning(
-                "kvd: the adapter at %s has changed; it goes uncached until the cache is reset",
-                lora.lora_path,
+    def may_save(self, request: Any) -> bool:
+        """Whether the request's KV is still what its keys say."""
+        inputs = self.inputs(request)
+        return inputs.may_save and all(encoding.sound for encoding in inputs.encodings)
+
+    def inputs(self, request: Any) -> Inputs:
+        if (inputs := self._inputs.get(request)) is None:
+            media = [describe(item, None) for item in request.mm_features]
+            inputs = self._inputs[request] = Inputs(request.cache_salt, media)
+            self._read(request, inputs)
+        return inputs
+
+    def bypass(self, request: Any, cause: str, detail: str = "", may_load: bool = False) -> None:
+        """The request saves nothing more. Only its first cause is counted."""
+        inputs = self.inputs(request)
+        inputs.may_save = False
+        inputs.may_load &= may_load
+        if not inputs.counted:
+            inputs.counted = True
+            self.bypasses.note(cause, request.request_id, detail)
+
+    def _read(self, request: Any, inputs: Inputs) -> None:
+        if request.prompt_embeds is not None or request.prompt_is_token_ids is not None:
+            self.bypass(request, "prompt_embeds")
+        if request.resumable:
+            self.bypass(request, "streamed_input")
+        try:
+            inputs.fields = unknown_fields(request)
+        except Unkeyable as error:
+            self.bypass(request, "unknown_field", str(error))
+        if inputs.fields and not self._logged_fields:
+            self._logged_fields = True
+            log.info(
+                "kvd: request %r sets %.200r, which may shape its KV. Requests share blocks only "
+                "where such fields are equal.",
+                request.request_id,
+                sorted(inputs.fields),
             )
-            seen = self._adapters[lora.lora_int_id, lora.lora_name, lora.lora_path] = None
-        return seen and f"{lora.lora_name}@{seen}"

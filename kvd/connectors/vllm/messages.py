@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -95,6 +95,21 @@ class Answer(NamedTuple):
     ticket: str | None = None
 
 
+WEIGHTS = 0  # as the subject of news; adapters' ids start at 1
+
+
+class News(NamedTuple):
+    """What has become of one rank's weights, or of one of its adapters."""
+
+    rank: int
+    number: int
+    event: Literal["changed", "evicted", "named"]
+    subject: int
+    request_id: str = ""  # that asked for the name
+    name: str | None = None
+    lasts: bool = False  # it is in memory, so the name holds until further news
+
+
 @dataclass
 class Step(KVConnectorMetadata):
     plan: Plan | None = None
@@ -102,6 +117,9 @@ class Step(KVConnectorMetadata):
     orders: list[Order] = field(default_factory=list)
     loads: dict[str, Load] = field(default_factory=dict)
     saves: dict[int, list[Copy]] = field(default_factory=dict)
+    heard: dict[int, int] = field(default_factory=dict)  # each rank's last news
+    questions: dict[str, Any] = field(default_factory=dict)  # adapters to name, by request
+    adapters: dict[str, Any] = field(default_factory=dict)  # those of the loads
 
 
 @dataclass
@@ -109,10 +127,12 @@ class Report(KVConnectorWorkerMetadata):
     verdicts: list[Verdict] = field(default_factory=list, kw_only=True)
     answers: list[Answer]
     saves: list[tuple[int, bool]]  # one (number, success) from each rank
+    news: list[News] = field(default_factory=list)
 
     def aggregate(self, other: "Report") -> "Report":
         return Report(
             self.answers + other.answers,
             self.saves + other.saves,
+            self.news + other.news,
             verdicts=self.verdicts + other.verdicts,
         )

@@ -9,6 +9,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from kvd.connectors.vllm.bypasses import CAUSES
+
+BYPASSES = "bypasses:"  # with a cause after it, as a name in `Stats`
 COUNTERS = {
     "lookups": "Requests that were looked up in kvd.",
     "hits": "Requests for which kvd had tokens that the engine lacked.",
@@ -17,6 +20,8 @@ COUNTERS = {
     "failed_loads": "Loads that failed, and were recomputed.",
     "saves": "Saves that succeeded.",
     "failed_saves": "Saves that failed.",
+    "verified_blocks": "Stored blocks that were compared with what the engine computed.",
+    "mismatched_blocks": "Of those, the ones that differed by more than rounding.",
 }
 
 
@@ -46,6 +51,14 @@ class PromMetrics(KVConnectorPromMetrics):
             counter = self._counter_cls(f"vllm:kvd_{name}", meaning, self._labelnames)
             for engine, labels in self.per_engine_labelvalues.items():
                 self._counters[name, engine] = counter.labels(*labels)
+        bypasses = self._counter_cls(
+            "vllm:kvd_bypasses",
+            "Requests whose KV was not shared, because its keys were in doubt.",
+            [*self._labelnames, "cause"],
+        )
+        for engine, labels in self.per_engine_labelvalues.items():
+            for cause in CAUSES:
+                self._counters[BYPASSES + cause, engine] = bypasses.labels(*labels, cause)
 
     def observe(self, transfer_stats_data: dict[str, int], engine_idx: int = 0) -> None:
         for name, count in transfer_stats_data.items():

@@ -92,6 +92,17 @@ def reads_external_kv(request: Any) -> bool:
     return not request.skip_reading_prefix_cache
 
 
+def fail_request(scheduler: Any, request_id: str, message: str) -> None:
+    """Ends a waiting request with an error after this step, as vLLM does for a bad grammar."""
+    failing = scheduler.grammar_compile_error_reqs
+    if isinstance(failing, set):
+        failing.add(request_id)
+    else:
+        from vllm.outputs import RequestError
+
+        failing[request_id] = RequestError("kv_load_failed", message, retryable=True)
+
+
 def lookahead_tokens(config: Any) -> int:
     """How many of the tokens after it a draft layer's KV depends on."""
     if hasattr(config, "num_hash_lookahead_tokens"):

@@ -33,7 +33,7 @@ class Scheduler:
         # A state is saved only where vLLM keeps snapshots, and the rest is of no use without it.
         self._reuses = config.cache_config.enable_prefix_caching or not self._has_state
         self.counts: Counter[str] = Counter()
-        self._keys = Keys(config, plan.model)
+        self.keys = self._keys = Keys(config, plan.model)
         self._nodes = Nodes(settings, plan)
         self._pins = Pins(pool)
         ranks = config.parallel_config.world_size
@@ -131,7 +131,12 @@ class Scheduler:
         offers = block_state.boundary_state_offloads if block_state else {}
         for request_id in output.num_scheduled_tokens | offers:
             tracked = self._tracked.get(request_id)
-            if tracked and tracked.may_save and (self._reuses or tracked.promise):
+            if (
+                tracked
+                and tracked.may_save
+                and self._keys.may_save(tracked.request)
+                and (self._reuses or tracked.promise)
+            ):
                 scheduled = output.num_scheduled_tokens.get(request_id, 0)
                 states = offers.get(request_id, [])
                 if copies := self._saves.plan(tracked, scheduled, states, blocks_of):

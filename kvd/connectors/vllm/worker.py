@@ -9,20 +9,32 @@ import torch
 
 import kvd
 from kvd.connectors.vllm.background import Background, Connection, Trouble
+from kvd.connectors.vllm.comparison import Comparer, Rounding
 from kvd.connectors.vllm.leases import Leases
 from kvd.connectors.vllm.messages import Copy, Plan, Report, Step
 from kvd.connectors.vllm.pages import Pages
 from kvd.connectors.vllm.settings import Settings, log
 from kvd.connectors.vllm.tables import ceil_div
+from kvd.connectors.vllm.watch import Watch
 
 
 class Worker:
     """All methods are for the thread that runs the model. Only `detach` waits for the daemon."""
 
-    def __init__(self, settings: Settings, rank: int, pages: list[Pages], zeroes: bool) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        rank: int,
+        pages: list[Pages],
+        zeroes: bool,
+        watch: Watch | None = None,
+        rounding: Rounding | None = None,
+    ) -> None:
+        self._watch = watch
         self._settings, self._rank, self._pages, self._zeroes = settings, rank, pages, zeroes
         self._connection = Connection(settings.socket)
         self._background = Background("kvd-attach")
+        self._comparer = rounding and Comparer(pages, rounding, self._connection, self._background)
         self._plan: Plan | None = None
         self._block_tokens = 0
         self._caches: list[kvd.Cache] | None = None
@@ -39,13 +51,18 @@ class Worker:
         if self._leases:
             for order in step.orders:
                 self._leases.submit(order)
+        outdated = self._watch.begin(step) if self._watch else set()
         for request_id, load in step.loads.items():
-            self._loads[request_id] = self._start("get", load.copies)
+            job = _refuse() if request_id in outdated else self._start("get", load.copies)
+            self._loads[request_id] = job
             self._load_blocks[request_id] = load.blocks
 
     def start_saves(self, step: Step) -> None:
+        outdated = self._watch and self._watch.unheard_changes(step)
         for number, copies in step.saves.items():
-            self._saves[number] = self._start("put", copies)
+            self._saves[number] = _refuse() if outdated else self._start("put", copies)
+        if self._comparer:
+            self._comparer.start(self._plan, step.checks, skip=bool(outdated))
 
     def ended_loads(self) -> dict[str, list[int]]:
         """Each with the blocks that are not to be trusted, if it failed."""
@@ -58,7 +75,11 @@ class Worker:
     def report(self) -> Report | None:
         answers = self._leases.answers() if self._leases else []
         saves = list(self._ended("put", self._saves))
-        return Report(answers, saves) if answers or saves else None
+        news = self._watch.news() if self._watch else []
+        verdicts = self._comparer.verdicts() if self._comparer else []
+        if not (answers or saves or news or verdicts):
+            return None
+        return Report(answers, saves, news, verdicts=verdicts)
 
     def attach(self) -> None:
         if self._plan is not None:
@@ -71,6 +92,8 @@ class Worker:
     def close(self) -> None:
         if self._leases:
             self._leases.close()
+        if self._watch:
+            self._watch.close()
         # A stalled daemon must not hold up the exit. It keeps its own mapping of the pages.
         wait([self._background.submit(self._connection.close)], self._settings.timeout)
         self._background.stop()
@@ -167,6 +190,12 @@ def kernel_pages(pages: Pages, copy: Copy, block_tokens: int) -> list[int]:
     own = rounds * turn + min(max(rest - rank * turn, 0), turn)
     tokens = (len(copy.keys) - 1) * block_tokens // ranks + own
     return numbers[: ceil_div(tokens, pages.page_tokens)]
+
+
+def _refuse() -> Future:
+    job: Future = Future()
+    job.set_exception(LookupError("the weights or an adapter changed after their keys were made"))
+    return job
 
 
 def _flatten(tensors: list[Any]) -> list[torch.Tensor]:

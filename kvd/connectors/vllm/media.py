@@ -1,0 +1,114 @@
+"""Names a request's media by their contents, and carries those names from prefill to decode.
+
+vLLM's identifier proves nothing: it may be a client's uuid, or the hash of one.
+"""
+
+import secrets
+import weakref
+from collections import OrderedDict
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from vllm.multimodal.hasher import MultiModalHasher
+
+from kvd.connectors.vllm.background import Background
+from kvd.connectors.vllm.digests import digest
+
+PARAMETER = "kvd_media"  # in kv_transfer_params; it travels even where there is no ticket
+REMEMBERED = 1 << 16  # identifiers
+
+
+class Medium(NamedTuple):
+    offset: int
+    length: int
+    modality: str
+    contents: str | None  # the hash of the encoder's input
+    name: str  # what joins the key
+
+
+def describe(item: Any, contents: str | None) -> Medium:
+    """Unknown contents get a name that nothing else has, which only a hand-off can find."""
+    place = item.mm_position
+    if contents and place.is_embed is not None:
+        contents = digest([contents, place.is_embed.tolist()]).hex()
+    # With the identifier in it, a client that misuses a uuid can harm only that uuid's users.
+    name = digest([item.identifier, contents]).hex() if contents else secrets.token_hex(32)
+    return Medium(place.offset, place.length, item.modality, contents, name)
+
+
+def carried(params: dict[str, Any], tokens: int) -> list[Medium]:
+    """Prefill's media. They come from outside, so this raises ValueError if they are malformed."""
+    try:
+        media = [Medium(*entry) for entry in params.get(PARAMETER) or ()]
+        # A protobuf Struct turns whole numbers into floats.
+        media = [m._replace(offset=int(m.offset), length=int(m.length)) for m in media]
+    except (TypeError, OverflowError) as error:
+        raise ValueError(error) from error
+    for medium in media:
+        texts = [medium.modality, medium.contents or "", medium.name]
+        inside = 0 <= medium.offset <= medium.offset + medium.length <= tokens
+        if not (inside and all(isinstance(text, str) for text in texts)):
+            raise ValueError(medium)
+    return media
+
+
+def could_be_same(ours: list[Medium], theirs: list[Medium]) -> bool:
+    return len(ours) == len(theirs) and all(
+        a[:3] == b[:3] and (a.contents == b.contents or not (a.contents and b.contents))
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+class Hasher:
+    """Hashes processed media on a thread of its own, once for each object in vLLM's cache."""
+
+    def __init__(self, multimodal_config: Any) -> None:
+        self._algorithm = getattr(multimodal_config, "mm_hasher_algorithm", "blake3")
+        # With this cache, the scheduler sees only addresses in shared memory.
+        self._blind = getattr(multimodal_config, "mm_processor_cache_type", None) == "shm"
+        self._background = Background("kvd-media")
+        self._hashes: dict[int, Future] = {}
+
+    def start(self, item: Any) -> Future | None:
+        data = item.data
+        if not data or self._blind or getattr(item, "is_metadata_only", False):
+            return None
+        if id(data) not in self._hashes:
+            self._hashes[id(data)] = self._background.submit(self._hash, data.get_data())
+            weakref.finalize(data, self._hashes.pop, id(data))
+        return self._hashes[id(data)]
+
+    def close(self) -> None:
+        self._background.stop()
+
+    def _hash(self, tensors: dict[str, Any]) -> str:
+        return MultiModalHasher.hash_kwargs(self._algorithm, **tensors)
+
+
+@dataclass
+class Encoding:
+    """What the engine's encoder and prefix caches may hold under one identifier."""
+
+    source: tuple[str | None, str | None]  # the contents, and the adapter that encodes them
+    resets: int  # the keys' count, which stands for the weights
+    sound: bool = True
+
+
+class Encodings:
+    """Notices when an identifier comes to stand for something else."""
+
+    def __init__(self) -> None:
+        self._known: OrderedDict[str, Encoding] = OrderedDict()
+
+    def use(self, identifier: str, wanted: Encoding) -> Encoding:
+        known = self._known.setdefault(identifier, wanted)
+        known.sound = known == wanted
+        self._known.move_to_end(identifier)
+        if len(self._known) > REMEMBERED:
+            self._known.popitem(last=False)
+        return known
+
+    def forget_before(self, resets: int) -> None:
+        """For when the encoder cache is empty. `Origins` knows the pages of earlier weights."""
+        self._known = OrderedDict(item for item in self._known.items() if item[1].resets == resets)

@@ -1,0 +1,73 @@
+"""Moves the engine's keys when its weights change, or are given a name."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from kvd.connectors.vllm.identity import starts_private
+from kvd.connectors.vllm.keys import Keys
+from kvd.connectors.vllm.settings import log
+
+# Trainers number their versions alike, so versions are shared only by a run that asks for it.
+PLACEHOLDER = "{weight_version}"
+
+
+class Updates:
+    """`reset` moves the keys, and the requests that are under way."""
+
+    def __init__(
+        self, config: Any, keys: Keys, revision: str | None, reset: Callable[[], bool]
+    ) -> None:
+        self._keys, self._reset = keys, reset
+        self._shares_versions = PLACEHOLDER in (revision or "")
+        self._told = "default"  # as vLLM starts
+        self._counts: Counter[int] = Counter()
+        self._explained = False
+        self.just_named = False  # and no request has run since
+        if self._shares_versions:
+            keys.reset()
+            log.info("kvd: this engine shares no blocks until it is told its weight version")
+        elif starts_private(config, revision):
+            keys.reset()
+            self._explain()
+
+    def changed(self, ranks: list[int]) -> None:
+        """Takes one entry for each update that a rank has made."""
+        self._counts.update(ranks)
+        self._keys.updates = max(self._counts.values())
+        self._go_private()
+
+    def named(self, version: str) -> None:
+        told, self._told = self._told, version
+        if not self._shares_versions:
+            if version != told:
+                self._go_private()
+            return
+        self.just_named = True
+        if version != self._keys.version:
+            self._keys.version = version
+            self._reset()
+            log.info("kvd: blocks are shared with the engines of weight version %r", version)
+
+    def cache_reset(self) -> bool:
+        """A reset may follow a change that nobody saw, unless it is the named update's own."""
+        if not self.just_named:
+            return self._go_private()
+        self.just_named = False
+        return self._reset()
+
+    def _go_private(self) -> bool:
+        self._keys.version, self.just_named = None, False
+        self._explain()
+        return self._reset()
+
+    def _explain(self) -> None:
+        if not self._explained:
+            self._explained = True
+            log.warning(
+                "kvd: the weights may be new, so this engine shares no blocks with others "
+                'until they are named. That takes a "revision" such as "my-run-%s" in '
+                "kv_connector_extra_config, and update_weight_version() after each change or "
+                "reset. To pause without a reset, pass clear_cache=False.",
+                PLACEHOLDER,
+            )
