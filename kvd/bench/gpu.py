@@ -1,4 +1,4 @@
-"""Puts and gets of 1 GiB of scattered NHD pages on a GPU, for each mover and the staged path.
+"""Puts and gets of 1 GiB of vLLM's scattered pages on a GPU.
 
 Each is set beside one pinned cudaMemcpy, and then runs beside a process that saturates the GPU.
 """
@@ -6,47 +6,60 @@ Each is set beside one pinned cudaMemcpy, and then runs beside a process that sa
 import os
 import random
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from unittest import mock
 
 import torch
 
 import kvd
-from kvd.bench.engines import BLOCK_BYTES, LLAMA, fresh_keys
+from kvd.bench.engines import fresh_keys
 from kvd.bench.gpu_load import Load
-from kvd.bench.local_daemon import free_address, local_daemon
+from kvd.bench.local_daemon import LocalDaemon, free_address, local_daemon, wait_until_pinned
 from kvd.bench.report import Result
+from kvd.bench.scrape import scrape
 from kvd.bench.timing import medians
+from kvd.bench.vllm_pages import Geometry
 
-_BLOCKS = 512
-_SIZE = _BLOCKS * BLOCK_BYTES
+_SIZE = 1 << 30
 _ROUNDS = 9
-_PINNING_SECONDS = 60
+_CORES_LIMIT = 0.25
+# With the daemon's `cuda_mover`, or staged. For fp8 on TP8, both ways are worth knowing.
+_CASES = [
+    (Geometry("bf16", 1), "auto"),
+    (Geometry("bf16", 8), "auto"),
+    (Geometry("bf16", 8, mla=True), "auto"),
+    (Geometry("fp8", 8), "auto"),
+    (Geometry("fp8", 8), "kernel"),
+    (Geometry("bf16", 1), "staged"),
+]
+
+Work = Callable[[], object]
 
 
 def run() -> list[Result]:
     if not torch.cuda.is_available():
         raise kvd.Unavailable("torch sees no GPU; run this on one, with a CUDA build of torch")
-    shape = (2, _BLOCKS, 16, 8, 128)
-    tensors = [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for _ in range(32)]
-    memcpy = _pinned_memcpy()
-    with Load() as load:
-        ways = ("dma", "kernel", "staged")
-        return [result for way in ways for result in _measure(way, tensors, memcpy, load)]
-
-
-def _pinned_memcpy() -> dict[str, Callable[[], object]]:
     host = torch.ones(_SIZE, dtype=torch.uint8, pin_memory=True)
     device = torch.ones(_SIZE, dtype=torch.uint8, device="cuda")
-    return {"memcpy put": lambda: host.copy_(device), "memcpy get": lambda: device.copy_(host)}
+    memcpy: dict[str, Work] = {
+        "memcpy put": lambda: host.copy_(device),
+        "memcpy get": lambda: device.copy_(host),
+    }
+    with Load() as load:
+        return [result for case in _CASES for result in _measure(*case, memcpy, load)]
 
 
-def _measure(
-    way: str, tensors: list[torch.Tensor], memcpy: dict[str, Callable[[], object]], load: Load
-) -> Iterator[Result]:
+def _random_bytes(size: int) -> torch.Tensor:
+    return torch.randint(256, (size,), dtype=torch.uint8, device="cuda")
+
+
+def _measure(geometry: Geometry, way: str, memcpy: dict[str, Work], load: Load) -> Iterator[Result]:
+    blocks = _SIZE // geometry.key_bytes
+    size, count = blocks * geometry.key_bytes, blocks * geometry.pages_per_key
+    worker = geometry.pages(0, count, _random_bytes)
+    pages, keys = random.Random(0).sample(range(count), count), fresh_keys(blocks)
     staged, metrics = way == "staged", free_address()
-    pages, keys = random.Random(0).sample(range(_BLOCKS), _BLOCKS), fresh_keys(_BLOCKS)
+    name = geometry.name if way == "auto" else f"{geometry.name}, {way}"
     with (
         local_daemon(
             pool_size=2 * _SIZE, cuda_mover="auto" if staged else way, metrics_listen=metrics
@@ -55,57 +68,54 @@ def _measure(
         mock.patch.dict(os.environ, KVD_STAGED=str(int(staged))),
     ):
         free, total = torch.cuda.mem_get_info()
-        cache = client.attach(LLAMA, tensors, layout="KBNHD")
-        taken = free - torch.cuda.mem_get_info()[0]
+        cache = client.attach(
+            worker.model, worker.tensors, layout=worker.letters, shard=worker.shard
+        )
         if not staged:
-            _wait_until_pinned(cache, metrics)
+            if cache.path == "staged":
+                raise kvd.Unavailable("CUDA IPC does not work here; see the warning above")
+            wait_until_pinned(metrics, 2 * _SIZE)
+        taken = free - torch.cuda.mem_get_info()[0]
 
         def put() -> None:
-            keys[:] = fresh_keys(_BLOCKS)
+            keys[:] = fresh_keys(blocks)
             cache.put(keys, pages).result()
 
         def get() -> None:
             cache.get(keys, pages).result()
 
-        _check_bytes(tensors, put, get)
+        _check_bytes(worker.tensors, put, get)
         took = medians({**memcpy, "put": put, "get": get}, _ROUNDS)
-        if way == "kernel" and _metric(metrics, 'kvd_cuda_bytes_total{route="kernel"}') < _SIZE:
-            raise kvd.Unavailable("the kernel did not run; install triton, and see `kvd doctor`")
-        yield Result(f"{way}: device memory taken", taken >> 20, "the GPU's", total >> 20, "MiB")
+        route = {"route": "kernel" if way == "kernel" else "dma"}
+        if not staged and scrape(f"http://{metrics}", "kvd_cuda_bytes_total", route) < size:
+            raise kvd.Unavailable(f"{name} missed the route {route['route']}; see `kvd doctor`")
+        yield Result(f"{name}: device memory taken", taken >> 20, "the GPU's", total >> 20, "MiB")
         for op, work in (("put", put), ("get", get)):
             baseline = "pinned cudaMemcpy", _SIZE / took[f"memcpy {op}"] / 1e9, "GB/s"
-            yield Result(f"{way}: {op}", _SIZE / took[op] / 1e9, *baseline)
+            yield Result(f"{name}: {op}", size / took[op] / 1e9, *baseline)
+            cores = _cores_of(daemon, work)
+            yield Result(f"{name}: the daemon, in {op}s", cores, "the limit", _CORES_LIMIT, "cores")
             alone, _ = load.p99_beside(lambda: time.sleep(0.01))
             beside, seconds = load.p99_beside(work)
-            yield Result(f"{way}: {op} on a saturated GPU", _SIZE / seconds / 1e9, *baseline)
-            name = f"{way}: p99 step of another process, during {op}s"
-            yield Result(name, beside * 1e3, "alone", alone * 1e3, "ms")
+            yield Result(f"{name}: {op} on a saturated GPU", size / seconds / 1e9, *baseline)
+            step = f"{name}: p99 step of another process, in {op}s"
+            yield Result(step, beside * 1e3, "alone", alone * 1e3, "ms")
 
 
-def _check_bytes(
-    tensors: list[torch.Tensor], put: Callable[[], None], get: Callable[[], None]
-) -> None:
-    expected = [tensor.cpu().clone() for tensor in tensors]
+def _cores_of(daemon: LocalDaemon, work: Work) -> float:
+    """Over two seconds, since the kernel counts in hundredths."""
+    started, used = time.monotonic(), daemon.cpu_seconds()
+    while time.monotonic() - started < 2:
+        work()
+    return (daemon.cpu_seconds() - used) / (time.monotonic() - started)
+
+
+def _check_bytes(tensors: list[torch.Tensor], put: Work, get: Work) -> None:
+    as_bytes = [tensor.view(torch.uint8) for tensor in tensors]  # a NaN equals nothing
+    expected = [tensor.cpu().clone() for tensor in as_bytes]
     put()
-    for tensor in tensors:
+    for tensor in as_bytes:
         tensor.zero_()
     get()
-    if not all(a.cpu().equal(b) for a, b in zip(tensors, expected, strict=True)):
+    if not all(a.cpu().equal(b) for a, b in zip(as_bytes, expected, strict=True)):
         raise kvd.Error("a get gave other bytes than were put; do not use this path, and report it")
-
-
-def _wait_until_pinned(cache: kvd.Cache, metrics: str) -> None:
-    if cache.path != "cuda-ipc":
-        raise kvd.Unavailable("CUDA IPC does not work here; see the warning above for the cure")
-    deadline = time.monotonic() + _PINNING_SECONDS
-    while _metric(metrics, "kvd_cuda_pinned_bytes") < 2 * _SIZE:
-        if time.monotonic() > deadline:
-            raise kvd.Unavailable("the daemon cannot pin its pool; raise `ulimit -l`")
-        time.sleep(0.1)
-
-
-def _metric(address: str, series: str) -> float:
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{address}/metrics", timeout=10) as page:
-        lines = page.read().decode().splitlines()
-    return next(float(line.split()[-1]) for line in lines if line.startswith(series + " "))

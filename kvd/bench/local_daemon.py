@@ -11,18 +11,34 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from kvd.bench.scrape import scrape
 from kvd.errors import Unavailable
+
+_PINNING_SECONDS = 60
 
 
 class LocalDaemon(NamedTuple):
     socket: str
     pid: int
 
+    def cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
 
 def free_address() -> str:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def wait_until_pinned(metrics: str, size: int) -> None:
+    """Until a daemon with metrics at this address has pinned so much for its GPUs."""
+    deadline = time.monotonic() + _PINNING_SECONDS
+    while scrape(f"http://{metrics}", "kvd_cuda_pinned_bytes", {}) < size:
+        if time.monotonic() > deadline:
+            raise Unavailable("the daemon cannot pin its pool; free some host and GPU memory")
+        time.sleep(0.1)
 
 
 @contextmanager

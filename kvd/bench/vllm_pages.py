@@ -29,6 +29,16 @@ class Geometry(NamedTuple):
     def name(self) -> str:
         return ", ".join(filter(None, ["MLA" * self.mla, self.dtype, f"TP{self.tp}", self.layout]))
 
+    @property
+    def pages_per_key(self) -> int:
+        return block_tokens_for([PAGE_TOKENS]) // PAGE_TOKENS
+
+    @property
+    def key_bytes(self) -> int:
+        """One rank's part of a block."""
+        one = self.pages(0, 1, lambda size: torch.empty(size, dtype=torch.uint8))
+        return one.space.bytes_of(one.layout.region)
+
     def pages(self, rank: int, count: int, empty: Empty) -> Pages:
         """One rank's `count` pages in each layer."""
         heads, row = (1, 576) if self.mla else (8, 2 * 128)
