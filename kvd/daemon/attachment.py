@@ -110,7 +110,8 @@ class Attachment:
     def _open(self, request: pb.AttachRequest, space: Space) -> None:
         try:
             self._memory = memory = self._memories.open(request, self.fds, self.status.uid)
-            self.endpoint = Endpoint(_layout(request, space, memory), memory.mover, memory.path)
+            layout = _layout(request, space, memory)
+            self.endpoint = Endpoint(layout, memory.mover, memory.path, memory.numa_node)
         finally:
             self._close_fds()
             if not self.endpoint:

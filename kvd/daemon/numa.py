@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kvd.daemon import host
 from kvd.errors import InvalidRequest
+from kvd.store.pool import Pool
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +21,10 @@ _CALLS = {
     "x86_64": {"mbind": 237, "set_mempolicy": 238},
     "aarch64": {"mbind": 235, "set_mempolicy": 237},
 }
-_DEFAULT, _BIND, _INTERLEAVE = 0, 2, 3
+_DEFAULT, _PREFERRED, _BIND, _INTERLEAVE = range(4)
 _MAX_NODES = 1024
 _NODES = Path("/sys/devices/system/node")
+_NVIDIA = Path("/dev/nvidiactl")
 
 
 def parse_list(text: str) -> set[int]:
@@ -32,7 +34,7 @@ def parse_list(text: str) -> set[int]:
 
 
 class Placement:
-    """`setting` is "interleave", "off", or the nodes to bind to."""
+    """Where the pool's memory goes. `setting` is auto, split, interleave, off, or nodes."""
 
     def __init__(self, setting: str, folder: Path = _NODES) -> None:
         self._folder = folder
@@ -41,16 +43,17 @@ class Placement:
         allowed = re.search(r"Mems_allowed_list:(.*)", host.read("/proc/self/status"))
         if allowed and folder == _NODES:
             present &= parse_list(allowed[1])
-        self.bound = setting not in ("interleave", "off")
+        self._split = setting == "split" or (setting == "auto" and _NVIDIA.exists())
+        self.bound = setting not in ("auto", "split", "interleave", "off")
         self.nodes: list[int] = []
         if self.bound:
             self.nodes = sorted(parse_list(setting))
             if not self.nodes or not present.issuperset(self.nodes):
                 raise InvalidRequest(
                     f"numa is {setting!r}, and this process may use the nodes {sorted(present)}; "
-                    "choose among them, or set it to interleave"
+                    "choose among them, or set it to auto"
                 )
-        elif setting == "interleave":
+        elif setting != "off":
             # Nodes without CPUs are a GPU's or a CXL device's memory.
             local = [node for node in sorted(present) if self._cpus(node)]
             self.nodes = local if len(local) > 1 else []
@@ -61,10 +64,27 @@ class Placement:
         infos = [host.figures(self._folder / f"node{node}/meminfo") for node in self.nodes]
         return sum(info.get(name, 0) for info in infos for name in names)
 
+    def zone_nodes(self) -> list[int]:
+        """The nodes that each get one part of the pool, if it is to be split and can be."""
+        if not self._split or not self.nodes:
+            return []
+        if not self._apply(_PREFERRED, self.nodes[:1]):
+            self.nodes = []
+            return []
+        _call("set_mempolicy", _DEFAULT, 0, 0)
+        log.info("the pool is split between NUMA nodes %s", self.nodes)
+        return self.nodes
+
     @contextmanager
-    def allocating(self, address: int, size: int) -> Iterator[None]:
-        """Fault a mapping in within this. hugetlbfs heeds the thread's policy, not the range's."""
-        if not self.nodes or not self._apply(address, size):
+    def allocating(self, pool: Pool, zone: int) -> Iterator[None]:
+        """Fault a zone in within this. hugetlbfs heeds the thread's policy, not the range's."""
+        if pool.nodes:
+            # A node that runs short takes from the others, where a binding would kill the daemon.
+            placed = self._apply(_PREFERRED, [pool.nodes[zone]])
+        else:
+            mode = _BIND if self.bound else _INTERLEAVE
+            placed = bool(self.nodes) and self._apply(mode, self.nodes, pool.mapping)
+        if not placed:
             yield
             return
         try:
@@ -83,12 +103,14 @@ class Placement:
     def _cpus(self, node: int) -> set[int]:
         return parse_list(host.read(self._folder / f"node{node}/cpulist"))
 
-    def _apply(self, address: int, size: int) -> bool:
-        mode, bits = _BIND if self.bound else _INTERLEAVE, sum(1 << node for node in self.nodes)
+    def _apply(self, mode: int, nodes: list[int], mapping: tuple[int, int] | None = None) -> bool:
+        """Give this thread a policy, and a mapping too."""
+        bits = sum(1 << node for node in nodes)
         mask = ctypes.create_string_buffer(bits.to_bytes(_MAX_NODES // 8, "little"))
         policy = (mode, ctypes.addressof(mask), _MAX_NODES + 1)
         try:
-            _call("mbind", address, size, *policy, 0)
+            if mapping:
+                _call("mbind", *mapping, *policy, 0)
             _call("set_mempolicy", *policy)
         except OSError as error:
             problem = (
@@ -99,7 +121,8 @@ class Placement:
                 raise InvalidRequest(problem) from None
             log.warning("%s", problem)
             return False
-        log.info("the pool is %s NUMA nodes %s", "on" if self.bound else "spread over", self.nodes)
+        if mapping:
+            log.info("the pool is %s NUMA nodes %s", "on" if self.bound else "spread over", nodes)
         return True
 
 

@@ -63,8 +63,10 @@ def _seconds(text: str) -> float:
 
 def _numa(text: str) -> str:
     text = re.sub(r"\s*([,-])\s*", r"\1", text.lower())
-    if not re.fullmatch(r"interleave|off|\d{1,3}(-\d{1,3})?(,\d{1,3}(-\d{1,3})?)*", text):
-        raise ValueError("give interleave, off, or the nodes to bind to, such as 0 or 0,2-3")
+    if not re.fullmatch(
+        r"auto|split|interleave|off|\d{1,3}(-\d{1,3})?(,\d{1,3}(-\d{1,3})?)*", text
+    ):
+        raise ValueError("give auto, split, interleave, off, or nodes to bind to, as in 0 or 0,2-3")
     return text
 
 
@@ -109,8 +111,11 @@ class Settings(PeerSettings, DirectorySettings, CudaSettings):
         metadata={"help": "by default the CPUs within the quota, up to 8", "parse": _threads},
     )
     numa: str = field(
-        default="interleave",
-        metadata={"help": "interleave, off, or the nodes to bind the pool to", "parse": _numa},
+        default="auto",
+        metadata={
+            "help": "auto, split, interleave, off, or the nodes to bind the pool to",
+            "parse": _numa,
+        },
     )
     lease_limit: float = field(
         default=0.9,

@@ -74,9 +74,10 @@ def _cure(file: PoolFile | None) -> str:
 
 def open_store(capacity: int, file: PoolFile | None, placement: Placement) -> Store:
     try:
-        store = _recovered(capacity, file)
-        with placement.allocating(*store.pool.mapping):
-            store.pool.fault_in(_Progress(capacity), fresh=not (file and file.survives))
+        store, progress = _recovered(capacity, file, placement.zone_nodes()), _Progress(capacity)
+        for zone in range(store.pool.zones):
+            with placement.allocating(store.pool, zone):
+                store.pool.fault_in(zone, progress, fresh=not (file and file.survives))
     except (OSError, MemoryError) as error:
         if file:
             file.abandon()
@@ -89,14 +90,14 @@ def open_store(capacity: int, file: PoolFile | None, placement: Placement) -> St
     return store
 
 
-def _recovered(capacity: int, file: PoolFile | None) -> Store:
+def _recovered(capacity: int, file: PoolFile | None, nodes: list[int]) -> Store:
     if not file:
-        return Store(Pool(capacity))
+        return Store(Pool(capacity, nodes=nodes))
     damage = None
     if file.survives:
         notify.progress("recovering the index")
         try:
-            store = Store(Pool(capacity, file.fd, file.parts))
+            store = Store(Pool(capacity, file.fd, file.parts, nodes))
         except ValueError as error:
             damage = f"is damaged ({error})"
         else:
@@ -104,7 +105,7 @@ def _recovered(capacity: int, file: PoolFile | None) -> Store:
             log.info("recovered %d blocks from %s", blocks, file.name)
             return store
     file.reset(damage)
-    return Store(Pool(capacity, file.fd))
+    return Store(Pool(capacity, file.fd, file.parts, nodes))
 
 
 class _Progress:

@@ -26,6 +26,7 @@ class Endpoint(NamedTuple):
     layout: Layout
     mover: Mover
     path: str
+    numa_node: int | None = None  # its GPU's
 
 
 class Transfers:
@@ -103,7 +104,9 @@ class Transfers:
             parts = [(frame, frame.region.layers & layers) for frame in frames]
             if layers and run.start < write.count:
                 parts = [part for part in parts if part[1]]
-                slots += await write.reserve(run.start, run.stop, parts, length)
+                slots += await write.reserve(
+                    run.start, run.stop, parts, length, numa_node=worker.numa_node
+                )
         return slots
 
     def _put_moves(self, layout: Layout, request: Request, slots: list[Slots]) -> Iterator[Move]:

@@ -1,4 +1,4 @@
-"""Cuts the pool into slots of any size. Holes merge, and are listed by size class."""
+"""Cuts the pool into slots of any size. Holes merge, and are listed by zone and size class."""
 
 from kvd.native import compiled, fence, i64
 from kvd.store import seal
@@ -8,10 +8,41 @@ from kvd.store.tables import BINS, Tables, size_of
 @compiled
 def allocate(t: Tables, size: int, frame: int) -> int:
     """A reserved slot of `size` granules, or 0."""
-    state = t.state[0]
-    hole = _find(t, size)
-    if not hole:
+    for zone in range(len(t.bins)):
+        hole = _find(t, zone, size)
+        if hole:
+            return _take(t, hole, size, frame)
+    return 0
+
+
+@compiled
+def allocate_in(t: Tables, zone: int, size: int, frame: int) -> int:
+    """As `allocate`, but the slot starts in this zone."""
+    hole = _find(t, zone, size)
+    if hole:
+        return _take(t, hole, size, frame)
+    hole, start = i64(t.straddlers[zone]), zone * t.state[0].zone_size
+    if not hole or t.extents[hole].start + size_of(t, hole) < start + size:
         return 0
+    upper = new_extent(t)
+    if not upper:
+        return 0
+    _unlist(t, hole)
+    t.extents[upper].start = start
+    link_after(t, hole, upper)
+    list_hole(t, upper)
+    slot = _take(t, upper, size, frame)
+    if not slot:  # there was no row for the rest, and two holes must not touch
+        _unlist(t, upper)
+        _drop_extent(t, upper)
+    list_hole(t, hole)
+    return slot
+
+
+@compiled
+def _take(t: Tables, hole: int, size: int, frame: int) -> int:
+    """Make a slot of the start of a hole. Returns 0 if the index has no row for the rest."""
+    state = t.state[0]
     rest = i64(0)
     if size_of(t, hole) > size:
         rest = new_extent(t)
@@ -82,21 +113,29 @@ def link_after(t: Tables, before: int, extent: int) -> None:
 
 @compiled
 def list_hole(t: Tables, hole: int) -> None:
-    size_class = _size_class(size_of(t, hole))
-    first = t.bins[size_class]
+    zone, size_class = _straddle(t, hole, hole), _size_class(size_of(t, hole))
+    first = t.bins[zone, size_class]
     t.extents[hole].block, t.extents[hole].next = 0, first
     if first:
         t.extents[first].block = hole
-    t.bins[size_class] = hole
+    t.bins[zone, size_class] = hole
+
+
+@compiled
+def offer_first(t: Tables, hole: int) -> None:
+    """Put a hole at the head of its list, since `allocate` tries only the first few."""
+    _unlist(t, hole)
+    list_hole(t, hole)
 
 
 @compiled
 def _unlist(t: Tables, hole: int) -> None:
+    zone = _straddle(t, hole, i64(0))
     previous, following = t.extents[hole].block, t.extents[hole].next
     if previous:
         t.extents[previous].next = following
     else:
-        t.bins[_size_class(size_of(t, hole))] = following
+        t.bins[zone, _size_class(size_of(t, hole))] = following
     if following:
         t.extents[following].block = previous
 
@@ -110,10 +149,21 @@ def _drop_extent(t: Tables, extent: int) -> None:
 
 
 @compiled
-def _find(t: Tables, size: int) -> int:
+def _straddle(t: Tables, hole: int, straddler: int) -> int:
+    """Set the straddler of each zone that a hole reaches into. Returns the zone of its start."""
+    if len(t.bins) == 1:
+        return 0
+    start, zone_size = i64(t.extents[hole].start), t.state[0].zone_size
+    for zone in range(start // zone_size + 1, (start + size_of(t, hole) - 1) // zone_size + 1):
+        t.straddlers[zone] = straddler
+    return start // zone_size
+
+
+@compiled
+def _find(t: Tables, zone: int, size: int) -> int:
     own = _size_class(size)
     # Holes of the size's own class may be too small, so only a few are tried.
-    hole = i64(t.bins[own])
+    hole = i64(t.bins[zone, own])
     for _ in range(8):
         if not hole or size_of(t, hole) >= size:
             break
@@ -121,8 +171,8 @@ def _find(t: Tables, size: int) -> int:
     if hole and size_of(t, hole) >= size:
         return hole
     for larger in range(own + 1, BINS):
-        if t.bins[larger]:
-            return i64(t.bins[larger])
+        if t.bins[zone, larger]:
+            return i64(t.bins[zone, larger])
     return 0
 
 

@@ -85,13 +85,6 @@ def stored_size(t: Tables, block: int) -> int:
 
 
 @compiled
-def measure(t: Tables) -> None:
-    """Note the size of each block that was found at start."""
-    for block in range(1, i64(t.marks[0].blocks)):
-        t.blocks[block].size = stored_size(t, block)
-
-
-@compiled
 def charge(t: Tables, block: int) -> int:
     """The granules that a block counts against the cap on leases, however many it has."""
     row = t.blocks[block]

@@ -75,7 +75,7 @@ class Store:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.tables = new_tables(pool.marks, pool.names, pool.extents)
+        self.tables = new_tables(pool.marks, pool.names, pool.extents, pool.zones)
         self.policy = eviction.new_policy(len(pool.names))
         self.catalog = Catalog(pool, self.tables, self._evict)
         self.quarantined = 0  # bytes of reserved slots that a late write may still reach
@@ -85,6 +85,7 @@ class Store:
         self.on_remove: list[Callable[[Space, np.ndarray], None]] = []
         self._state = self.tables.state[0]
         self._state["capacity"] = self._state["lease_limit"] = pool.capacity // GRANULE
+        self._state["zone_size"] = pool.zone_size // GRANULE
         self._spare_rows = 0
         if max(pool.marks[0].item()) > len(pool.names):
             raise ValueError("the index is longer than its tables")
@@ -93,7 +94,6 @@ class Store:
             eviction.prepare(self.policy, number, space)
         self.expect_rows(int(pool.marks[0]["extents"]) + 1)
         recover(self.tables, self.policy, self.catalog)
-        blocks.measure(self.tables)
 
     def find(self, space: Space, keys: np.ndarray) -> np.ndarray:
         """The row of each packed key, or 0."""

@@ -9,7 +9,7 @@ import ctypes
 import errno
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -60,10 +60,20 @@ class Pool:
     """`capacity` bytes of slots: in the file `fd`, which reaches to `parts.end`, or anonymous.
 
     The caller writes and checks the header up to `boot_id`. Zeros after that are an empty pool.
+    With `nodes`, the slots are cut into equal zones, one for each of these NUMA nodes.
     """
 
-    def __init__(self, capacity: int, fd: int | None = None, parts: Parts | None = None) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        fd: int | None = None,
+        parts: Parts | None = None,
+        nodes: Sequence[int] = (),
+    ) -> None:
         self.capacity = capacity
+        self.zone_size = whole_pages(-(-capacity // max(len(nodes), 1)))
+        self.zones = -(-capacity // self.zone_size)
+        self.nodes = tuple(nodes[: self.zones])
         self._fd = fd
         parts = parts or usual_parts(capacity)
         _, rows, self._names_at, self._extents_at, self._slots_at = parts
@@ -81,15 +91,14 @@ class Pool:
         self.extents = np.frombuffer(memory, EXTENT, rows, self._extents_at)
         self.marks = np.frombuffer(memory, MARKS, 1, HEADER.itemsize - MARKS.itemsize)
 
-    def fault_in(
-        self, progress: Callable[[int], None] = lambda done: None, fresh: bool = True
-    ) -> None:
-        """Give every slot its memory now: a first touch is ten times slower than a copy.
+    def fault_in(self, zone: int, progress: Callable[[int], None], fresh: bool) -> None:
+        """Give a zone's slots their memory now: a first touch is ten times slower than a copy.
 
         Raises OSError if there is too little, where a later touch would raise SIGBUS.
         """
-        for start in range(0, self.capacity, _FAULT_STEP):
-            offset, size = self._slots_at + start, min(_FAULT_STEP, self.capacity - start)
+        end = min((zone + 1) * self.zone_size, self.capacity)
+        for start in range(zone * self.zone_size, end, _FAULT_STEP):
+            offset, size = self._slots_at + start, min(_FAULT_STEP, end - start)
             if fresh and self._fd is not None:
                 self._ask_for_huge_pages(offset, size)
             self._back(offset, size)

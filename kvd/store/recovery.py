@@ -96,6 +96,7 @@ def _restore_piece(t: Tables, extent: int, size: int) -> None:
     usage = t.usage[t.names[block].space]
     usage.blocks += not t.blocks[block].first
     usage.granules += size
+    t.blocks[block].size += size
     blocks.link(t, block, extent)
     t.frame_slots[t.extents[extent].frame] += 1
     t.state[0].stored += size

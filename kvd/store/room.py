@@ -10,6 +10,9 @@ from kvd.store.tables import Tables, size_of
 # A call returns after about this many evictions, so that the event loop can breathe.
 _EVICTIONS_PER_CALL = 1024
 _LATER = -1
+# So that a GPU gets slots on its NUMA node, up to this part of the pool may stand free on others.
+_IDLE_PART = 32
+ANY_ZONE = -1
 
 # Why `reserve` stopped: it is done or out of breath, the pool has no room, or leases have none.
 PAUSED, FULL, CAPPED = range(3)
@@ -23,12 +26,14 @@ def reserve(
     frames: np.ndarray,
     length: int,
     private: bool,
+    zone: int,
     extents: np.ndarray,
 ) -> tuple[int, int]:
     """Give each block a slot for each (frame, granules) in `frames`, in `extents[block, frame]`.
 
     A block's slot with the same frame is used again, so a block that is written layer by layer has
     one piece. Private slots are always new, and join their block only when they are committed.
+    New slots are in `zone` if that costs little.
     Returns how many leading blocks have all their slots, and why it stopped there.
     """
     budget = t.state[0].evictions + _EVICTIONS_PER_CALL
@@ -44,7 +49,8 @@ def reserve(
         for j in range(len(frames)):
             if slots[j]:
                 continue
-            extent = allocator.allocate(t, frames[j, 1], frames[j, 0])
+            extent = _in_zone(t, policy, zone, frames, slots, j, budget) if zone != ANY_ZONE else 0
+            extent = extent or allocator.allocate(t, frames[j, 1], frames[j, 0])
             extent = extent or _make_room(t, policy, frames, slots, j, budget)
             if extent == _LATER:
                 return i, PAUSED
@@ -89,6 +95,34 @@ def _lacking(frames: np.ndarray, slots: np.ndarray) -> tuple[int, int, int]:
         if not slots[j]:
             count, largest, total = count + 1, max(largest, frames[j, 1]), total + frames[j, 1]
     return count, largest, total
+
+
+@compiled
+def _in_zone(
+    t: Tables,
+    policy: Policy,
+    zone: int,
+    frames: np.ndarray,
+    slots: np.ndarray,
+    j: int,
+    budget: int,
+) -> int:
+    """A block's slot `j` in a zone, 0, or _LATER. It evicts ahead, but in the policy's order.
+
+    The holes that this leaves in other zones are for the GPUs there.
+    """
+    state, frame, size = t.state[0], frames[j, 0], frames[j, 1]
+    extent = allocator.allocate_in(t, zone, size, frame)
+    while not extent and state.free < state.capacity // _IDLE_PART:
+        victim = eviction.victim(t, policy)
+        count, largest, _ = _lacking(frames, slots)
+        if not victim or not _find_window(t, i64(t.blocks[victim].first), largest, 2 * count - 1):
+            return 0
+        if state.evictions > budget:
+            return _LATER
+        blocks.drop(t, policy, victim, True)
+        extent = allocator.allocate_in(t, zone, size, frame)
+    return extent
 
 
 @compiled
@@ -153,9 +187,7 @@ def _find_window(t: Tables, origin: int, size: int, nth: int) -> int:
 def _clear_window(t: Tables, policy: Policy, extent: int, size: int) -> None:
     """Evict the owners of `size` granules in a row, from an extent upwards."""
     if not t.extents[extent].frame:
-        # If this hole is enough, the allocator overlooked it: it tries only the first few.
-        allocator._unlist(t, extent)
-        allocator.list_hole(t, extent)
+        allocator.offer_first(t, extent)  # it may be enough as it is
     # Dropping a block may merge away the rows around it, so the walk goes on from a live slot.
     end = t.extents[extent].start + size
     anchor = i64(t.extents[extent].before)

@@ -66,6 +66,7 @@ STATE = np.dtype(
             "making",  # the size for which room is being made, over several calls
             "enough",  # and the free granules at which the policy's victims have had their turn
             "allocated",  # granules, since the start: the clock of eviction
+            "zone_size",  # in granules. A zone is the part of the pool that is on one NUMA node.
         )
     ]
 )
@@ -80,7 +81,8 @@ class Tables(NamedTuple):
     state: np.ndarray  # STATE [1]
     blocks: np.ndarray  # BLOCK [block]
     buckets: np.ndarray  # uint32: the first block of each hash bucket
-    bins: np.ndarray  # uint32: the first hole of each size class
+    bins: np.ndarray  # uint32 [zone, size class]: the first of the holes that start in the zone
+    straddlers: np.ndarray  # uint32 [zone]: the hole that reaches into it from below
     frame_slots: np.ndarray  # int64 [frame]: slots that have this frame
     usage: np.ndarray  # USAGE [space]: what is stored
 
@@ -90,7 +92,7 @@ def granules(size: int) -> int:
     return -(-size // GRANULE)
 
 
-def new_tables(marks: np.ndarray, names: np.ndarray, extents: np.ndarray) -> Tables:
+def new_tables(marks: np.ndarray, names: np.ndarray, extents: np.ndarray, zones: int) -> Tables:
     """Around the pool's own tables. Zeroed memory costs nothing until it is touched."""
     return Tables(
         marks,
@@ -99,7 +101,8 @@ def new_tables(marks: np.ndarray, names: np.ndarray, extents: np.ndarray) -> Tab
         np.zeros(1, STATE),
         np.zeros(len(names), BLOCK),
         np.zeros(len(names) + 1, np.uint32),
-        np.zeros(BINS, np.uint32),
+        np.zeros((zones, BINS), np.uint32),
+        np.zeros(zones, np.uint32),
         np.zeros(MAX_IDS, np.int64),
         np.zeros(MAX_IDS, USAGE),
     )

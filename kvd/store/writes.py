@@ -60,11 +60,12 @@ class Write:
         parts: Sequence[tuple[Frame, int]],
         length: int,
         private: bool = False,
+        numa_node: int | None = None,
     ) -> list[Slots]:
         """Slots for the keys from `start` to `stop`, for each (frame, layers to write).
 
         Private slots are for a writer that may not stop when it is told to: they are new, and
-        can go into quarantine. The slots returned end at `count`.
+        can go into quarantine. The slots returned end at `count`. They are mostly on `numa_node`.
         """
         store, frames = self._store, [frame for frame, _ in parts]
         extents = np.zeros((stop - start, len(parts)), np.int64)
@@ -72,7 +73,8 @@ class Write:
         if private:
             self._private += slots
         fits = sum(frame.size for frame in frames) <= store.pool.capacity
-        done = start
+        nodes, done = store.pool.nodes, start
+        zone = nodes.index(numa_node) if numa_node in nodes else room.ANY_ZONE
         while done < min(stop, self.count):
             reason = room.FULL
             if fits:
@@ -81,7 +83,7 @@ class Write:
                 sizes = np.array([(store.catalog.find(f), granules(f.size)) for f in frames])
                 rows, out = self.hold.rows[done:stop], extents[done - start :]
                 more, reason = room.reserve(
-                    store.tables, store.policy, rows, sizes, length, private, out
+                    store.tables, store.policy, rows, sizes, length, private, zone, out
                 )
                 done += more
             if not fits or reason == room.CAPPED:

@@ -1,5 +1,6 @@
 """Memory, CPUs and NUMA nodes: what the daemon takes, and what it refuses at start."""
 
+import ctypes
 import os
 import re
 import resource
@@ -10,8 +11,9 @@ from pathlib import Path
 import pytest
 
 import kvd
-from kvd.daemon import host
+from kvd.daemon import host, numa, startup
 from kvd.daemon.numa import Placement
+from kvd.store.pool import Pool
 from tests.daemon.helpers import (
     in_own_mounts,
     is_served,
@@ -173,3 +175,26 @@ def test_copy_threads_follow_the_pool(nodes):
 def test_a_node_that_is_not_there_is_refused(nodes):
     with pytest.raises(kvd.InvalidRequest, match=r"nodes \[0, 1, 4\]"):
         Placement("1-2", nodes[0])
+
+
+def test_a_split_pool_faults_each_part_in_on_its_node(nodes, monkeypatch):
+    steps = []
+
+    def policy(name, mode, mask, _):
+        steps.append((name, mode, mask and ctypes.c_uint64.from_address(mask).value))
+
+    monkeypatch.setattr(numa, "_call", policy)
+    monkeypatch.setattr(Pool, "fault_in", lambda _, zone, *__, **___: steps.append(zone))
+    store = startup.open_store(8 << 20, None, Placement("split", nodes[0]))
+    assert (store.pool.nodes, store.pool.zone_size) == ((0, 1), 4 << 20)
+    prefer, default = ("set_mempolicy", 1), ("set_mempolicy", 0, 0)
+    assert steps[-6:] == [(*prefer, 0b01), 0, default, (*prefer, 0b10), 1, default]
+
+
+def test_the_pool_is_split_only_beside_a_gpu(nodes, monkeypatch):
+    monkeypatch.setattr(numa, "_NVIDIA", nodes[0] / "nvidiactl")
+    assert Placement("auto", nodes[0]).zone_nodes() == []
+    (nodes[0] / "nvidiactl").touch()
+    assert Placement("interleave", nodes[0]).zone_nodes() == []
+    if Path("/proc/self/numa_maps").exists():
+        assert Placement("auto", nodes[0]).zone_nodes() == [0, 1]
