@@ -103,9 +103,8 @@ def _measure(geometry: Geometry, way: str, memcpy: dict[str, Work], load: Load) 
 
 
 def _cores_of(daemon: LocalDaemon, work: Work) -> float:
-    """Over two seconds, since the kernel counts in hundredths."""
     started, used = time.monotonic(), daemon.cpu_seconds()
-    while time.monotonic() - started < 2:
+    while time.monotonic() - started < 1:
         work()
     return (daemon.cpu_seconds() - used) / (time.monotonic() - started)
 

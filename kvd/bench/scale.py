@@ -130,10 +130,6 @@ def _resident(daemon: LocalDaemon) -> int:
 
 
 def _idle_share(daemon: LocalDaemon, seconds: float = 5.0) -> float:
-    def used() -> int:
-        tasks = Path(f"/proc/{daemon.pid}/task").glob("*/schedstat")
-        return sum(int(task.read_text().split()[0]) for task in tasks)
-
-    before = used()
+    before = daemon.cpu_seconds()
     time.sleep(seconds)
-    return (used() - before) / 1e9 / seconds
+    return (daemon.cpu_seconds() - before) / seconds

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from kvd.errors import InvalidRequest
 
 _USUAL = ("copies", "latency", "pull")
-_ALL = (*_USUAL, "scale", "restart", "directory", "routes", "gpu")
+_ALL = (*_USUAL, "scale", "restart", "directory", "routes", "dispatch", "gpu")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

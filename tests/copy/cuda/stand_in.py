@@ -1,12 +1,11 @@
 """Builds the stand-in for libcuda, and runs daemons on it."""
 
-import importlib.util
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from kvd.bench.stand_in import SOURCE, header_folders
 from tests.daemons import Daemon, wait_until
 
 # The batched copies that a driver of each version lacks.
@@ -15,13 +14,6 @@ _LACKS = {
     "12.8": ["cuMemcpyBatchAsync_v2"],
     "12.4": ["cuMemcpyBatchAsync", "cuMemcpyBatchAsync_v2"],
 }
-
-
-def header_folders():
-    """Those with a cuda.h: Triton's own, and the toolkit's."""
-    triton = importlib.util.find_spec("triton")
-    folders = [Path(triton.origin).parent / "backends/nvidia/include"] if triton else []
-    return [f for f in [*folders, Path("/usr/local/cuda/include")] if (f / "cuda.h").exists()]
 
 
 def compile_cc(*arguments):
@@ -33,8 +25,8 @@ def compile_cc(*arguments):
 
 def build(folder):
     """Makes VERSION/libcuda.so.1 in the folder, for each version."""
-    source, compiled = Path(__file__).with_suffix(".cc"), folder / "stand_in.o"
-    compile_cc(*(f"-I{f}" for f in header_folders()), "-fPIC", "-c", source, "-o", compiled)
+    compiled = folder / "stand_in.o"
+    compile_cc(*(f"-I{f}" for f in header_folders()), "-fPIC", "-c", SOURCE, "-o", compiled)
     for version, lacks in _LACKS.items():
         (folder / version).mkdir()
         script = folder / version / "exports"

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from kvd import libcuda
-from tests.copy.cuda.stand_in import compile_cc, header_folders
+from kvd.bench.stand_in import header_folders
+from tests.copy.cuda.stand_in import compile_cc
 
 PRELUDE = r"""
 #define __CUDA_API_VERSION_INTERNAL  // declares every version of a call, under its symbol's name

@@ -186,6 +186,11 @@ void stand_in_adopt(size_t address, size_t size, int fd, int gpu) {
     LOCKED;
     if (size) device[address] = {size, (char *)address, fd, gpu}; else device.erase(address);
 }
+// For a worker that has no torch: a GPU's UUID, and the handle of a memfd there.
+void stand_in_export(size_t size, int fd, int gpu, char *uuid, Handle *handle) {
+    memset(uuid, 0x11 * gpu, 16);
+    *handle = {getpid(), fd, gpu, size, geteuid()};
+}
 // For the stand-in for torch's allocator.
 long stand_in_free_bytes() { return free_bytes(); }
 int stand_in_take(long bytes) { return take(bytes); }
