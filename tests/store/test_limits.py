@@ -7,7 +7,7 @@ import pytest
 
 import kvd
 from kvd.store import catalog
-from kvd.store.pool import file_size
+from kvd.store.parts import usual_parts
 from tests.peer.nodes import Blocks, Node
 from tests.store.rig import KIB, MIB, Rig, model_of, numbered
 
@@ -124,7 +124,7 @@ def put_on_tp8(rig, model):
 
 def test_the_least_used_names_go_with_their_blocks(small_catalog):
     fd = os.memfd_create("pool")
-    os.ftruncate(fd, file_size(64 * MIB))
+    os.ftruncate(fd, usual_parts(64 * MIB).end)
     rig = Rig(64 * MIB, fd=fd)
     for number in range(150):
         put_on_tp8(rig, named(number))
