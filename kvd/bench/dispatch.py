@@ -33,15 +33,16 @@ from kvd.v1 import kvd_pb2 as pb
 
 _GPUS = 8
 _LINKS = 400.0  # GB/s
-_POOL = 6 << 30
-_ROUND = 512 << 20  # what each GPU moves in a round
+_POOL = 9 << 30
+_ROUND = 1 << 30  # what each GPU moves in a round
 _ROUNDS = 41
 # With the bytes of one GPU's request.
 _CASES = [
     (Geometry("bf16", 8), _ROUND),
     (Geometry("bf16", 1), _ROUND),
     (Geometry("fp8", 4), _ROUND),
-    (Geometry("bf16", 8), _ROUND // 4),
+    (Geometry("bf16", 8), _ROUND // 2),
+    (Geometry("bf16", 8), _ROUND // 8),
 ]
 
 
@@ -128,5 +129,5 @@ def _measure(
     if by_dma() - before != (2 * _ROUNDS + 3) * _GPUS * _ROUND:
         raise Unavailable("the daemon did not issue all the bytes as plain DMA; report this")
     for op, seconds in took.items():
-        name = f"{geometry.name}: {op} of {request_bytes >> 20} MiB on eight GPUs"
+        name = f"{geometry.name}: {op} of {request_bytes >> 20} MiB on 8 GPUs"
         yield Result(name, _GPUS * _ROUND / seconds / 1e9, "eight PCIe 5 links", _LINKS, "GB/s")
