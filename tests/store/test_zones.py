@@ -7,9 +7,13 @@ import numpy as np
 import pytest
 
 import kvd
+from kvd.copy.cpu import CpuMover
+from kvd.daemon.transfers import Endpoint, Transfers
+from kvd.geometry.layout import dense_tensor, layout_of
 from kvd.geometry.model import space_of
 from kvd.geometry.piece import Frame
 from kvd.geometry.region import Region
+from kvd.geometry.request import request_of
 from kvd.store.index import Store
 from kvd.store.keys import pack_keys
 from kvd.store.pool import Pool
@@ -97,3 +101,20 @@ def test_no_slot_has_two_owners_and_all_holes_merge(seed):
         )
     asyncio.run(rig.store.clear(None))
     assert rig.put([0], None, size=8 * MIB).tolist() == [0]
+
+
+@pytest.mark.parametrize("node", NODES)
+def test_a_put_takes_slots_on_its_workers_node(node):
+    rig, pages = Rig(8 * MIB), np.ones((4, 1, 1024), np.uint8)
+    model = kvd.Model(
+        "m", block_tokens=1, layers=1, kv_heads=1, head_dim=1024, dtype="uint8", planes=1
+    )
+    space, keys = space_of(model, None), pack_keys([b"a", b"b", b"c", b"d"])
+    layout = layout_of(
+        space, kvd.Shard(), "BND", [[dense_tensor(pages.ctypes.data, pages.shape, 1)]]
+    )
+    worker = Endpoint(layout, CpuMover(1), "shared", node)
+    request = request_of(layout, 4, np.arange(4), None, None, True)
+    asyncio.run(Transfers(rig.store, rig.writers, "auto").put(worker, keys, request))
+    (run,) = rig.store.survey(rig.store.find(space, keys))
+    assert rig.share_on(node, rig.store.addresses(run.extents) - rig.store.pool.address) == 1
