@@ -83,17 +83,15 @@ class Session:
             await self._line.send(pb.FromSource(written=size))
 
     async def _write(self, metadata: list[bytes], copies: list[Copy], offer: Offer) -> None:
+        def hold() -> ExitStack:
+            """NIXL must not find the slots' next owners there."""
+            pins = ExitStack()
+            for space, rows in offer.rows.items():
+                pins.enter_context(self._store.hold(space, rows))
+            return pins
+
         with self._agents.towards(self._reader).in_use() as agent:
-            try:
-                await agent.write(metadata, batches_of(copies), self._confirm, self._line.timeout)
-            except BaseException:
-                # NIXL may go on reading, and must not find the slots' next owners there.
-                pins = ExitStack()
-                for space, rows in offer.rows.items():
-                    pins.enter_context(self._store.hold(space, rows))
-                agent.destroyed.add_done_callback(lambda _: pins.close())
-                agent.retire()
-                raise
+            await agent.write(metadata, batches_of(copies), self._confirm, hold, self._line.timeout)
 
     async def _confirm(self, words: str) -> None:
         await self._line.send(pb.FromSource(greeting=words))

@@ -50,13 +50,13 @@ class Network:
         """The source's port on the bridge. Packets vanish, and neither end is told."""
         run(f"ip -n {self._hub} link set port1 {'master bridge' if state == 'up' else 'nomaster'}")
 
-    def start_pull(self, blocks=None, **lease):
+    def start_pull(self, blocks=None, client=None, **lease):
         """(blocks, ticket, future) of a slow pull, once its bytes have begun to arrive."""
         blocks = blocks or Blocks(96, kib=256)
         ticket = self.source.offer(blocks, **lease)
         self.slow_down()
         before = self._received()
-        pull = self.reader.pull(blocks, ticket)
+        pull = (client or self.reader.client).pull(blocks.model, blocks.keys, ticket)
         wait_until(lambda: pull.done() or self._received() > before + (256 << 10), "some bytes")
         assert not pull.done(), pull.exception()
         return blocks, ticket, pull

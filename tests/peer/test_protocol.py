@@ -22,10 +22,11 @@ def trio():
     with ExitStack() as stack:
         address = f"127.0.0.1:{free_port()}"
         relay = stack.enter_context(Relay(address))
+        reading = {"peer_listen": None, "peer_data_ports": "30100-30123", "peer_timeout": 60}
         source, reader = started(
             stack,
             {"peer_listen": address, "peer_advertise": relay.address},
-            {"peer_listen": None, "pool_size": "4MiB", "peer_max_pulls": 2, "peer_timeout": 60},
+            reading | {"pool_size": "4MiB", "peer_max_pulls": 2},
         )
         yield source, relay, reader
 
@@ -186,7 +187,7 @@ def test_a_late_write_does_not_reach_the_next_agent_on_the_same_port(trio, betwe
     assert source.metric("kvd_peer_failed_reads_total")
 
 
-def test_failures_leave_no_threads_or_descriptors(trio):
+def test_failures_leave_no_threads_descriptors_or_ports(trio):
     source, relay, reader = trio
     blocks = Blocks(1)
     ticket = source.offer(blocks)
@@ -194,7 +195,7 @@ def test_failures_leave_no_threads_or_descriptors(trio):
 
     def after_failures(count):
         for _ in range(count):
-            with pytest.raises(kvd.PullFailed):
+            with pytest.raises(kvd.PullFailed, match="another number of bytes"):
                 reader.pull(blocks, ticket).result(60)
         reader.wait_empty()
         return [

@@ -9,6 +9,7 @@ import pytest
 import kvd
 from tests.daemons import wait_until
 from tests.peer.network import DATA_PORTS, network, seconds_to_fail
+from tests.peer.nodes import Blocks
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +45,39 @@ def test_a_long_pull_uses_both_lanes(net):
     with pull.result(60):
         assert net.reader.has(blocks)
     net.source.client.release(ticket)
+
+
+def test_pulls_that_are_given_up_fail_no_others(net):
+    """Each replaced agent took two data ports for a minute, until no pull could get an agent."""
+
+    def ports(node):
+        return set(net.inside(node, "ss -Hltn").split())
+
+    blocks = Blocks(32, kib=256)
+    assert net.works(net.source, net.other)
+    before = ports(net.source)
+    for _ in range(len(DATA_PORTS) // 2 + 2):
+        with kvd.connect(net.reader.socket) as client:
+            _, ticket, _ = net.start_pull(blocks, client)
+        net.source.client.release(ticket)
+        wait_until(lambda: not net.reader.status().pool.reserved_bytes)
+        net.speed_up()
+        assert net.works(net.source, net.other) and net.works(net.source, net.reader)
+        assert ports(net.source) == before, "the source has replaced its agent"
+
+
+def test_a_pull_goes_on_while_another_reader_dies(net):
+    blocks = Blocks(16, kib=256)
+    other_ticket = net.source.offer(blocks)
+    _, ticket, _ = net.start_pull()
+    healthy = net.other.pull(blocks, other_ticket)
+    wait_until(lambda: healthy.done() or net.other.status().pool.reserved_bytes)
+    net.reader.kill()
+    net.reader.launch()
+    with healthy.result(60):
+        assert net.other.has(blocks)
+    net.source.client.release([ticket, other_ticket])
+    net.reader.wait_ready()
 
 
 def test_killed_and_restarted(net):

@@ -1,8 +1,9 @@
 """The node's NIXL agent, and its replacement after a failure.
 
 Nothing but destroying an agent ends a transfer for sure: bytes still land after a handle is
-released, a peer removed or a time-out reported. So a failure retires the agent. New transfers take
-a new one, the old one's healthy transfers finish, and only then is the failed one's memory free.
+released, a peer removed or a time-out reported. So a failed pull retires the reader's agent. New
+transfers take a new one, the old one's healthy transfers finish, and only then is the failed one's
+memory free. A source's agent serves all its readers, so it stays unless it goes on reading.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import itertools
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 from cachetools import TTLCache
@@ -19,7 +20,7 @@ from kvd.errors import PullFailed
 from kvd.peer import metrics
 from kvd.peer.addresses import Host, interface_towards
 from kvd.peer.tasks import all_or_none
-from kvd.peer.transport.engine import Batches, Engine
+from kvd.peer.transport.engine import Batches, Engine, Link, Transfer
 from kvd.peer.transport.gather import Gatherer
 from kvd.peer.transport.lane import Lane
 from kvd.peer.transport.ucx import Ucx, rdma_devices
@@ -29,6 +30,8 @@ _PROOF_LASTS = 2.0  # seconds; less than UCX takes to give up on a dropped link
 # A NIXL agent has one connection to a peer, and one thread that receives. On two cores, two agents
 # moved 1.4 times as much over TCP as one, and four no more than two.
 _TCP_LANES = 2
+_WIND_DOWN_SECONDS = 4.0  # in which UCX gives up on a reader that takes nothing
+_SUSPECT_AFTER = 60.0  # seconds without a good write, after which a failure may be the agent's own
 
 
 class Agent:
@@ -38,6 +41,8 @@ class Agent:
         self._lanes = lanes
         self._users = 0
         self._retired = False
+        self._worked = time.monotonic()
+        self._winding_down: set[asyncio.Task[None]] = set()
         self.destroyed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
@@ -73,9 +78,32 @@ class Agent:
         metadata: Sequence[bytes],
         batches: Iterator[np.ndarray],
         confirm: Callable[[str], Awaitable[None]],
+        hold: Callable[[], ExitStack],
         timeout: float,
     ) -> None:
-        """Write to another agent's lanes. `confirm` returns once each has had a greeting."""
+        """Write to another agent's lanes. `confirm` returns once each has had a greeting.
+
+        After a failure NIXL may go on reading. What `hold` then returns is closed once it cannot.
+        """
+        transfers: list[tuple[Lane, Transfer]] = []
+        try:
+            shared = Batches(batches)
+            links = await self._connect(metadata, confirm, timeout)
+            transfers = [(lane, Transfer(link, shared)) for lane, link in links]
+            await all_or_none(*(lane.send(transfer, timeout) for lane, transfer in transfers))
+            self._worked = time.monotonic()
+        except BaseException:
+            if transfers:
+                task = asyncio.create_task(self._wind_down(transfers, hold()))
+                self._winding_down.add(task)
+                task.add_done_callback(self._winding_down.discard)
+            if time.monotonic() - self._worked > _SUSPECT_AFTER:
+                self.retire()
+            raise
+
+    async def _connect(
+        self, metadata: Sequence[bytes], confirm: Callable[[str], Awaitable[None]], timeout: float
+    ) -> list[tuple[Lane, Link]]:
         pairs = list(zip(itertools.cycle(self._lanes), metadata))
         links = [(lane, await lane.link(theirs, timeout)) for lane, theirs in pairs]
         if any(time.monotonic() - link.proven > _PROOF_LASTS for _, link in links):
@@ -85,8 +113,15 @@ class Agent:
             await confirm(words)
             for _, link in links:
                 link.proven = time.monotonic()
-        shared = Batches(batches)
-        await all_or_none(*(lane.send(link, shared, timeout) for lane, link in links))
+        return links
+
+    async def _wind_down(self, transfers: list[tuple[Lane, Transfer]], held: ExitStack) -> None:
+        try:
+            await all_or_none(*(lane.wind_down(t, _WIND_DOWN_SECONDS) for lane, t in transfers))
+        except (PullFailed, RuntimeError):  # the second if the lanes are being destroyed already
+            self.retire()
+            await asyncio.shield(self.destroyed)
+        held.close()
 
     def _destroy_if_done(self) -> None:
         if self._retired and not self._users:

@@ -106,20 +106,28 @@ class Engine:
             shrink_near_buffers()
         for _ in _slice(is_alone):
             if len(handles) < _IN_FLIGHT and (batch := transfer.batches.take()) is not None:
-                batch, buffer = self._gatherer.gather(batch) if self._gatherer else (batch, None)
-                handles.append((self._post(transfer.link, batch), buffer))
+                self._post(transfer, batch)
             elif not handles:
                 return True
             elif self._agent.getXferStatus(handles[0][0]) == self._nixl.NIXL_SUCCESS:
-                handle, buffer = handles.popleft()
-                self._handles.remove(handle)
-                self._agent.releaseXferReq(handle)
-                if self._gatherer and buffer is not None:
-                    self._gatherer.give_back(buffer)
+                self._release(*handles.popleft())
                 transfer.link.proven = transfer.link.used = time.monotonic()
             else:
                 time.sleep(_NAP)
         return False
+
+    def wind_down(self, transfer: Transfer) -> bool:
+        """Post no more. True once each batch has landed, or has lost its connection."""
+        # NIXL forgets a peer at the first handle that reports its loss, so the rest find none.
+        lost = self._nixl.nixlRemoteDisconnectError, self._nixl.nixlNotFoundError
+        while transfer.handles:
+            with suppress(*lost):
+                if self._agent.getXferStatus(transfer.handles[0][0]) != self._nixl.NIXL_SUCCESS:
+                    return False
+                # Others to this reader queue behind these batches, and must not time out.
+                transfer.link.proven = time.monotonic()
+            self._release(*transfer.handles.popleft())
+        return True
 
     def destroy(self) -> None:
         """After this, nothing reads or writes the pool through the agent."""
@@ -129,17 +137,31 @@ class Engine:
         self._agent = None  # the only reference
         self._gatherer = None
 
-    def _post(self, link: Link, batch: np.ndarray) -> int:
+    def _post(self, transfer: Transfer, batch: np.ndarray) -> None:
         nixl, lists = self._nixl, []
+        batch, buffer = self._gatherer.gather(batch) if self._gatherer else (batch, None)
         for side in (0, 1):
             descriptors = np.zeros((len(batch), 3), np.uint64)
             descriptors[:, 0], descriptors[:, 1] = batch[:, side], batch[:, 2]
             lists.append(nixl.nixlXferDList(nixl.DRAM_SEG, descriptors))
-        # This refuses an address outside the memory that either side has registered.
-        handle = self._agent.createXferReq(nixl.NIXL_WRITE, *lists, link.name)
+        try:
+            # This refuses an address outside the memory that either side has registered.
+            handle = self._agent.createXferReq(nixl.NIXL_WRITE, *lists, transfer.link.name)
+        except Exception:
+            self._give_back(buffer)
+            raise
         self._handles.add(handle)
+        transfer.handles.append((handle, buffer))
         self._agent.postXferReq(handle)
-        return handle
+
+    def _release(self, handle: int, buffer: np.ndarray | None) -> None:
+        self._handles.remove(handle)
+        self._agent.releaseXferReq(handle)
+        self._give_back(buffer)
+
+    def _give_back(self, buffer: np.ndarray | None) -> None:
+        if self._gatherer and buffer is not None:
+            self._gatherer.give_back(buffer)
 
     def _disconnect(self, link: Link) -> None:
         with suppress(Exception):  # NIXL drops a failed peer by itself

@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from kvd.errors import PullFailed
-from kvd.peer.transport.engine import Batches, Engine, Link, Transfer
+from kvd.peer.transport.engine import Engine, Link, Transfer
 
 T = TypeVar("T")
 
 _CREATING = threading.Lock()  # agents are configured through the environment
+_WIND_DOWN_PAUSE = 0.02
 _CHECK_PATH = "check that both nodes are up, and that the source reaches the reader's data ports"
 
 
@@ -45,9 +46,9 @@ class Lane:
             if time.monotonic() > deadline:
                 raise PullFailed(f"NIXL made no connection in {timeout:g} s; {_CHECK_PATH}")
 
-    async def send(self, link: Link, batches: Batches, timeout: float) -> None:
+    async def send(self, transfer: Transfer, timeout: float) -> None:
         """Returns once no batch is left, and those that this lane took have landed."""
-        transfer, started = Transfer(link, batches), time.monotonic()
+        link, started = transfer.link, time.monotonic()
 
         def advance(engine: Engine) -> bool:
             return engine.advance(transfer, lambda: self._calls == 1)
@@ -60,6 +61,14 @@ class Lane:
                     raise PullFailed(f"NIXL moved nothing for {timeout:g} s; {_CHECK_PATH}")
         finally:
             link.transfers -= 1
+
+    async def wind_down(self, transfer: Transfer, timeout: float) -> None:
+        """Returns once NIXL reads nothing more for a transfer that was given up."""
+        started = time.monotonic()
+        while not await self._call(lambda engine: engine.wind_down(transfer), timeout):
+            if time.monotonic() - max(transfer.link.proven, started) > timeout:
+                raise PullFailed("NIXL does not end a transfer")
+            await asyncio.sleep(_WIND_DOWN_PAUSE)
 
     def destroy(self) -> "asyncio.Future[None]":
         """The future ends after every earlier call, even one whose caller has given up."""

@@ -2,7 +2,7 @@
 
 Linux grows a send buffer to megabytes, and the kernel's copies then go through main memory. A
 buffer need only cover the round trip. UCX can set only one size for all peers, which would
-throttle the far ones, and it does not hand out its sockets, so they are looked for.
+throttle the far ones.
 """
 
 import os
@@ -10,6 +10,8 @@ import socket
 import struct
 from contextlib import suppress
 from pathlib import Path
+
+from kvd.peer.transport.sockets import for_each_socket
 
 # Linux doubles the size, so it covers 10 GB/s. On loopback it moved 1.2 to 1.4 times as much.
 _SIZE = 512 << 10
@@ -23,16 +25,11 @@ def shrink_near_buffers() -> None:
         # A lower limit would make the buffer smaller still.
         limit = int(Path("/proc/sys/net/core/wmem_max").read_text())
         if limit >= _SIZE and "UCX_TCP_SNDBUF" not in os.environ:
-            for name in os.listdir("/proc/self/fd"):
-                with suppress(OSError, struct.error):  # it is closed by now, or not TCP
-                    _shrink_if_near(int(name))
+            for_each_socket(_shrink_if_near)
 
 
-def _shrink_if_near(fd: int) -> None:
-    borrowed = socket.socket(fileno=fd)
-    try:
-        info = borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LEAST_ROUND_TRIP.size)
+def _shrink_if_near(connection: socket.socket) -> None:
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LEAST_ROUND_TRIP.size)
+    with suppress(struct.error):  # an old kernel does not tell
         if 0 < _LEAST_ROUND_TRIP.unpack(info)[0] < _NEAR_MICROSECONDS:
-            borrowed.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SIZE)
-    finally:
-        borrowed.detach()
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SIZE)

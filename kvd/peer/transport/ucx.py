@@ -8,11 +8,13 @@ import os
 import re
 import secrets
 import socket
+import struct
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from kvd.errors import InvalidRequest, Unavailable
+from kvd.peer.transport.sockets import for_each_socket
 
 # The operator's own variables win over these.
 _DEFAULTS = {
@@ -83,6 +85,7 @@ class Ucx:
         # A peer refuses a name that it has seen before.
         agent = nixl.nixlAgent(f"kvd-{secrets.token_hex(12)}", config)
         agent.createBackend("UCX", {})
+        for_each_socket(_free_port_at_close)
         agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [(address, size, 0, "")]))
         return agent
 
@@ -108,6 +111,15 @@ def _port_range(text: str) -> range:
     match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text)
     first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
     return range(first, last + 1) if first > 0 and last < 1 << 16 else range(0)
+
+
+def _free_port_at_close(listener: socket.socket) -> None:
+    """A closed connection would keep a data port for a minute. A reset one does not."""
+    listens = listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+    ports = _port_range(os.environ.get(_PORTS, ""))
+    if listens and listener.proto == socket.IPPROTO_TCP and listener.getsockname()[1] in ports:
+        # The connections that it accepts inherit this.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def _check_ports(needed: int) -> None:

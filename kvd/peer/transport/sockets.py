@@ -1,0 +1,17 @@
+"""Finds UCX's sockets, which it does not hand out, among those of the process."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+
+def for_each_socket(visit: Callable[[socket.socket], None]) -> None:
+    """An OSError passes over that socket: it is closed by now, or of another kind."""
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            borrowed = socket.socket(fileno=int(name))
+            try:
+                visit(borrowed)
+            finally:
+                borrowed.detach()
