@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.worker_base import WorkerBase
 
-from kvd.connectors.vllm import releases
+from kvd.connectors.vllm import gpu, releases
 from kvd.connectors.vllm.allocation import SharedZeros
 from kvd.connectors.vllm.comparison import Rounding
 from kvd.connectors.vllm.guard import Guard
@@ -57,8 +57,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        access = base.KVCacheAccess
-        return access.LEGACY_IPC if current_platform.is_cuda_alike() else access.IN_PROCESS
+        return gpu.cache_access(Settings.of(kv_transfer_config))
 
     @property
     def prefer_cross_layer_blocks(self) -> bool:
@@ -80,6 +79,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     # The worker's hooks.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        gpu.leave_room()
         config = self._vllm_config
         layers = config.compilation_config.static_forward_context
         pages = read_pages(self._groups, kv_caches, layers, position_of(config))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import kvd
+from kvd.connectors.vllm import gpu
 from kvd.connectors.vllm.background import Background, Connection, Trouble
 from kvd.connectors.vllm.comparison import Comparer, Rounding
 from kvd.connectors.vllm.leases import Leases
@@ -118,12 +119,14 @@ class Worker:
                         layout=pages.layout,
                         shard=pages.part.shard,
                         group=plan.groups[pages.part.kind],
+                        cuda_vmm=gpu.uses_vmm(self._settings),
                     )
                     undo.callback(cache.close)
                     caches.append(cache)
                 undo.pop_all()
             self._caches = caches
-            log.info("kvd: attached (%s)", ", ".join({cache.path for cache in caches}))
+            for path, reason in {(cache.path, cache.path_reason) for cache in caches}:
+                log.info("kvd: attached (%s): %s", path, reason)
         return self._caches or []
 
     def _detach(self) -> None:
