@@ -1,5 +1,6 @@
 """The manifests against Kubernetes' own schemas, each other, the image and a real daemon."""
 
+import json
 import os
 import re
 import shlex
@@ -44,6 +45,10 @@ def on_the_host(pod, path):
     return f"{volume['hostPath']['path']}/{name}"
 
 
+def host_paths(pod):
+    return {volume["hostPath"]["path"] for volume in pod["volumes"] if "hostPath" in volume}
+
+
 @pytest.mark.parametrize("version", ["1.28", "1.36"])
 @pytest.mark.parametrize("variant", ["cpu", "gpu", "engine"])
 def test_manifests_fit_the_schemas(variant, version):
@@ -60,13 +65,19 @@ def test_the_engine_and_the_daemon_share_one_directory_and_no_namespace():
     engine = ENGINE["spec"]
     theirs = on_the_host(engine, variables(engine["containers"][0])["KVD_SOCKET"])
     assert theirs == on_the_host(DAEMON, daemon_variables()["KVD_SOCKET"])
-    assert sum("hostPath" in volume for volume in engine["volumes"]) == 1
+    assert host_paths(engine) & host_paths(DAEMON) == {os.path.dirname(theirs)}
     assert not {"hostIPC", "hostPID", "hostNetwork"} & {*engine, *DAEMON}
 
     user, group = (DAEMON["securityContext"][key] for key in ("runAsUser", "runAsGroup"))
     assert group in engine["securityContext"]["supplementalGroups"]
     assert instructions("USER") == [[f"{user}:{group}"]]
     assert f"chown {user}:{group} " in DAEMON["initContainers"][0]["command"][-1]
+
+
+def test_the_engine_is_another_user_and_so_passes_descriptors():
+    assert "runAsUser" not in ENGINE["spec"]["securityContext"]
+    _, config = ENGINE["spec"]["containers"][0]["args"]
+    assert json.loads(config)["kv_connector_extra_config"] == {"cuda_vmm": True}
 
 
 def test_the_gpu_variant_sees_the_devices_and_claims_none():

@@ -7,8 +7,8 @@ metadata:
 spec:
   template:
     spec:
-      # CUDA IPC fails between processes with equal PIDs, and some drivers want a common IPC
-      # namespace. With these set here, an engine's pod can join in by setting the same.
+      # Only for engines without cuda_vmm. Legacy CUDA IPC fails between processes with equal PIDs,
+      # and some drivers want a common IPC namespace, which an engine's pod can then join.
       hostPID: true
       hostIPC: true
       runtimeClassName: nvidia
