@@ -1,35 +1,73 @@
 #!/bin/sh
-# Runs the tests on a GPU, then the benchmark. It needs no network and no nixl.
+# Runs the checks that need a GPU. It needs no network and no nixl.
 #
-# $PYTHON must have a CUDA build of torch, which brings Triton. The other dependencies are its own,
-# or those that `scripts/test-gpu.sh --fetch [PYTHON_VERSION]` has put in build/gpu-packages.
+#   scripts/test-gpu.sh [PART...] [OPTIONS FOR PYTEST]    by default $PARTS, or else all
+#   scripts/test-gpu.sh --fetch                           where there is a network
+#
+# $PYTHON must have a CUDA build of torch, pytest, pytest-timeout and kvd's dependencies, but for
+# the few small ones that --fetch puts in build/gpu-packages.
 set -eu
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 packages=$PWD/build/gpu-packages
+all="routes layouts ipc users order kill targets"
+seconds=470 # for each part
 
 if [ "${1:-}" = --fetch ]; then
     rm -rf "$packages"
-    # Markers are dropped: pip would judge them by this Python, not by the GPU machine's.
-    sed -n '/^dependencies = \[/,/^]/s/^ *"\([^";]*\).*/\1/p' pyproject.toml |
-        grep -v -e '^nixl' -e '^torch' |
-        "$python" -m pip install -q --no-compile --target "$packages" --only-binary=:all: \
-            ${2:+--python-version "$2"} -r /dev/stdin pytest pytest-timeout exceptiongroup
-    exit
+    # All are pure Python. These releases of gRPC's work with any later grpcio and protobuf.
+    exec "$python" -m pip install -q --no-deps --no-compile --target "$packages" \
+        cachetools redis grpcio-health-checking==1.62.3 grpcio-reflection==1.62.3
 fi
+
+parts=
+while [ $# -gt 0 ] && [ "${1#-}" = "$1" ]; do
+    parts="$parts $1"
+    shift
+done
+parts=${parts:-${PARTS:-$all}}
+for part in $parts; do
+    case " $all " in
+    *" $part "*) ;;
+    *) echo "There is no part '$part'. Choose from: $all" >&2 && exit 2 ;;
+    esac
+done
 
 # kvd runs from the checkout. This record is where it looks up its own version.
 mkdir -p "$packages/kvd-0.dist-info"
 sed -n 's/^version = "\(.*\)"/Name: kvd\nVersion: \1/p' pyproject.toml \
     >"$packages/kvd-0.dist-info/METADATA"
 export PYTHONPATH="$PWD:$packages${PYTHONPATH:+:$PYTHONPATH}"
+unset PYTHONDONTWRITEBYTECODE # each part starts many processes
 "$python" -c 'import kvd.daemon.server, pytest, pytest_timeout' || {
-    echo "Dependencies are missing. Run \`$0 --fetch\` where there is a network." >&2
+    echo "That module is missing. Install it, or run \`$0 --fetch\` where there is a network." >&2
     exit 1
 }
 "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || {
     echo "$python sees no GPU. Set PYTHON to one that has a CUDA build of torch." >&2
     exit 1
 }
-"$python" -m pytest -q tests/gpu "$@"
-"$python" -m kvd bench gpu
+
+run() {
+    part=$1
+    shift
+    case $part in
+    targets) set -- kvd bench gpu ;;
+    ipc) set -- pytest -q -rs tests/gpu/test_sharing.py "$@" ;;
+    order) set -- pytest -q -rs tests/gpu/test_ordering.py "$@" ;;
+    kill) set -- pytest -q -rs tests/gpu/test_processes.py "$@" ;;
+    *) set -- pytest -q -rs "tests/gpu/test_$part.py" "$@" ;;
+    esac
+    # An interrupt lets it stop its daemons.
+    timeout --foreground --verbose --signal=INT --kill-after=10 $seconds "$python" -m "$@"
+}
+
+failed=
+for part in $parts; do
+    echo "== $part"
+    run "$part" "$@" || failed="$failed $part"
+done
+[ -z "$failed" ] || {
+    echo "Failed:$failed" >&2
+    exit 1
+}

@@ -1,4 +1,4 @@
-"""Device memory across the deaths of workers and daemons."""
+"""Device memory across the deaths of workers."""
 
 import os
 import subprocess
@@ -7,9 +7,8 @@ import sys
 import pytest
 import torch
 
-import kvd
-from tests.copy.cuda.workers import filled
-from tests.daemons import Daemon, wait_until
+from tests.copy.cuda.test_kill import *  # noqa: F403
+from tests.daemons import wait_until
 
 WORKER = """
 import sys, torch, kvd
@@ -26,20 +25,14 @@ input()
 """
 
 
-@pytest.fixture(autouse=True)
-def once(way):
-    if way != "auto":
-        pytest.skip("the mover makes no difference")
-
-
 def start_worker(daemon, **env):
     command, pipe = [sys.executable, "-c", WORKER, daemon.socket], subprocess.PIPE
     return subprocess.Popen(command, env=os.environ | env, stdin=pipe, stdout=pipe, text=True)
 
 
 @pytest.mark.parametrize("killed", [True, False])
-def test_a_worker_that_dies_or_detaches_gets_its_memory_back(daemon, killed):
-    with start_worker(daemon) as worker:
+def test_a_worker_that_dies_or_detaches_gets_its_memory_back(cuda_daemon, killed):
+    with start_worker(cuda_daemon) as worker:
         try:
             assert worker.stdout.readline() == "cuda-ipc\n"
             free, _ = torch.cuda.mem_get_info()
@@ -52,22 +45,10 @@ def test_a_worker_that_dies_or_detaches_gets_its_memory_back(daemon, killed):
             worker.kill()
 
 
-def test_expandable_segments_are_staged(daemon):
-    with start_worker(daemon, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True") as worker:
+def test_expandable_segments_are_staged(cuda_daemon):
+    with start_worker(cuda_daemon, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True") as worker:
         try:
             assert worker.stdout.readline() == "staged\n"
-            assert daemon.metric("kvd_cuda_fallback_workers") == 1
+            assert cuda_daemon.metric("kvd_cuda_fallback_workers") == 1
         finally:
             worker.kill()
-
-
-def test_a_cache_outlives_its_daemon(name):
-    worker, keys, pages, kv = filled(name)
-    with Daemon() as daemon, kvd.connect(daemon.socket, timeout=60) as client:
-        cache = worker.attach(client)
-        daemon.restart()
-        wait_until(lambda: daemon.status().workers, "the worker to attach again")
-        cache.put(keys, pages).result(60)
-        worker.blank()
-        cache.get(keys, pages).result(60)
-    assert worker.holds(kv, pages)

@@ -98,6 +98,9 @@ class RealGpu(Gpu):
         interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
 
+    def has(self, tensor):
+        return tensor.is_cuda
+
     def synchronize(self):
         torch.cuda.synchronize()
 
@@ -113,6 +116,7 @@ class StandInGpu(Gpu):
     def __init__(self, monkeypatch, late):
         super().__init__(monkeypatch)
         self.library, self.empty, self.wrap = late.library, late.device_empty, late.wrap
+        self.has = late._has
 
     def synchronize(self):
         pass

@@ -35,7 +35,18 @@ def build(folder):
         compile_cc("-shared", compiled, f"-Wl,--version-script={script}", "-pthread", "-o", library)
 
 
-class StandInDaemon(Daemon):
+class GpuDaemon(Daemon):
+    def wait_pinned(self):
+        wait_until(lambda: "pinned the pool" in self.log, "the pool's pinning")
+
+    def moved(self):
+        """Bytes by route, for the routes that have moved any."""
+        routes = ("dma", "dma-bounce", "kernel", "kernel-bounce")
+        moved = {route: self.metric("kvd_cuda_bytes_total", route=route) for route in routes}
+        return {route: size for route, size in moved.items() if size}
+
+
+class StandInDaemon(GpuDaemon):
     def __init__(self, libraries, version="13.0", steer=(), env=(), **flags):
         super().__init__(start=False, **flags)
         self.controls = self.folder / "stand-in"
@@ -62,12 +73,3 @@ class StandInDaemon(Daemon):
 
     def count(self, event):
         return (self.controls / "log").read_text().split().count(event)
-
-    def wait_pinned(self):
-        wait_until(lambda: "pinned the pool" in self.log, "the pool's pinning")
-
-    def moved(self):
-        """Bytes by route, for the routes that have moved any."""
-        routes = ("dma", "dma-bounce", "kernel", "kernel-bounce")
-        moved = {route: self.metric("kvd_cuda_bytes_total", route=route) for route in routes}
-        return {route: size for route, size in moved.items() if size}

@@ -18,6 +18,7 @@ def test_it_leaves_no_wrong_block_and_no_memory_behind(gpu, cuda_daemon, cuda_cl
     with worker_process(gpu, cuda_daemon, name, blocks) as (process, got):
         assert [got[path][0] for path in PATHS] == list(PATHS)
         assert gpu.held(cuda_daemon) > held + slack
+        assert all(right_blocks(cuda_client, name + path, blocks) == blocks for path in PATHS)
         if not gpu.is_real:
             cuda_daemon.steer("hold")
         try:
@@ -31,7 +32,7 @@ def test_it_leaves_no_wrong_block_and_no_memory_behind(gpu, cuda_daemon, cuda_cl
                 cuda_daemon.let_go("hold")
     wait_until(lambda: gpu.held(cuda_daemon) <= held + slack, "the memory to be free")
     assert cuda_daemon.status().pool.reserved_bytes == 0
-    for path, turn in itertools.product(PATHS, range(8)):
-        count = right_blocks(cuda_client, name + path, blocks, turn)
-        assert gpu.is_real or count == (0 if turn else blocks)
+    for path, turn in itertools.product(PATHS, range(1, 8)):
+        # A real GPU cannot be held, so some puts may have ended.
+        assert right_blocks(cuda_client, name + path, blocks, turn) == 0 or gpu.is_real
     assert works(cache, survivor, *rest)
