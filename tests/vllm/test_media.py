@@ -93,7 +93,7 @@ def handed(decode, tokens, params, **sound):
 def failure(driver, tokens, params):
     driver.forget()
     name = driver.add(tokens, params=params)
-    for _ in range(100_000):
+    while driver.engine.has_unfinished_requests():
         for output in driver.engine.step():
             if output.request_id == name and output.finished:
                 return output.outputs[0].finish_reason, list(output.outputs[0].token_ids)
@@ -118,6 +118,23 @@ def test_one_uuid_for_two_sounds(engines, tokens, sounds, options):
         assert engine.run(tokens, **two, **named)[:2] == (first, 128)
         engine.call(forget_media)
         assert engine.run(tokens, **two, **named)[:2] == (second, 128)
+
+
+def test_media_that_the_scheduler_cannot_see(engines, tokens, sounds):
+    """As with vLLM's cache in shared memory. Only a hand-off can name them."""
+
+    def blind(driver, value):
+        driver.scheduler.connector._guard._hasher._blind = value
+
+    (prefill, decode, _), (sound, answer) = engines, sounds[0]
+    prefill.call(blind, True)
+    try:
+        with prefill.bypassing("unknown_media", 2):
+            assert [prefill.run(tokens, **sound)[:2] for _ in range(2)] == [(answer, 0)] * 2
+        params = prefill.run(tokens, **sound, **PREFILL).params
+    finally:
+        prefill.call(blind, False)
+    assert handed(decode, tokens, params, **sound) == (answer, LENGTH - 1)
 
 
 def test_a_handoff_between_two_spellings_of_the_model(engines, tokens, sounds):

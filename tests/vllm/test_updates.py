@@ -243,3 +243,30 @@ def test_a_handoff_between_versions(pair, tuned, weights, prompt):
     with decode.bypassing("stale_prefix"):
         decode.run_warm(tokens)
     assert decode.run(tokens)[:2] == (expected(tokens), 0)
+
+
+def test_a_sleep_that_discards_the_weights(pair, prompt):
+    (engine, _), tokens = pair, prompt(300)
+    engine.run(tokens)
+    for level, loaded in (1, 256), (2, 0):
+        engine.call(lambda driver, level: driver.llm.sleep(level, reset_connector=False), level)
+        engine.call(lambda driver: driver.llm.wake_up())
+        assert engine.run(tokens).loaded == loaded
+
+
+@pytest.mark.parametrize("family", ["window", "mamba"])
+def test_old_pages_of_a_hybrid_model(start_engine, daemon, prompt, family):
+    def new_weights(driver):
+        driver.llm.collective_rpc("flip_embeddings")
+        tell(driver, "1")
+
+    old, fresh = prompt(700), prompt(700)
+    with start_engine(kvd_config(daemon.socket), family) as engine:
+        engine.call(lambda driver: driver.llm.collective_rpc("flip_embeddings"))
+        engine.run(old[:300])
+        engine.call(new_weights)
+        with engine.bypassing("stale_prefix"):
+            for tokens in old, fresh[:300], fresh:
+                engine.run_warm(tokens)
+        assert engine.run(old)[:2] == (greedy(old, family=family), 0)
+        assert engine.run(fresh)[:2] == (greedy(fresh, family=family), 640)

@@ -7,15 +7,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from kvd.connectors.vllm import handoff, media, releases
+from kvd.connectors.vllm import carried_media, media, releases
 from kvd.connectors.vllm.adapters import Adapters
-from kvd.connectors.vllm.digests import digest
 from kvd.connectors.vllm.hooks import Hooks
-from kvd.connectors.vllm.keys import Inputs
 from kvd.connectors.vllm.messages import WEIGHTS, News, Plan, Step
-from kvd.connectors.vllm.origins import FIRST, Origin, Origins
 from kvd.connectors.vllm.scheduler import Scheduler
 from kvd.connectors.vllm.settings import Settings, log
+from kvd.connectors.vllm.tracer import Tracer
 from kvd.connectors.vllm.updates import Updates
 
 
@@ -28,20 +26,17 @@ class Guard:
         self._scheduler, self._core = scheduler, core
         self._keys = scheduler.keys
         self._decodes = config.kv_transfer_config.kv_role != "kv_producer"
-        self._adapts_encoder = getattr(config.lora_config, "enable_tower_connector_lora", False)
         self._updates = Updates(config, self._keys, settings.revision, scheduler.reset)
         self._adapters = Adapters(config.parallel_config.world_size)
         self._hasher = media.Hasher(config.model_config.multimodal_config)
-        self._encodings = media.Encodings()
-        self._origins = Origins(plan.tables)
+        self._tracer = Tracer(config, plan, self._keys, self._adapters.replacements)
         self._heard: dict[int, int] = {}  # the last news of each rank
         self._requests: dict[str, Any] = {}
         self._unnamed: dict[str, list[Future | None]] = {}  # with the hashes of their media
         self._must_load: dict[str, int] = {}  # leading tokens that this engine cannot compute
         self._local: dict[str, int] = {}
-        self._admitted: list[tuple[Any, Any, int | None, int]] = []
         self._hooks = Hooks()
-        for name in "collective_rpc", "add_lora", "remove_lora":
+        for name in "collective_rpc", "add_lora", "remove_lora", "wake_up":
             self._hooks.wrap(core, name, self._call_workers)
         self._hooks.wrap(core, "set_weight_version", self._set_weight_version)
         self._hooks.wrap(core, "reset_encoder_cache", self._reset_encoder_cache)
@@ -49,13 +44,13 @@ class Guard:
     def add(self, request: Any) -> None:
         request_id, lora = request.request_id, request.lora_request
         self._requests[request_id] = request
-        self._keys.inputs(request)
+        inputs = self._keys.inputs(request)
         if lora and lora.load_inplace:
             self._keys.bypass(request, "load_inplace")
         elif lora:
             self._adapters.ask(request_id, lora)
-        if not request.mm_features:
-            self._stand_in_for_media(request)
+        if self._decodes and not request.mm_features:
+            self._must_load[request_id] = carried_media.stand_in(request, inputs)
         self._unnamed[request_id] = [self._hasher.start(item) for item in request.mm_features]
         if self._can_name(request_id):
             self._name(request)
@@ -78,14 +73,12 @@ class Guard:
 
     def admit(self, request: Any, blocks: Any, external: int) -> None:
         self._updates.just_named = False
-        self._admitted.append(
-            (request, blocks, self._local.pop(request.request_id, None), external)
-        )
+        self._tracer.admit(request, blocks, self._local.pop(request.request_id, None), external)
         self._scheduler.admit(request, blocks, external)
 
     def next_step(self, output: Any, *args: Any) -> Step:
         """The scheduler's, with what the workers need to check its keys."""
-        self._trace_pages(output)
+        self._tracer.step(output, self._requests)
         self._name_ready()
         step = self._scheduler.next_step(output, *args)
         step.heard = dict(self._heard)
@@ -118,7 +111,7 @@ class Guard:
             table.pop(request.request_id, None)
         params = self._scheduler.finish(request)
         if params and request.mm_features:
-            params[media.PARAMETER] = [list(medium) for medium in self._keys.inputs(request).media]
+            params |= carried_media.params(self._keys.inputs(request))
         return params
 
     def reset(self) -> bool:
@@ -148,91 +141,9 @@ class Guard:
         if request.mm_features:
             inputs.contents = [_result(job) for job in jobs]
             inputs.media = list(map(media.describe, request.mm_features, inputs.contents))
-            self._adopt_media(request, inputs)
+            if self._decodes:
+                carried_media.adopt(request, inputs)
         self._scheduler.add(request)
-
-    def _carried(self, request: Any) -> list[media.Medium]:
-        if not (self._decodes and handoff.wants_remote_prefill(request)):
-            return []
-        return media.carried(request.kv_transfer_params, request.num_prompt_tokens)
-
-    def _adopt_media(self, request: Any, inputs: Inputs) -> None:
-        """Takes prefill's names, which also depend on how it spells the model's path."""
-        try:
-            theirs = self._carried(request)
-        except ValueError:
-            return
-        if media.could_be_same(inputs.media, theirs):
-            inputs.foreign |= not all(medium.contents for medium in inputs.media + theirs)
-            inputs.media = theirs
-
-    def _stand_in_for_media(self, request: Any) -> None:
-        """A decode engine may be sent a prompt's placeholders without the media behind them."""
-        inputs = self._keys.inputs(request)
-        try:
-            inputs.media = self._carried(request)
-        except ValueError:
-            log.error("kvd: request %r has a malformed %r", request.request_id, media.PARAMETER)
-            self._must_load[request.request_id] = request.num_prompt_tokens  # never can
-            return
-        if inputs.media:
-            self._must_load[request.request_id] = max(m.offset + m.length for m in inputs.media)
-            # Or the engine's own prefix cache would take one image for another.
-            request.cache_salt = digest([request.cache_salt, inputs.media]).hex()
-            request.block_hashes.clear()
-            request.update_block_hashes()
-        elif isinstance(params := request.kv_transfer_params, dict):
-            # The worker shifts this request's positions, for media that kvd was not told of.
-            inputs.foreign |= bool(params.get("mrope_position_delta"))
-
-    # Following its KV.
-
-    def _trace_pages(self, output: Any) -> None:
-        """Notes where the step's pages come from, in the order in which vLLM dealt them out."""
-        admitted, self._admitted = self._admitted, []
-        newcomers = {request.request_id for request, *_ in admitted}
-        running = output.scheduled_cached_reqs
-        for request_id, tables in zip(running.req_ids, running.new_block_ids, strict=True):
-            if tables and request_id not in newcomers:
-                origin = self._keys.inputs(self._requests[request_id]).origin
-                self._origins.fill((page for table in tables for page in table), origin)
-        for source, target in getattr(output, "kv_cache_block_copies", None) or ():
-            self._origins.copy(source, target)
-        for admission in admitted:
-            self._trace(*admission)
-
-    def _trace(self, request: Any, blocks: Any, local: int | None, external: int) -> None:
-        """Decides whether a request that has just been given pages may save them."""
-        inputs, reused = self._keys.inputs(request), request.num_computed_tokens
-        origin = Origin(self._keys.resets, inputs.adapter)
-        if inputs.adapter:
-            origin = origin._replace(replacements=self._adapters.replacements[inputs.adapter])
-        if local is not None:  # else it comes back from its load
-            # What is left is the engine's own hit on part of a page.
-            loads = request.status.name == "WAITING_FOR_REMOTE_KVS"
-            if loads or reused - local >= self._origins.grid:
-                reused = local
-                inputs.foreign |= not external and origin != FIRST
-            inputs.may_save = inputs.may_load
-            inputs.encodings = self._use_encodings(request, inputs)
-        doubt = None
-        if inputs.foreign:
-            doubt = "foreign_kv"
-        elif not all(encoding.sound for encoding in inputs.encodings):
-            doubt = "stale_media"
-        known = not doubt and bool(inputs.adapter or not request.lora_request)
-        inputs.origin = self._origins.admit(blocks.blocks, reused, origin if known else None)
-        if inputs.origin is None:
-            self._keys.bypass(request, doubt or "stale_prefix", may_load=True)
-        elif not (all(m.contents for m in inputs.media) or handoff.wants_remote_decode(request)):
-            self._keys.bypass(request, "unknown_media", may_load=True)
-
-    def _use_encodings(self, request: Any, inputs: Inputs) -> list[media.Encoding]:
-        adapter, resets = inputs.adapter if self._adapts_encoder else None, self._keys.resets
-        return [
-            self._encodings.use(item.identifier, media.Encoding((contents, adapter), resets))
-            for item, contents in zip(request.mm_features, inputs.contents, strict=True)
-        ]
 
     def _disown(self, adapter_id: int) -> None:
         for request in self._requests.values():
@@ -260,7 +171,7 @@ class Guard:
 
     def _reset_encoder_cache(self, method: Callable) -> None:
         method()
-        self._encodings.forget_before(self._keys.resets)
+        self._tracer.encoder_cache_reset()
 
 
 def _result(job: Future | None) -> str | None:

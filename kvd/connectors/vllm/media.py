@@ -1,4 +1,4 @@
-"""Names a request's media by their contents, and carries those names from prefill to decode.
+"""Names a request's media by their contents.
 
 vLLM's identifier proves nothing: it may be a client's uuid, or the hash of one.
 """
@@ -15,7 +15,6 @@ from vllm.multimodal.hasher import MultiModalHasher
 from kvd.connectors.vllm.background import Background
 from kvd.connectors.vllm.digests import digest
 
-PARAMETER = "kvd_media"  # in kv_transfer_params; it travels even where there is no ticket
 REMEMBERED = 1 << 16  # identifiers
 
 
@@ -35,29 +34,6 @@ def describe(item: Any, contents: str | None) -> Medium:
     # With the identifier in it, a client that misuses a uuid can harm only that uuid's users.
     name = digest([item.identifier, contents]).hex() if contents else secrets.token_hex(32)
     return Medium(place.offset, place.length, item.modality, contents, name)
-
-
-def carried(params: dict[str, Any], tokens: int) -> list[Medium]:
-    """Prefill's media. They come from outside, so this raises ValueError if they are malformed."""
-    try:
-        media = [Medium(*entry) for entry in params.get(PARAMETER) or ()]
-        # A protobuf Struct turns whole numbers into floats.
-        media = [m._replace(offset=int(m.offset), length=int(m.length)) for m in media]
-    except (TypeError, OverflowError) as error:
-        raise ValueError(error) from error
-    for medium in media:
-        texts = [medium.modality, medium.contents or "", medium.name]
-        inside = 0 <= medium.offset <= medium.offset + medium.length <= tokens
-        if not (inside and all(isinstance(text, str) for text in texts)):
-            raise ValueError(medium)
-    return media
-
-
-def could_be_same(ours: list[Medium], theirs: list[Medium]) -> bool:
-    return len(ours) == len(theirs) and all(
-        a[:3] == b[:3] and (a.contents == b.contents or not (a.contents and b.contents))
-        for a, b in zip(ours, theirs, strict=True)
-    )
 
 
 class Hasher:

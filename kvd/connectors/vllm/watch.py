@@ -65,6 +65,7 @@ class Watch:
         self._hooks.put(worker, "kvd_news", self._poll)
         for name in UPDATES:
             self._hooks.wrap(worker, name, self._update_weights)
+        self._hooks.wrap(worker, "sleep", self._sleep)
         self._hooks.wrap(worker.get_model(), "load_weights", self._update_weights)
         self._hooks.wrap(self._manager, "_load_adapter", self._load_adapter)
 
@@ -125,6 +126,11 @@ class Watch:
     def _update_weights(self, method: Callable, *args: Any, **kwargs: Any) -> Any:
         self._tell("changed", WEIGHTS)  # first, since an update that fails may be half done
         return method(*args, **kwargs)
+
+    def _sleep(self, method: Callable, level: int = 1) -> Any:
+        if level >= 2:  # it discards the weights
+            self._tell("changed", WEIGHTS)
+        return method(level)
 
     def _load_adapter(self, method: Callable, lora_request: Any) -> Any:
         source = _source(lora_request)

@@ -1,0 +1,75 @@
+"""Follows where each request's KV comes from, and stops its saves if its keys would not be true."""
+
+from collections import Counter
+from typing import Any
+
+from kvd.connectors.vllm import handoff
+from kvd.connectors.vllm.keys import Inputs, Keys
+from kvd.connectors.vllm.media import Encoding, Encodings
+from kvd.connectors.vllm.messages import Plan
+from kvd.connectors.vllm.origins import FIRST, Origin, Origins
+
+
+class Tracer:
+    """`replacements` counts, by name, how often an adapter gave way to another."""
+
+    def __init__(self, config: Any, plan: Plan, keys: Keys, replacements: Counter[str]) -> None:
+        self._keys, self._replacements = keys, replacements
+        self._adapts_encoder = getattr(config.lora_config, "enable_tower_connector_lora", False)
+        self._encodings = Encodings()
+        self._origins = Origins(plan.tables)
+        self._admitted: list[tuple[Any, Any, int | None, int]] = []
+
+    def admit(self, request: Any, blocks: Any, local: int | None, external: int) -> None:
+        """`local` is the engine's own hit, or None for a request that already has its pages."""
+        self._admitted.append((request, blocks, local, external))
+
+    def encoder_cache_reset(self) -> None:
+        self._encodings.forget_before(self._keys.resets)
+
+    def step(self, output: Any, requests: dict[str, Any]) -> None:
+        """Notes where the step's pages come from, in the order in which vLLM dealt them out."""
+        admitted, self._admitted = self._admitted, []
+        newcomers = {request.request_id for request, *_ in admitted}
+        running = output.scheduled_cached_reqs
+        for request_id, tables in zip(running.req_ids, running.new_block_ids, strict=True):
+            if tables and request_id not in newcomers:
+                origin = self._keys.inputs(requests[request_id]).origin
+                self._origins.fill((page for table in tables for page in table), origin)
+        for source, target in getattr(output, "kv_cache_block_copies", None) or ():
+            self._origins.copy(source, target)
+        for admission in admitted:
+            self._trace(*admission)
+
+    def _trace(self, request: Any, blocks: Any, local: int | None, external: int) -> None:
+        """Decides whether a request that has just been given pages may save them."""
+        inputs, reused = self._keys.inputs(request), request.num_computed_tokens
+        origin = Origin(self._keys.resets, inputs.adapter)
+        if inputs.adapter:
+            origin = origin._replace(replacements=self._replacements[inputs.adapter])
+        if local is not None:
+            # Tokens past `local` are loaded, unless they are the engine's hit on part of a page.
+            loads = request.status.name == "WAITING_FOR_REMOTE_KVS"
+            if loads or reused - local >= self._origins.grid:
+                reused = local
+                inputs.foreign |= not external and origin != FIRST
+            inputs.may_save = inputs.may_load
+            inputs.encodings = self._use_encodings(request, inputs)
+        doubt = None
+        if inputs.foreign:
+            doubt = "foreign_kv"
+        elif not all(encoding.sound for encoding in inputs.encodings):
+            doubt = "stale_media"
+        known = not doubt and bool(inputs.adapter or not request.lora_request)
+        inputs.origin = self._origins.admit(blocks.blocks, reused, origin if known else None)
+        if inputs.origin is None:
+            self._keys.bypass(request, doubt or "stale_prefix", may_load=True)
+        elif not (all(m.contents for m in inputs.media) or handoff.wants_remote_decode(request)):
+            self._keys.bypass(request, "unknown_media", may_load=True)
+
+    def _use_encodings(self, request: Any, inputs: Inputs) -> list[Encoding]:
+        adapter, resets = inputs.adapter if self._adapts_encoder else None, self._keys.resets
+        return [
+            self._encodings.use(item.identifier, Encoding((contents, adapter), resets))
+            for item, contents in zip(request.mm_features, inputs.contents, strict=True)
+        ]
