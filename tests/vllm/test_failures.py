@@ -32,8 +32,13 @@ def engine(started_alone, own_daemon, prompt):
     wait_for_hits(started_alone, prompt)
     yield started_alone
     own_daemon.resume()
-    started_alone.settle()
-    assert started_alone.used_pages() == 0
+    drain(started_alone)
+
+
+def drain(engine):
+    """An engine stops stepping for the copies of a stalled daemon, until it hears from it again."""
+    engine.call(lambda driver: driver.step_until(lambda: not driver.used_pages()))
+    engine.settle()
 
 
 def wait_for_hits(engine, prompt):
@@ -98,8 +103,7 @@ def test_the_daemon_is_killed_during_a_save(engine, own_daemon, prompt):
     assert engine.results(start_prefill(engine, own_daemon, tokens))[0].tokens == greedy(tokens)
     assert engine.used_pages() > 0
     own_daemon.kill()
-    engine.settle()
-    assert engine.used_pages() == 0
+    drain(engine)
     assert engine.metric("kvd_failed_saves") > failures
 
 
@@ -142,7 +146,7 @@ def test_pages_are_not_reused_under_an_unanswered_save(engine, own_daemon, promp
         other = prompt(900)
         assert engine.results(engine.add(other))[0].tokens == greedy(other)
     own_daemon.resume()
-    engine.settle()
+    drain(engine)
     wait_for_hits(engine, prompt)
     assert engine.run(tokens)[:2] == (greedy(tokens), 512)
 

@@ -14,6 +14,7 @@ from kvd.connectors.vllm import gpu, releases
 from kvd.connectors.vllm.allocation import SharedZeros
 from kvd.connectors.vllm.comparison import Rounding
 from kvd.connectors.vllm.guard import Guard
+from kvd.connectors.vllm.handoff import is_alone
 from kvd.connectors.vllm.hooks import caller
 from kvd.connectors.vllm.identity import model_name
 from kvd.connectors.vllm.layout import preferred_layout
@@ -85,12 +86,14 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         pages = read_pages(self._groups, kv_caches, layers, position_of(config))
         number = parallel_state.get_world_group().rank_in_group
         notes = layer_notes(self._groups, layers)
-        self._rank = Rank(number, self._settings.node(), [p.part for p in pages], notes)
+        outer = getattr(vllm.config.get_current_vllm_config_or_none(), "kv_transfer_config", None)
+        alone = is_alone(config.kv_transfer_config, outer)
+        self._rank = Rank(number, self._settings.node(), [p.part for p in pages], notes, alone)
         zeroes = getattr(self._kv_cache_config, "needs_kv_cache_zeroing", False)
         watch = Watch(caller(WorkerBase), number, self._settings.timeout)
         self._worker = Worker(self._settings, number, pages, zeroes, watch, Rounding.of(config))
-        if number == 0 and (outer := vllm.config.get_current_vllm_config_or_none()):
-            explain_failure_policy(outer.kv_transfer_config)
+        if number == 0:
+            explain_failure_policy(outer)
 
     def register_cross_layers_kv_cache(self, kv_cache: torch.Tensor, attn_backend: Any) -> None:
         self.register_kv_caches(
@@ -155,7 +158,10 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         config, settings = self._vllm_config, self._settings
         snapshots = config.cache_config.enable_prefix_caching
         plan = make_plan(model_name(config, settings.revision), ranks, settings, snapshots)
-        self._scheduler = Scheduler(config, self._kv_cache_config, settings, plan, self._pool)
+        manager = getattr(self, "_kv_cache_manager", None)
+        self._scheduler = Scheduler(
+            config, self._kv_cache_config, settings, plan, self._pool, manager, ranks[0].alone
+        )
         self._guard = Guard(config, settings, plan, self._scheduler, caller(EngineCore))
         log.info("kvd: model %s, in blocks of %d tokens", plan.model.name, plan.model.block_tokens)
         if not snapshots and any(table.state for table in plan.tables.values()):
@@ -164,6 +170,11 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def on_new_request(self, request: Any) -> None:
         if self._guard:
             self._guard.add(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        if not (self._guard and self._scheduler):
+            return False
+        return self._guard.holds(request) or self._scheduler.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -182,12 +193,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._guard.admit(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        manager = getattr(self, "_kv_cache_manager", None)
-        return (
-            self._guard.next_step(scheduler_output, manager and manager.get_blocks)
-            if self._guard
-            else Step()
-        )
+        return self._guard.next_step(scheduler_output) if self._guard else Step()
 
     def update_connector_output(self, connector_output: Any) -> None:
         if self._scheduler:
@@ -206,6 +212,9 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self, request: Any, block_ids: Any
     ) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished(request, block_ids)
+
+    def has_pending_block_frees(self) -> bool:
+        return bool(self._scheduler and self._scheduler.will_free_pages)
 
     def has_pending_push_work(self) -> bool:
         return bool(self._scheduler and self._scheduler.busy)

@@ -76,11 +76,11 @@ class Guard:
         self._tracer.admit(request, blocks, self._local.pop(request.request_id, None), external)
         self._scheduler.admit(request, blocks, external)
 
-    def next_step(self, output: Any, *args: Any) -> Step:
+    def next_step(self, output: Any) -> Step:
         """The scheduler's, with what the workers need to check its keys."""
         self._tracer.step(output, self._requests)
         self._name_ready()
-        step = self._scheduler.next_step(output, *args)
+        step = self._scheduler.next_step(output)
         step.heard = dict(self._heard)
         step.questions, self._adapters.questions = self._adapters.questions, {}
         for request_id in step.loads:

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import deque
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 
 import kvd
@@ -63,18 +63,32 @@ class Leases:
                 self.submit(Order("release", number))
             if stalled:
                 self._trouble.note(TimeoutError(f"the daemon is silent for {self._timeout} s"))
-        oldest = next(iter(self._asked.values()), now)
-        if self._probe.done() and now - max(oldest, self._probed) > PROBE_AFTER:
-            self._probed, self._probe = now, self._calls.submit(self._ping)
+        if now - next(iter(self._asked.values()), now) > PROBE_AFTER:
+            self.probe()
         if now - self._renewed > RENEW_EVERY:
             self._renewed = now
             self._calls.submit(self._renew)
         return answers
 
+    def probe(self) -> None:
+        """Ask for a sign of life, so that `stalled` can become true."""
+        now = time.monotonic()
+        if self._probe.done() and now - self._probed > PROBE_AFTER:
+            self._probed, self._probe = now, self._calls.submit(self._ping)
+
     def close(self) -> None:
+        """Ends the leases of all lookups, unless the daemon takes longer than `timeout`."""
+        wait([self._calls.submit(self._release_lookups)], self._timeout)
+        # The releases have queued calls of their own, on both threads.
+        wait([calls.submit(bool) for calls in (self._calls, self._peer_calls)], self._timeout)
         self._calls.submit(self._connection.close)
         self._calls.stop()
         self._peer_calls.stop()
+
+    def _release_lookups(self) -> None:
+        for order, _ in list(self._held.values()):
+            if order.verb == "find":
+                self._release(order)
 
     def _connect(self) -> None:
         try:

@@ -22,6 +22,7 @@ COUNTERS = {
     "failed_saves": "Saves that failed.",
     "verified_blocks": "Stored blocks that were compared with what the engine computed.",
     "mismatched_blocks": "Of those, the ones that differed by more than rounding.",
+    "missed_handoffs": "Requests that asked for a hand-off, and went without.",
 }
 
 

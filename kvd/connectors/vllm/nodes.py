@@ -66,6 +66,15 @@ class Nodes:
         self._open.pop(question.order.number, None)
         self._send(question.order._replace(verb="release", keys=()))
 
+    def end(self, tickets: Sequence[str]) -> None:
+        """End tickets that nothing will pull with."""
+        if tickets:
+            self._send(Order("release", next(self._numbers), tickets=tickets))
+
+    def probe(self) -> None:
+        if self._own:
+            self._own.probe()
+
     def settle(self, promise: Question) -> None:
         self._send(Order("settle", promise.order.number))
 

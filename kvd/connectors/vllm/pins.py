@@ -1,5 +1,6 @@
 """Keeps the engine from reusing pages that a copy may still touch."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -17,8 +18,6 @@ class Pins:
         self.count = 0
         # Half of the pages are always left to the requests that go on without the cache.
         self.cap = pool.num_gpu_blocks // 2
-        self._reset_pool = pool.reset_prefix_cache
-        pool.reset_prefix_cache = self._reset_prefix_cache
 
     def hold(self, owner: Hashable, block_ids: Iterable[int]) -> None:
         blocks = [self._pool.blocks[number] for number in dict.fromkeys(block_ids)]
@@ -38,18 +37,15 @@ class Pins:
         self.count -= len(blocks)
         self._pool.free_blocks(reversed(blocks))  # as vLLM does: a prefix's end is evicted first
 
+    def blocks(self) -> list[Any]:
+        """One for each reference."""
+        return [block for held in self._held.values() for block in held]
+
+    def would_free(self, owners: Iterable[Hashable]) -> bool:
+        """Whether a page is held by these alone."""
+        held = Counter(b.block_id for owner in owners for b in self._held[owner] if not b.is_null)
+        return any(self._pool.blocks[number].ref_cnt == count for number, count in held.items())
+
     def _keep(self, owner: Hashable, blocks: list[Any]) -> None:
-        self._held[owner] = blocks
+        self._held.setdefault(owner, []).extend(blocks)
         self.count += len(blocks)
-
-    def _reset_prefix_cache(self) -> bool:
-        """vLLM will not reset, or sleep, while any page is referenced, and asks no connector first.
-
-        A reset only forgets hashes, and hands out no page, so the pins can step aside for it.
-        """
-        blocks = [block for held in self._held.values() for block in held]
-        self._pool.free_blocks(blocks)
-        try:
-            return self._reset_pool()
-        finally:
-            self._pool.touch(blocks)

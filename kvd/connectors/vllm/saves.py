@@ -30,6 +30,15 @@ class Saves:
         self._numbers = itertools.count()
         self.open: dict[int, _Save] = {}
 
+    @property
+    def age(self) -> float:
+        """Of the oldest save in flight."""
+        return next((time.monotonic() - save.began for save in self.open.values()), 0.0)
+
+    @property
+    def will_free_pages(self) -> bool:
+        return self.age <= self._timeout and self._pins.would_free(self.open)
+
     def plan(
         self, tracked: Tracked, scheduled: int, offers: list[Any], blocks_of: Any
     ) -> list[Copy]:
@@ -102,6 +111,4 @@ class Saves:
 
     def _daemon_answers(self) -> bool:
         """Hand-offs may pass the cap, but not while an earlier save is overdue."""
-        oldest = next(iter(self.open.values()), None)
-        overdue = oldest is not None and time.monotonic() - oldest.began > self._timeout
-        return not overdue or self._pins.count < self._pins.cap
+        return self.age <= self._timeout or self._pins.count < self._pins.cap

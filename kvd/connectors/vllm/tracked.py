@@ -14,11 +14,13 @@ class Tracked:
     chain: Chain
 
     # From its arrival, or its preemption, until its load ends:
+    looked_up: bool = False
     lookup: Question | None = None
     lookup_tokens: int = 0  # that the lookup's keys stand for
     local: int = 0  # the tokens that the engine had itself
     hit: int = 0  # the tokens that it will have after the load
     may_load: bool = True  # not again after a failure, or the scheduler would loop
+    followed_at: int | None = None  # its `local` when it last waited for another's load
 
     # From its admission:
     blocks: Any = None

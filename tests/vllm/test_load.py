@@ -1,0 +1,362 @@
+"""Under load, an engine with kvd is no worse off than one without."""
+
+import random
+from contextlib import ExitStack
+
+import pytest
+from vllm.v1.engine.core import EngineCore
+
+from tests.daemons import Daemon, wait_until
+from tests.vllm.engines import kvd_config
+from tests.vllm.simulator import PAGE, PREFILL, Server, text
+
+SMALL = {"num_gpu_blocks_override": 41, "max_model_len": 512, "max_num_batched_tokens": 200}
+ENGINES = {
+    "roomy": {"num_gpu_blocks_override": 257},
+    "small": SMALL,
+    "async": SMALL | {"model": "AsyncModel", "scheduling_policy": "priority"},
+    "early": SMALL | {"model": "AsyncModel", "max_num_inflight_kv_loads": 3},
+    "window": SMALL | {"family": "window", "num_gpu_blocks_override": 121},
+    "producer": {"role": "kv_producer"},
+    "consumer": {"role": "kv_consumer"},
+}
+
+
+@pytest.fixture(scope="module")
+def own_daemon():
+    with Daemon(pool_size="256MiB") as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def engines(start_engine, own_daemon):
+    started = {}
+
+    def start(family="gqa", model="Model", role="kv_both", **args):
+        config = kvd_config(own_daemon.socket, role, block_tokens=2 * PAGE, timeout=3)
+        args |= {"worker_cls": f"tests.vllm.simulator.{model}", "block_size": PAGE}
+        return stack.enter_context(start_engine(config, family, max_num_seqs=8, **args))
+
+    def of(name):
+        if name not in started:
+            started[name] = start(**ENGINES[name])
+        return started[name]
+
+    with ExitStack() as stack:
+        yield of
+
+
+@pytest.fixture
+def run(engines, own_daemon):
+    """Runs a function on an engine's `Server`. No lease may outlast the test."""
+    yield lambda name, function, *args: engines(name).call(Server.run, function, *args)
+    wait_until(lambda: not own_daemon.status().leases, "the leases to end", timeout=10)
+
+
+def cached(server, *prompts):
+    for prompt in prompts:
+        server.finish(server.add(prompt, 1))
+        server.forget()
+
+
+def loading(server):
+    requests = server.scheduler.requests.values()
+    return [r.request_id for r in requests if r.status.name == "WAITING_FOR_REMOTE_KVS"]
+
+
+@pytest.mark.parametrize("first", ["loads", "fails", "is aborted"])
+def test_a_burst_on_one_prefix_loads_it_once(run, first):
+    def burst(server, prefix):
+        cached(server, prefix)
+        failures = iter([first == "fails"])
+        server.model.delay, server.model.fails = lambda: 5, lambda: next(failures, False)
+        names = [server.add(prefix + text(20)) for _ in range(8)]
+        if first == "is aborted":
+            server.until(lambda: loading(server))
+            names.remove(leader := loading(server)[0])
+            server.core.abort_requests([leader])
+        server.finish(*names)
+        return server.counts, server.most_pages
+
+    counts, pages = run("roomy", burst, text(768))
+    assert counts["loads"] == {"loads": 1, "fails": 0, "is aborted": 2}[first]
+    assert pages <= 768 // PAGE + 8
+
+
+def test_a_burst_on_branching_prefixes_loads_each_branch_once(run):
+    def burst(server, trunk, branches):
+        cached(server, *(trunk + branch for branch in branches))
+        server.model.delay = lambda: 5
+        server.finish(*(server.add(trunk + branch + text(9), 40) for branch in branches * 4))
+        return server.counts["loaded_tokens"]
+
+    assert run("roomy", burst, text(256), [text(128), text(192)]) == 256 + 128 + 192
+
+
+def test_waiting_hits_do_not_take_the_pages_of_running_requests(run):
+    """Eight of these fit in the engine to their end, so without kvd none is preempted."""
+
+    def queue(server, prompts):
+        cached(server, *prompts)
+        server.finish(*(server.add(p, 40 + n) for n, p in enumerate(prompts)))
+        return server.counts
+
+    counts = run("small", queue, [text(65) for _ in range(24)])
+    assert (counts["loads"], counts["preemptions"]) == (24, 0)
+
+
+@pytest.mark.parametrize("crowd", ["hand-offs", "others"])
+def test_a_standing_queue_starves_nobody(run, crowd):
+    def overtakers(server):
+        prompts = [text(20) for _ in range(240)]
+        tickets = server.store(*prompts)
+        arrivals = [(p, 3, t if crowd == "hand-offs" else None) for p, t in zip(prompts, tickets)]  # noqa: B905
+        lone = text(70)
+        (ticket,) = server.store(lone)
+        before = len(server.ended)
+        for _ in range(80):
+            server.add(*arrivals.pop())
+        name = server.add(lone, 3, None if crowd == "hand-offs" else ticket)
+        while name not in server.ended:
+            server.step()
+            while arrivals and len(server.scheduler.requests) <= 80:
+                server.add(*arrivals.pop())
+        for unused in [*tickets, ticket]:
+            server.refuse(unused)
+        return list(server.ended).index(name) - before
+
+    assert run("roomy", overtakers) <= 80 + 8
+
+
+def test_an_urgent_request_takes_the_next_seat(run):
+    def overtakers(server):
+        others = [server.add(text(70), 12 + n, priority=1) for n in range(90)]
+        server.until(lambda: len(server.scheduler.running) == 8)
+        urgent = server.add(text(70), 1)
+        server.finish(urgent)
+        ended = sum(name in server.ended for name in others)
+        server.core.abort_requests(others)
+        return ended
+
+    assert run("async", overtakers) <= 3
+
+
+def test_loads_start_early_where_the_engine_allows_it(run):
+    def early(server, prompt):
+        cached(server, prompt)
+        others = [server.add(text(5), 100) for _ in range(8)]
+        server.until(lambda: len(server.scheduler.running) == 8)
+        name = server.add(prompt)
+        server.until(lambda: loading(server) or others[0] in server.ended)
+        return loading(server) == [name] and len(server.scheduler.running) == 8
+
+    assert run("early", early, text(70))
+
+
+def test_nothing_is_preempted_for_pages_that_a_save_is_about_to_free(run):
+    def crowd(server):
+        server.model.delay = lambda: 100
+        names = [server.add(text(380), 60) for _ in range(2)]  # 12 of the 40 pages, then 14
+        server.until(lambda: all(server.tokens[name] for name in names))
+        server.finish(server.add(text(448), 1), *names)  # its save holds 14 more
+        return server.counts["preemptions"]
+
+    assert run("small", crowd) == 0
+
+
+ENDINGS = {
+    "refused": lambda server, prompt, params: server.refuse(params),
+    "aborted at once": lambda server, prompt, params: server.core.abort_requests(
+        [server.add(prompt, 4, params)]
+    ),
+    "another model": lambda server, prompt, params: server.add(
+        prompt, 4, params | {"kvd": params["kvd"] | {"model": "other"}}
+    ),
+    "too old": lambda server, prompt, params: server.add(
+        prompt, 4, params | {"kvd": params["kvd"] | {"began": -1}}
+    ),
+    "reads no cache": lambda server, prompt, params: server.add(
+        prompt, 4, params, sampling={"prompt_logprobs": 1}
+    ),
+    "bypasses kvd": lambda server, prompt, params: server.core.abort_requests(
+        [server.add(prompt, 4, params, resumable=True)]
+    ),
+    "paused": lambda server, prompt, params: (
+        server.control("pause_generation", "abort", False),
+        server.add(prompt, 4, params),
+        server.control("resume_scheduler"),
+    ),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_ticket_that_goes_unused_ends_at_once(run, own_daemon, ending):
+    prompt = text(200)
+    (params,) = run("producer", Server.store, prompt)
+    assert own_daemon.status().leases
+    run("consumer", ENDINGS[ending], prompt, params)
+
+
+def test_kv_both_hands_off_when_it_is_alone(run):
+    def decode(server, prompt, params):
+        server.finish(server.add(prompt, 4, params))
+        return server.counts["loaded_tokens"]
+
+    prompt = text(200)
+    assert run("small", decode, prompt, *run("roomy", Server.store, prompt)) == 199
+
+
+def test_a_role_that_cannot_hand_off_says_so(run, engines):
+    def ask(server, params):
+        outputs = server.finish(*(server.add(text(200), 1, params) for _ in range(2)))
+        return outputs[0].kv_transfer_params, server.counts["missed_handoffs"]
+
+    (ticket,) = run("producer", Server.store, text(200))
+    for role, params, cure in [
+        ("consumer", PREFILL, 'Give prefill the role "kv_producer"'),
+        ("producer", ticket, 'Give decode the role "kv_consumer"'),
+        ("consumer", {"do_remote_prefill": True}, "brings no ticket"),
+    ]:
+        assert run(role, ask, params) == (None, 2)
+        assert engines(role).log.read_text().count(cure) == 1
+
+
+def reset(server, running, external):
+    done = server.control("reset_prefix_cache", running, external)
+    assert done or not running
+    server.model.weights += done and external
+
+
+def pause(server, mode, clear):
+    server.control("pause_generation", mode, clear)
+    server.model.weights += clear
+    server.step()
+    server.control("resume_scheduler")
+
+
+def sleep(server, level, mode, external):
+    server.control("sleep", level, mode, external)
+    server.model.weights += bool(level and external)
+    server.step()
+    server.control("wake_up", None if level else ["scheduling"])
+
+
+def release_memory(server, mode):
+    server.control("pause_generation", mode, False)
+    server.control("release_kv_cache_memory", False)
+    server.control("wake_up", ["kv_cache"])
+
+
+def sleep_offline(server, mode, external):
+    """`LLM.sleep` in the engine's own process does not wait for the engine to be idle."""
+    external |= server.core.batch_queue is not None  # else vLLM loses the output in flight
+    server.until(lambda: not server.model.late)  # a real worker has begun its copies by now
+    if mode == "abort":  # there, the front end tells the callers
+        requests = server.scheduler.requests.values()
+        server.core._send_abort_outputs([r for r in requests if not r.is_finished()])
+    EngineCore.pause_scheduler(server.core, mode, True, external)
+    server.core.model_executor.sleep(1)
+    server.model.weights += external
+    server.control("wake_up")
+
+
+BOTH, MODES = (False, True), ("abort", "wait", "keep")
+CONTROLS = [
+    *((reset, running, external) for running in BOTH for external in BOTH),
+    *((pause, mode, clear) for mode in MODES for clear in BOTH),
+    *((sleep, n, mode, external) for n in range(3) for mode in MODES for external in BOTH),
+    *((release_memory, mode) for mode in MODES),
+    *((sleep_offline, mode, external) for mode in ("abort", "keep") for external in BOTH),
+]
+
+
+@pytest.mark.parametrize("engine", ["small", "async"])
+def test_every_control_works_with_requests_at_every_stage(run, engine):
+    def each(server):
+        for control, *args in CONTROLS:
+            server.model.delay = lambda: 0
+            prompts = [text(70) for _ in range(5)]
+            tickets = server.store(*prompts)
+            names = [server.add(text(70), 60), server.add(text(70), 1, PREFILL)]
+            server.until(lambda: server.tokens[names[0]])  # noqa: B023
+            server.model.delay = lambda: 20
+            names += [server.add(p, 4, t) for p, t in zip(prompts[:3], tickets, strict=False)]
+            server.until(lambda: len(loading(server)) == 3)
+            server.core.abort_requests([names.pop()])
+            names += [server.add(prompts[0]), server.add(prompts[3], 4, tickets[3])]
+            server.refuse(tickets[4])
+            print("control:", control.__name__, *args, flush=True)  # for the log of a failure
+            control(server, *args)
+            if params := server.finish(*names)[1].kv_transfer_params:
+                server.refuse(params)
+
+    run(engine, each)
+
+
+def test_a_stalled_daemon_holds_up_no_pause_and_no_follower(run, engines, own_daemon):
+    def start(driver, prompt):
+        server = driver.server
+        cached(server, prompt)
+        server.model.delay = lambda: 10
+        server.add(text(200), 1)
+        names = [server.add([*prompt, n]) for n in range(3)]
+        server.until(lambda: loading(server))
+        return [name for name in names if name not in loading(server)]
+
+    def go_on(driver, followers):
+        driver.server.finish(*followers)
+        driver.server.control("pause_generation", "keep", True)
+        driver.server.control("resume_scheduler")
+
+    run("roomy", Server.settle)
+    followers = engines("roomy").call(start, text(256))
+    own_daemon.pause()
+    try:
+        engines("roomy").call(go_on, followers)
+    finally:
+        own_daemon.resume()
+    run("roomy", Server.settle)
+
+
+def storm(server, seed):
+    """Returns what happened, so that the test can see that it was a storm."""
+    dice, server.hears_lookups = random.Random(seed), False
+    server.model.delay = lambda: dice.choice([0, 0, 1, 3, 12])
+    server.model.fails = lambda: dice.random() < 0.15
+    stems = [text(330, dice) for _ in range(6)]
+    names, prefills, aborted = [], {}, set()
+    for _ in range(1200):
+        roll = dice.random()
+        if roll < 0.2 and len(server.scheduler.requests) < 20:
+            prompt = dice.choice(stems)[: dice.randrange(330)] + text(dice.randint(1, 40), dice)
+            if dice.random() < 0.3:
+                names.append(server.add(prompt, 1, PREFILL))
+                prefills[names[-1]] = prompt
+            else:
+                names.append(server.add(prompt, dice.randint(1, 50), priority=dice.randrange(3)))
+        elif 0.2 < roll < 0.23 and server.scheduler.requests:
+            aborted.add(name := dice.choice(loading(server) or list(server.scheduler.requests)))
+            server.core.abort_requests([name])
+        elif 0.23 < roll < 0.25:
+            control, *args = dice.choice([dice.choice(CONTROLS), (reset, True, False)])
+            control(server, *args)
+        server.step()
+        for name in [name for name in prefills if name in server.ended]:
+            prompt, params = prefills.pop(name), server.ended[name].kv_transfer_params
+            if params and dice.random() < 0.2:
+                server.refuse(params)
+            elif params:
+                names.append(server.add(prompt, dice.randint(1, 50), params))
+    server.settle()
+    assert set(names) - aborted <= set(server.ended)
+    for name in prefills.keys() & server.ended.keys():
+        server.refuse(server.ended[name].kv_transfer_params)
+    server.settle()
+    return server.counts
+
+
+@pytest.mark.parametrize("engine", ["small", "async", "early", "window"])
+def test_pages_leases_and_completions_balance_in_a_storm(run, engine):
+    counts = run(engine, storm, 1)
+    assert counts["hits"] == counts["loads"] + counts["failed_loads"]
+    assert all(counts[what] for what in ("loads", "failed_loads", "saves", "preemptions"))
