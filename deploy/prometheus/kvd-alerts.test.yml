@@ -235,3 +235,24 @@ tests:
           - exp_labels: { instance: bad, severity: info }
             exp_annotations:
               summary: kvd on bad has 1% of the tokens asked for
+
+  - interval: 1m
+    input_series:
+      - series: vllm:kvd_mismatched_blocks_total{instance="bad"}
+        values: 0x69 4x200
+      - series: vllm:kvd_mismatched_blocks_total{instance="new"}
+        values: _x70 4x200
+      - series: vllm:kvd_mismatched_blocks_total{instance="good"}
+        values: 0x270
+    alert_rule_test:
+      - { alertname: KvdWrongBlocks, eval_time: 69m }
+      - alertname: KvdWrongBlocks
+        eval_time: 71m
+        exp_alerts:
+          - exp_labels: { instance: bad, severity: critical }
+            exp_annotations:
+              summary: the engine on bad found stored KV that differs from its own
+          - exp_labels: { instance: new, severity: critical }
+            exp_annotations:
+              summary: the engine on new found stored KV that differs from its own
+      - { alertname: KvdWrongBlocks, eval_time: 135m }

@@ -95,3 +95,12 @@ groups:
         labels: { severity: info }
         annotations:
           summary: "kvd on {{ $labels.instance }} has {{ $value | humanizePercentage }} of the tokens asked for"
+
+      - alert: KvdWrongBlocks
+        # From the engines' /metrics. The second part catches a mismatch before the first scrape.
+        expr: |
+          increase(vllm:kvd_mismatched_blocks_total[1h]) > 0
+            or (vllm:kvd_mismatched_blocks_total > 0 unless vllm:kvd_mismatched_blocks_total offset 1h)
+        labels: { severity: critical }
+        annotations:
+          summary: "the engine on {{ $labels.instance }} found stored KV that differs from its own"
