@@ -20,7 +20,7 @@ from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
 
 from kvd.connectors.vllm import classified, digests, fields
-from kvd.connectors.vllm.identity import adapter_settings, fingerprint, model_name, starts_private
+from kvd.connectors.vllm.identity import adapter_settings, model_name, starts_private
 from kvd.connectors.vllm.weights import OWN_FILES
 
 MIB = 1 << 20
@@ -288,11 +288,11 @@ def test_weights_are_known_by_their_contents_and_read_once(folder, tmp_path, byt
 
 
 def test_each_part_of_a_file_counts(tmp_path, bytes_hashed):
-    file, size, seen = tmp_path / "adapter_model.bin", 3 * MIB, set()
+    file, size, seen = tmp_path / "weights", 3 * MIB, set()
     places = [0, MIB - 1, MIB, MIB + 1, 2 * MIB + 2, size - 1]
     for place in places:  # with no pause, so that the ctimes may be equal
         file.write_bytes(bytes(place) + b"\1" + bytes(size - place - 1))
-        seen.add(fingerprint(str(tmp_path)))
+        seen.update(digests.file_digests([file]))
     assert len(seen) == len(places)
 
 

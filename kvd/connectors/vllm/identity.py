@@ -13,7 +13,6 @@ from kvd.connectors.vllm.fields import plain, survey, survey_environment
 from kvd.connectors.vllm.settings import log
 from kvd.connectors.vllm.weights import UnknownWeights, model_module, side_files, weights_digest
 
-ADAPTER_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
 # The entries of `additional_config` with which vLLM only chooses kernels.
 KERNEL_CHOICES = {
     "decode_backend",
@@ -70,21 +69,6 @@ def adapter_settings(config: Any) -> dict[str, Any]:
     if lora.lora_dtype not in ("auto", config.model_config.dtype):
         facts["lora_dtype"] = str(lora.lora_dtype).removeprefix("torch.")
     return facts
-
-
-def fingerprint(location: str) -> str | None:
-    """The digest of an adapter's file or folder, read in full. None if it has none to read."""
-    path = Path(location).expanduser()
-    try:
-        files = [
-            file
-            for file in ([path] if path.is_file() else sorted(path.iterdir()))
-            if file.suffix in ADAPTER_SUFFIXES or file.name == "adapter_config.json"
-        ]
-        marks = list(zip((file.name for file in files), file_digests(files), strict=True))
-    except OSError:
-        return None
-    return digest(marks).hex() if marks else None
 
 
 def _weights(model: Any, load: Any, config: Any) -> str:
