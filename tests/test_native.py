@@ -24,7 +24,7 @@ def test_the_cache_key_covers_every_file_that_compiled_code_imports(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "kvd", ignore=shutil.ignore_patterns("__pycache__"))
     script = f"""
 from pathlib import Path
-from kvd.native import _cache_folder
+from kvd.system.native import _cache_folder
 folder = _cache_folder.__wrapped__
 for package, file in {sorted(pairs)}:
     before = folder(Path("kvd", package).resolve())

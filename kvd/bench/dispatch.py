@@ -26,9 +26,9 @@ from kvd.bench.vllm_pages import Geometry
 from kvd.client.direct import Job
 from kvd.client.link import Link, always
 from kvd.client.shared import Segment, segment_of, shared_empty
-from kvd.connection import Connection
 from kvd.copy.cuda.mover import PROBE_BYTES
 from kvd.errors import Unavailable
+from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
 _GPUS = 8

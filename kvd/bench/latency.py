@@ -12,11 +12,11 @@ import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import kvd
-from kvd.address import grpc_target
 from kvd.bench.engines import BLOCK_BYTES, LLAMA, Engine, fresh_keys
 from kvd.bench.local_daemon import local_daemon
 from kvd.bench.report import Result
 from kvd.bench.timing import medians, timed
+from kvd.protocol.address import grpc_target
 
 _SMALL = kvd.Model("small", block_tokens=16, layers=1, kv_heads=1, head_dim=64, dtype=torch.float16)
 _PUT_BLOCKS = 512

@@ -20,7 +20,7 @@ from kvd.bench.engines import BLOCK_BYTES, LLAMA, Engine, fresh_keys
 from kvd.bench.local_daemon import free_address, local_daemon
 from kvd.bench.report import Result
 from kvd.bench.timing import timed
-from kvd.connection import Connection
+from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
 _SIZE = 1 << 30

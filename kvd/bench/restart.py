@@ -6,8 +6,8 @@ from contextlib import closing
 
 from kvd.bench.local_daemon import local_daemon
 from kvd.bench.report import Result
-from kvd.connection import Connection
 from kvd.errors import Unavailable
+from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
 _BLOCKS = 1_000_000

@@ -15,7 +15,7 @@ def add_socket(parser: argparse.ArgumentParser) -> None:
 
 def call(socket: str | None, method: str, *, patient: bool = False, **fields: Any) -> Any:
     # gRPC takes a while to load, and `kvd --help` does without.
-    from kvd.connection import Connection
+    from kvd.protocol.connection import Connection
     from kvd.v1 import kvd_pb2
 
     with closing(Connection(socket, _TIMEOUT)) as connection:

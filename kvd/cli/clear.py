@@ -3,8 +3,8 @@
 import argparse
 
 from kvd.cli.calls import add_socket, call
-from kvd.daemon.text import nearest, plain
 from kvd.errors import InvalidRequest
+from kvd.system.units import nearest, plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import textwrap
 
 from kvd.daemon import config, logs
-from kvd.daemon.text import plain
+from kvd.system.units import plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

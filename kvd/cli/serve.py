@@ -5,9 +5,10 @@ import logging
 import os
 import signal
 
-from kvd.daemon import config, logs, notify
-from kvd.daemon.text import plain
+from kvd.daemon import config, logs
 from kvd.errors import Error, InvalidRequest
+from kvd.system import systemd
+from kvd.system.units import plain
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         settings = config.load(arguments)
         logs.set_level(settings.log_level)
-        notify.progress("loading")
+        systemd.progress("loading")
 
         import uvloop
 
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         uvloop.run(serve(settings))
     except (Error, OSError) as error:
         log.error("%s", error)
-        notify.send(f"STATUS={plain(str(error), 1000)}")
+        systemd.send(f"STATUS={plain(str(error), 1000)}")
         # Starting again does not cure a bad setting, and the unit tells so by the status.
         return os.EX_CONFIG if isinstance(error, InvalidRequest) else 1
     return 0

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from kvd.cli.calls import add_socket, call
-from kvd.daemon.text import format_size, plain
+from kvd.system.units import format_size, plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +67,7 @@ def _as_text(status: Any) -> str:
 
 
 def _shard(message: Any) -> str:
-    from kvd.wire import shard_from
+    from kvd.protocol.wire import shard_from
 
     shard = shard_from(message)
     splits = {"tp": shard.tp, "dcp": shard.dcp, "pcp": shard.pcp}

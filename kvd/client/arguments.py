@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from kvd import wire
 from kvd.errors import InvalidRequest
 from kvd.geometry import limits
 from kvd.geometry.model import Model
 from kvd.geometry.request import check_key_sizes
 from kvd.geometry.shard import Shard
+from kvd.protocol import wire
 from kvd.v1 import kvd_pb2 as pb
 
 Shards = Shard | Sequence[Shard] | None

@@ -8,11 +8,11 @@ from typing import Any
 from kvd.client.arguments import key_list, page_array
 from kvd.client.direct import Job, Path
 from kvd.client.tensors import Pages
-from kvd.connection import running_future
 from kvd.errors import Error, InvalidRequest
 from kvd.geometry.limits import whole_number
 from kvd.geometry.model import layer_numbers
 from kvd.geometry.request import check_attached
+from kvd.protocol.connection import running_future
 
 
 def failed(error: Error) -> "Future[Any]":

@@ -11,10 +11,10 @@ from kvd.client.cache import Cache, failed
 from kvd.client.lease import Lease
 from kvd.client.paths import open_path
 from kvd.client.tensors import Pages
-from kvd.connection import Connection
 from kvd.errors import Error, InvalidRequest
 from kvd.geometry.model import Model
 from kvd.geometry.shard import Shard
+from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
 _WHOLE = Shard()

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
-from kvd import libcuda, vmm
 from kvd.client import exports, headroom
 from kvd.client.device import Device
 from kvd.client.direct import Choice, Job
@@ -17,8 +16,9 @@ from kvd.client.link import Link
 from kvd.client.ordered import Ordered
 from kvd.client.staged import StagedPath
 from kvd.client.tensors import Pages
-from kvd.connection import Connection
 from kvd.errors import InvalidRequest, Unavailable
+from kvd.protocol.connection import Connection
+from kvd.system import libcuda, vmm
 
 log = logging.getLogger("kvd")
 

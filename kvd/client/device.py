@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from kvd import libcuda
 from kvd.errors import InvalidRequest, Unavailable
+from kvd.system import libcuda
 
 
 class Device:

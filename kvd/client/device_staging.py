@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import torch
 
-from kvd import libcuda
 from kvd.client.device import Device
 from kvd.client.direct import Job
 from kvd.client.staging import TRAYS, Staging, Wait
 from kvd.client.tensors import Pages
 from kvd.errors import Unavailable
+from kvd.system import libcuda
 
 log = logging.getLogger("kvd")
 

@@ -11,7 +11,7 @@ import torch
 from kvd.client.link import Link, always
 from kvd.client.shared import Segment, segment_of
 from kvd.client.tensors import Pages
-from kvd.connection import Connection
+from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import torch
 
-from kvd import libcuda, vmm
 from kvd.client.tensors import Pages
 from kvd.errors import InvalidRequest
 from kvd.geometry.limits import MAX_TENSORS
+from kvd.system import libcuda, vmm
 from kvd.v1 import kvd_pb2 as pb
 
 

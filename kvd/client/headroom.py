@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing, suppress
 
 import grpc
 
-from kvd import libcuda
 from kvd.client.device import Device
-from kvd.connection import Connection
 from kvd.errors import InvalidRequest, Unavailable
+from kvd.protocol.connection import Connection
+from kvd.system import libcuda
 from kvd.v1 import kvd_pb2 as pb
 
 # What vLLM keeps for NCCL's buffers and for kernels that are loaded late.

@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from kvd.connection import Connection
 from kvd.errors import Unavailable
+from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
 

@@ -14,9 +14,10 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 
 import grpc
 
-from kvd import errors, wire
+from kvd import errors
 from kvd.client.outbox import Outbox
-from kvd.connection import Connection, running_future
+from kvd.protocol import wire
+from kvd.protocol.connection import Connection, running_future
 from kvd.v1 import kvd_pb2 as pb
 
 log = logging.getLogger("kvd")

@@ -11,7 +11,7 @@ from typing import Any
 from kvd import errors
 from kvd.client.device import Device
 from kvd.client.direct import Job
-from kvd.connection import running_future
+from kvd.protocol.connection import running_future
 
 
 class Ordered:

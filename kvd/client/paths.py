@@ -9,8 +9,8 @@ from kvd.client.direct import Path, SharedPath
 from kvd.client.shared import segment_of
 from kvd.client.staged import StagedPath
 from kvd.client.tensors import Pages
-from kvd.connection import Connection
 from kvd.errors import InvalidRequest
+from kvd.protocol.connection import Connection
 
 log = logging.getLogger("kvd")
 

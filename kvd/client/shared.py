@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from kvd import mapping
 from kvd.errors import InvalidRequest
 from kvd.geometry.limits import whole_number
+from kvd.system import mapping
 
 
 class Segment(NamedTuple):

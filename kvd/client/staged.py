@@ -15,8 +15,8 @@ from kvd.client.link import Link, always
 from kvd.client.ordered import Ordered
 from kvd.client.staging import TRAYS, Staging
 from kvd.client.tensors import Pages
-from kvd.connection import Connection
 from kvd.geometry.request import request_of
+from kvd.protocol.connection import Connection
 
 
 class StagedPath:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from kvd import wire
 from kvd.errors import InvalidRequest
 from kvd.geometry import limits
 from kvd.geometry.layout import Tensor, layout_of
 from kvd.geometry.model import Model, dtype_name, space_of
 from kvd.geometry.shard import Shard
+from kvd.protocol import wire
 from kvd.v1 import kvd_pb2 as pb
 
 

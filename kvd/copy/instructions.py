@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from kvd.native import intrinsic
+from kvd.system.native import intrinsic
 
 LINE = 64
 VECTOR = 16  # the bytes of a register that every processor has

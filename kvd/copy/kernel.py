@@ -5,7 +5,7 @@ import numpy as np
 from kvd.copy import instructions as cpu
 from kvd.copy.instructions import LINE, VECTOR
 from kvd.geometry.plan import LOOPS, PAGE, PAGE_STRIDE, RUN, SLOT, WORKER
-from kvd.native import compiled
+from kvd.system.native import compiled
 
 # A worker's pages are scattered, and seldom huge. A put fetches a line of one this many steps
 # early, so that its address is translated in time.

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from kvd import wire
 from kvd.copy import drained
 from kvd.daemon.memory import Memories, WorkerMemory
 from kvd.daemon.transfers import Endpoint, Transfers
@@ -17,6 +16,7 @@ from kvd.geometry import limits
 from kvd.geometry.layout import Layout, Tensor, layout_of
 from kvd.geometry.model import Space, dtype_name, space_of
 from kvd.geometry.request import request_of
+from kvd.protocol import wire
 from kvd.store.index import Hold
 from kvd.store.keys import pack_keys
 from kvd.v1 import kvd_pb2 as pb

@@ -12,15 +12,16 @@ from typing import NamedTuple
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvd.address import checked_socket, default_socket, grpc_target, own_socket
-from kvd.connection import Connection
 from kvd.copy.cuda.survey import describe_gpus
-from kvd.daemon import config, host, pool_file, startup
+from kvd.daemon import config, pool_file, startup
 from kvd.daemon.numa import Placement
 from kvd.daemon.settings import Settings
-from kvd.daemon.text import format_size
 from kvd.errors import Error
 from kvd.peer.transport.ucx import check_nixl
+from kvd.protocol.address import checked_socket, default_socket, grpc_target, own_socket
+from kvd.protocol.connection import Connection
+from kvd.system import limits
+from kvd.system.units import format_size
 from kvd.v1 import kvd_pb2 as pb
 
 OK, NOTE, WARN, FAIL = "ok", "note", "warn", "FAIL"
@@ -127,14 +128,14 @@ def _memory(settings: Settings, running: _Running | None) -> Finding:
         return Finding(OK, f"the daemon has its pool of {format_size(running.pool_size)}")
     with pool_file.preview(settings) as file:
         startup.check_room(settings.pool_size, file, Placement(settings.numa))
-    available = format_size(host.memory().available)
+    available = format_size(limits.memory().available)
     return Finding(OK, f"there is room for the pool; {available} are available")
 
 
 def _memlock(subject: _Running) -> Finding:
     whose = "the daemon" if subject.pid else "a daemon started from this shell"
-    if shortfall := host.memlock_shortfall(subject.pool_size, subject.pid):
-        level = WARN if host.has_pinning_device() else NOTE
+    if shortfall := limits.memlock_shortfall(subject.pool_size, subject.pid):
+        level = WARN if limits.has_pinning_device() else NOTE
         return _finding(level, f"for {whose}, {shortfall}")
     return Finding(OK, f"{whose} may lock its pool")
 
@@ -142,7 +143,7 @@ def _memlock(subject: _Running) -> Finding:
 def _huge_pages(settings: Settings) -> Finding:
     if settings.pool_file and os.path.isdir(folder := Path(settings.pool_file).parent):
         fd = os.open(folder, os.O_PATH)
-        kind = host.file_system(fd)
+        kind = limits.file_system(fd)
         os.close(fd)
         if kind == "hugetlbfs":
             return Finding(OK, "the pool file is on hugetlbfs")
@@ -161,7 +162,7 @@ def _huge_pages(settings: Settings) -> Finding:
 
 
 def _choice(path: str) -> str:
-    chosen = re.search(r"\[(\w+)\]", host.read(path))
+    chosen = re.search(r"\[(\w+)\]", limits.read(path))
     return chosen[1] if chosen else "never"
 
 

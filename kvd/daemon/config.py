@@ -12,9 +12,9 @@ from dataclasses import MISSING, Field, fields
 from typing import Any
 
 from kvd.daemon.settings import Settings
-from kvd.daemon.text import nearest
 from kvd.errors import InvalidRequest
 from kvd.peer.directory.settings import endpoint_of
+from kvd.system.units import nearest
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from grpc_health.v1 import health, health_pb2
 
-from kvd.daemon import metrics, notify
+from kvd.daemon import metrics
+from kvd.system import systemd
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Health:
         await self.servicer.enter_graceful_shutdown()
 
     async def _beat(self) -> None:
-        watchdog = notify.watchdog_seconds()
+        watchdog = systemd.watchdog_seconds()
         period = min(_BEAT_SECONDS, self._timeout / 4, (watchdog or math.inf) / 4)
         healthy, fed = True, -math.inf
         while True:
@@ -64,14 +65,14 @@ class Health:
             if healthy == bool(problem):
                 healthy = not problem
                 log.log(logging.INFO if healthy else logging.ERROR, problem or "healthy again")
-                notify.send(f"STATUS={problem or 'serving'}", patience=0)
+                systemd.send(f"STATUS={problem or 'serving'}", patience=0)
                 await self._publish(healthy)
             if healthy and now - fed > min(self._timeout, watchdog or math.inf) / 5:
                 fed = now
                 # Workers wait for their pages until the daemon answers or dies, systemd or not.
                 exit_in(_STALLS_TO_EXIT * self._timeout)
                 if watchdog:
-                    notify.send("WATCHDOG=1", patience=0)
+                    systemd.send("WATCHDOG=1", patience=0)
             await asyncio.sleep(period)
             metrics.LOOP_LAG.observe(max(time.monotonic() - now - period, 0))
 

@@ -8,7 +8,6 @@ from typing import Any
 import grpc
 import numpy as np
 
-from kvd import wire
 from kvd.copy import Mover
 from kvd.daemon.budget import Budget
 from kvd.daemon.inline_wire import blank_reply, parse_put, shorter_reply
@@ -18,6 +17,7 @@ from kvd.geometry.layout import dense_tensor, layout_of
 from kvd.geometry.model import space_of
 from kvd.geometry.request import Request, request_of
 from kvd.geometry.shard import want_of
+from kvd.protocol import wire
 from kvd.store.keys import pack_keys
 from kvd.v1 import kvd_pb2 as pb
 

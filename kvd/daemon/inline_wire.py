@@ -7,7 +7,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from kvd.errors import InvalidRequest
-from kvd.mapping import advise
+from kvd.system.mapping import advise
 from kvd.v1 import kvd_pb2 as pb
 
 # The tags of field 1 as a number and as a message, and of field 2 as bytes.

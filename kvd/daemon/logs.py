@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import suppress
 
-from kvd.daemon.text import plain
+from kvd.system.units import plain
 
 _MAX_CHARACTERS = 8000  # the journal splits a line at 48 KiB
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}

@@ -7,7 +7,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from kvd import mapping
 from kvd.copy import Mover
 from kvd.copy.cpu import CpuMover
 from kvd.copy.cuda.ipc import DeviceMemory, Gpus, device_with
@@ -17,6 +16,7 @@ from kvd.copy.cuda.settings import CudaSettings
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.geometry import limits
 from kvd.store.pool import Pool
+from kvd.system import mapping
 from kvd.v1 import kvd_pb2 as pb
 
 log = logging.getLogger(__name__)

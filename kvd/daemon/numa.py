@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kvd.daemon import host
 from kvd.errors import InvalidRequest
 from kvd.store.pool import Pool
+from kvd.system import limits
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,8 @@ class Placement:
     def __init__(self, setting: str, folder: Path = _NODES) -> None:
         self._folder = folder
         self._turns = itertools.count()
-        present = parse_list(host.read(folder / "has_memory")) or {0}
-        allowed = re.search(r"Mems_allowed_list:(.*)", host.read("/proc/self/status"))
+        present = parse_list(limits.read(folder / "has_memory")) or {0}
+        allowed = re.search(r"Mems_allowed_list:(.*)", limits.read("/proc/self/status"))
         if allowed and folder == _NODES:
             present &= parse_list(allowed[1])
         self._split = setting == "split" or (setting == "auto" and _NVIDIA.exists())
@@ -61,7 +61,7 @@ class Placement:
     def available(self) -> int:
         """Bytes that the nodes have free, or can take from the page cache."""
         names = ("MemFree", "Active(file)", "Inactive(file)")
-        infos = [host.figures(self._folder / f"node{node}/meminfo") for node in self.nodes]
+        infos = [limits.figures(self._folder / f"node{node}/meminfo") for node in self.nodes]
         return sum(info.get(name, 0) for info in infos for name in names)
 
     def zone_nodes(self) -> list[int]:
@@ -101,7 +101,7 @@ class Placement:
                 os.sched_setaffinity(0, choices[next(self._turns) % len(choices)])
 
     def _cpus(self, node: int) -> set[int]:
-        return parse_list(host.read(self._folder / f"node{node}/cpulist"))
+        return parse_list(limits.read(self._folder / f"node{node}/cpulist"))
 
     def _apply(self, mode: int, nodes: list[int], mapping: tuple[int, int] | None = None) -> bool:
         """Give this thread a policy, and a mapping too."""

@@ -10,19 +10,19 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from kvd.daemon import host, notify
 from kvd.daemon.settings import Settings
-from kvd.daemon.text import format_size
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.store.parts import RECORDS_AT, RECORDS_END, recorded_parts, usual_parts
 from kvd.store.pool import HEADER, MAGIC, POOL_FORMAT
+from kvd.system import limits, systemd
+from kvd.system.units import format_size
 
 log = logging.getLogger(__name__)
 
 
 def claim(settings: Settings) -> "PoolFile | None":
     """Open and lock the pool's file, if it is to have one. Nothing in it changes."""
-    stored = notify.stored_pool()
+    stored = systemd.stored_pool()
     if settings.pool_file:
         fd = _open(settings.pool_file, os.O_RDWR | os.O_CREAT)
         try:
@@ -33,10 +33,10 @@ def claim(settings: Settings) -> "PoolFile | None":
             raise
         if stored is not None:
             log.warning("pool_file is set, so the pool in systemd's fd store is dropped")
-            notify.drop_pool()
+            systemd.drop_pool()
             os.close(stored)
         return file
-    if stored is None and not notify.has_fd_store():
+    if stored is None and not systemd.has_fd_store():
         return None
     return PoolFile(os.memfd_create("kvd-pool") if stored is None else stored, None, settings)
 
@@ -89,7 +89,7 @@ class PoolFile:
     def __init__(self, fd: int, path: str | None, settings: Settings) -> None:
         self.fd, self.path = fd, path
         self.name = f"the pool file {path}" if path else "the pool in systemd's fd store"
-        self.kind = host.file_system(fd) if path else "memfd"
+        self.kind = limits.file_system(fd) if path else "memfd"
         self._capacity = settings.pool_size
         self._page = os.fstatvfs(fd).f_bsize if self.kind == "hugetlbfs" else mmap.PAGESIZE
         self.parts = usual_parts(self._capacity)
@@ -126,7 +126,7 @@ class PoolFile:
         if loss := loss or self._loss:
             log.warning("%s %s; starting empty", self.name, loss)
         self.survives, self.parts, self._format = False, usual_parts(self._capacity), POOL_FORMAT
-        fields = np.array((MAGIC, POOL_FORMAT, self._capacity, host.boot_id(), 0, (0, 0)), HEADER)
+        fields = np.array((MAGIC, POOL_FORMAT, self._capacity, limits.boot_id(), 0, (0, 0)), HEADER)
         header = fields.tobytes().ljust(RECORDS_AT, b"\0") + self.parts.record()
         os.ftruncate(self.fd, 0)
         if self.kind == "hugetlbfs":  # which has no write()
@@ -140,7 +140,7 @@ class PoolFile:
 
     def keep(self) -> None:
         if not self.path and not self._with_systemd:
-            notify.store_pool(self.fd)
+            systemd.store_pool(self.fd)
 
     def abandon(self) -> None:
         """After a start that failed: a pool with nothing in it must not hold on to its memory."""
@@ -177,7 +177,7 @@ class PoolFile:
                 )
         elif not parts:
             self._loss = "is damaged (its header does not say where its parts lie)"
-        elif header["boot_id"] != (boot := host.boot_id()) or not (boot or self.in_memory):
+        elif header["boot_id"] != (boot := limits.boot_id()) or not (boot or self.in_memory):
             self._loss = "may not have survived a reboot whole"
         return not self._loss
 

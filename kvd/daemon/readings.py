@@ -17,8 +17,8 @@ from kvd.daemon.health import Health
 from kvd.daemon.node import Node
 from kvd.daemon.side import SideServer
 from kvd.daemon.status import VERSION
-from kvd.daemon.text import plain
 from kvd.store.eviction import evicted_ages
+from kvd.system.units import plain
 
 _MAX_MODELS = 20
 _MAX_LABEL = 200

@@ -11,8 +11,7 @@ from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import REGISTRY
 
-from kvd import wire
-from kvd.daemon import config, exporter, host, notify, pool_file, startup
+from kvd.daemon import config, exporter, pool_file, startup
 from kvd.daemon.health import SERVICE, Health, exit_in
 from kvd.daemon.node import Node
 from kvd.daemon.numa import Placement
@@ -22,8 +21,10 @@ from kvd.daemon.settings import Settings
 from kvd.daemon.side import SideServer
 from kvd.daemon.sockets import SocketPath
 from kvd.daemon.status import VERSION
-from kvd.daemon.text import format_size
 from kvd.daemon.warmup import warm_up
+from kvd.protocol import wire
+from kvd.system import limits, systemd
+from kvd.system.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +40,10 @@ _OPTIONS = [
 
 
 async def serve(settings: Settings) -> None:
-    host.raise_limits()
+    limits.raise_limits()
     path = SocketPath(settings.socket)
     health = Health(settings.stall_timeout)
-    with notify.starting():
+    with systemd.starting():
         node = await _prepare(settings, health)
         await node.cluster.start()
     side = SideServer(path.side_listener(), node.new_attachment)
@@ -62,12 +63,12 @@ async def serve(settings: Settings) -> None:
     await health.start(node.memories.stuck_for)
     await path.publish(server)
     size = format_size(settings.pool_size)
-    notify.send("READY=1", f"STATUS=serving a pool of {size}")
+    systemd.send("READY=1", f"STATUS=serving a pool of {size}")
     log.info("kvd %s is serving %s with a pool of %s", VERSION, path.path, size)
     await stop.wait()
 
     exit_in(_STOP_SECONDS)
-    notify.send("STOPPING=1", "STATUS=draining")
+    systemd.send("STOPPING=1", "STATUS=draining")
     log.info("draining")
     await health.stop()
     path.withdraw()
@@ -84,11 +85,11 @@ async def _prepare(settings: Settings, health: Health) -> Node:
     file = pool_file.claim(settings)
     exporter.start(settings.metrics_listen, health.problem)
     startup.check_room(settings.pool_size, file, placement)
-    notify.progress("compiling")
+    systemd.progress("compiling")
     await warm_up()
     # Again, now that the compiler has taken its memory.
     startup.check_room(settings.pool_size, file, placement)
     startup.report_limits(settings.pool_size, file)
     store = startup.open_store(settings.pool_size, file, placement)
-    notify.progress("starting the copy threads")
+    systemd.progress("starting the copy threads")
     return Node(settings, store, placement)

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from kvd import errors, wire
+from kvd import errors
 from kvd.daemon import metrics
 from kvd.daemon.attachment import Attachment
 from kvd.daemon.inline import InlineCalls
@@ -18,6 +18,7 @@ from kvd.daemon.side import SideServer
 from kvd.daemon.status import status_of
 from kvd.geometry.model import Model
 from kvd.geometry.shard import Wants, wants_of
+from kvd.protocol import wire
 from kvd.store import eviction, leases, prefix
 from kvd.store.keys import pack_keys
 from kvd.v1 import kvd_pb2 as pb

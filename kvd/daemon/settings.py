@@ -5,12 +5,12 @@ import mmap
 import re
 from dataclasses import dataclass, field
 
-from kvd.address import own_socket
 from kvd.copy.cuda.settings import CudaSettings
-from kvd.daemon import host
-from kvd.daemon.text import format_size, parse_size
 from kvd.peer.directory.settings import DirectorySettings
 from kvd.peer.settings import PeerSettings
+from kvd.protocol.address import own_socket
+from kvd.system import limits
+from kvd.system.units import format_size, parse_size
 
 DEFAULT_METRICS_LISTEN = "127.0.0.1:9477"
 _MIN_POOL = 64 << 10
@@ -25,11 +25,11 @@ def host_and_port(text: str) -> tuple[str, int]:
 
 def _default_pool_size() -> int:
     # From the total, not from what is free now: a restart must find its pool the same size.
-    return min(4 << 30, host.memory().total // 4 >> 21 << 21)
+    return min(4 << 30, limits.memory().total // 4 >> 21 << 21)
 
 
 def _pool_size(text: str) -> int:
-    size = parse_size(text, host.memory().total)
+    size = parse_size(text, limits.memory().total)
     if size < _MIN_POOL:
         raise ValueError(f"give at least {format_size(_MIN_POOL)}, with its unit, as in 64GiB")
     return size - size % mmap.PAGESIZE
@@ -107,7 +107,7 @@ class Settings(PeerSettings, DirectorySettings, CudaSettings):
         },
     )
     copy_threads: int = field(
-        default_factory=lambda: min(host.cpus(), 8),
+        default_factory=lambda: min(limits.cpus(), 8),
         metadata={"help": "by default the CPUs within the quota, up to 8", "parse": _threads},
     )
     numa: str = field(

@@ -9,10 +9,10 @@ import stat
 import struct
 from collections.abc import Callable
 
-from kvd import wire
 from kvd.daemon.attachment import Attachment
 from kvd.errors import Unavailable
 from kvd.geometry.limits import MAX_TENSORS
+from kvd.protocol import wire
 
 log = logging.getLogger(__name__)
 

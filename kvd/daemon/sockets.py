@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 
 import grpc
 
-from kvd.address import SIDE_SUFFIX, checked_socket, grpc_target, short_name
 from kvd.errors import InvalidRequest, Unavailable
+from kvd.protocol.address import SIDE_SUFFIX, checked_socket, grpc_target, short_name
 
 _MODE = 0o660  # whoever may open the socket shares the cache
 

@@ -4,14 +4,14 @@ import logging
 import os
 import time
 
-from kvd.daemon import host, notify
 from kvd.daemon.numa import Placement
 from kvd.daemon.pool_file import PoolFile
-from kvd.daemon.text import format_size
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.store.index import Store
 from kvd.store.pool import LEAST_INDEX_BYTES, Pool
 from kvd.store.tables import MAX_CAPACITY
+from kvd.system import limits, systemd
+from kvd.system.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +34,14 @@ def check_room(capacity: int, file: PoolFile | None, placement: Placement) -> No
 
 
 def report_limits(capacity: int, file: PoolFile | None) -> None:
-    if shortfall := host.memlock_shortfall(capacity):
-        log.log(logging.WARNING if host.has_pinning_device() else logging.INFO, "%s", shortfall)
+    if shortfall := limits.memlock_shortfall(capacity):
+        log.log(logging.WARNING if limits.has_pinning_device() else logging.INFO, "%s", shortfall)
     if file and not file.in_memory:
         log.warning("%s is not on tmpfs or hugetlbfs, so puts wait for a disk", file.name)
 
 
 def _check_memory(capacity: int, needed: int, placement: Placement) -> None:
-    _, available, limiter, cure = host.memory()
+    _, available, limiter, cure = limits.memory()
     if placement.bound and 0 < placement.available() < available:
         available, limiter = placement.available(), f"the binding to NUMA nodes {placement.nodes}"
         cure = "bind to more nodes"
@@ -95,7 +95,7 @@ def _recovered(capacity: int, file: PoolFile | None, nodes: list[int]) -> Store:
         return Store(Pool(capacity, nodes=nodes))
     damage = None
     if file.survives:
-        notify.progress("recovering the index")
+        systemd.progress("recovering the index")
         try:
             store = Store(Pool(capacity, file.fd, file.parts, nodes))
         except ValueError as error:
@@ -115,7 +115,7 @@ class _Progress:
 
     def __call__(self, done: int) -> None:
         text = f"faulting in {format_size(self._capacity)}: {100 * done // self._capacity}%"
-        notify.progress(text)
+        systemd.progress(text)
         if time.monotonic() - self._logged > _LOG_SECONDS:
             self._logged = time.monotonic()
             log.info("%s", text)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from kvd import wire
 from kvd.errors import PoolFull, PullFailed, Unavailable
 from kvd.geometry import limits
 from kvd.geometry.model import Model
@@ -25,6 +24,7 @@ from kvd.peer.suspects import Suspects
 from kvd.peer.tickets import Issuer, lease_ended, parse_ticket
 from kvd.peer.transport.agents import Agents
 from kvd.peer.transport.ucx import Ucx
+from kvd.protocol import wire
 from kvd.store import eviction, prefix
 from kvd.store.index import Store
 from kvd.store.keys import pack_keys

@@ -8,11 +8,11 @@ from typing import Any
 
 import grpc
 
-from kvd import wire
 from kvd.errors import PullFailed
 from kvd.peer.access import Access
 from kvd.peer.addresses import Address
 from kvd.peer.line import Silence
+from kvd.protocol import wire
 from kvd.v1.peer_pb2_grpc import PeerStub
 
 _OPTIONS = [

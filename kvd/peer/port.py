@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import grpc
 
-from kvd import errors, wire
+from kvd import errors
 from kvd.peer import messages, metrics
 from kvd.peer.access import Access
 from kvd.peer.addresses import Host, parse_address
@@ -15,6 +15,7 @@ from kvd.peer.session import Session
 from kvd.peer.settings import MAX_TIMEOUT, MIN_TIMEOUT
 from kvd.peer.tickets import Issuer, lease_ended
 from kvd.peer.transport.agents import Agents
+from kvd.protocol import wire
 from kvd.store.index import Store
 from kvd.store.leases import Lease
 from kvd.v1 import kvd_pb2, peer_pb2_grpc

@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 
-from kvd import wire
 from kvd.errors import PullFailed
 from kvd.geometry.model import Space, space_of
 from kvd.geometry.piece import Frame, Piece
@@ -19,6 +18,7 @@ from kvd.peer.offer import Offer
 from kvd.peer.tasks import first_to_end
 from kvd.peer.transport.agents import Agents
 from kvd.peer.transport.descriptors import Copy, batches_of
+from kvd.protocol import wire
 from kvd.store import eviction, prefix
 from kvd.store.index import Store
 from kvd.store.leases import Lease

@@ -7,7 +7,6 @@ from contextlib import closing
 
 import numpy as np
 
-from kvd import wire
 from kvd.errors import PullFailed
 from kvd.geometry.model import Model, Space
 from kvd.peer import messages
@@ -18,6 +17,7 @@ from kvd.peer.line import Line, Silence
 from kvd.peer.offer import Offer
 from kvd.peer.tasks import first_to_end
 from kvd.peer.transport.agents import Agent
+from kvd.protocol import wire
 from kvd.store.index import Store
 from kvd.store.leases import Lease
 from kvd.v1 import peer_pb2 as pb

@@ -1,8 +1,8 @@
 """Cuts the pool into slots of any size. Holes merge, and are listed by zone and size class."""
 
-from kvd.native import compiled, fence, i64
 from kvd.store import seal
 from kvd.store.tables import BINS, Tables, size_of
+from kvd.system.native import compiled, fence, i64
 
 
 @compiled

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from kvd.native import compiled, i64
 from kvd.store import allocator, eviction, names, seal
 from kvd.store.eviction import Policy
 from kvd.store.tables import Tables, size_of
+from kvd.system.native import compiled, i64
 
 
 @compiled

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from kvd.native import compiled, i64
 from kvd.store import blocks
 from kvd.store.tables import Tables
+from kvd.system.native import compiled, i64
 
 
 @compiled

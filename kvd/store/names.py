@@ -5,8 +5,8 @@ This is linear hashing: the table grows by one bucket at a time, so it never pau
 
 import numpy as np
 
-from kvd.native import compiled, fence, i64
 from kvd.store.tables import Tables
+from kvd.system.native import compiled, fence, i64
 
 
 @compiled

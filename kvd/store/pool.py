@@ -14,9 +14,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from kvd.mapping import MADV_POPULATE_WRITE, advise
 from kvd.store.parts import CATALOGS_END, HUGE_PAGE, Parts, usual_parts, whole_pages
 from kvd.store.tables import EXTENT, MARKS, NAME
+from kvd.system.mapping import MADV_POPULATE_WRITE, advise
 
 # Raise this with any change to what lies in the file, and add a migration.
 POOL_FORMAT = 2

@@ -6,11 +6,11 @@ free: whatever could still write to it died with the process.
 
 import numpy as np
 
-from kvd.native import compiled, i64
 from kvd.store import allocator, blocks, eviction, names, seal
 from kvd.store.catalog import Catalog
 from kvd.store.eviction import Policy
 from kvd.store.tables import MAX_IDS, Tables, granules
+from kvd.system.native import compiled, i64
 
 
 def recover(t: Tables, policy: Policy, catalog: Catalog) -> None:

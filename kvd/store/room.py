@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from kvd.native import compiled, i64
 from kvd.store import allocator, blocks, eviction
 from kvd.store.eviction import Policy
 from kvd.store.tables import Tables, size_of
+from kvd.system.native import compiled, i64
 
 # A call returns after about this many evictions, so that the event loop can breathe.
 _EVICTIONS_PER_CALL = 1024

@@ -5,8 +5,8 @@ A piece's layers and its seal cannot change in one store. In between, the seal l
 
 import numpy as np
 
-from kvd.native import compiled, fence
 from kvd.store.tables import EXTENT, Tables
+from kvd.system.native import compiled, fence
 
 _Seal = EXTENT["seal"].type
 _ANY_LAYERS = np.uint64(0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvd.native import compiled, i64
+from kvd.system.native import compiled, i64
 
 # Slots are whole granules, so rounding stays under 12.5% from 16 KiB on.
 GRANULE = 2048

@@ -10,7 +10,7 @@ from tests.daemons import Daemon, wait_until
 
 _PLACES = {
     "copy": ("kvd.copy.cpu", "copy_rows"),
-    "unmap": ("kvd.mapping", "unmap"),
+    "unmap": ("kvd.system.mapping", "unmap"),
     "loop": ("kvd.store.prefix", "lookup"),
 }
 

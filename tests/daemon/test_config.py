@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 import kvd
-from kvd.daemon import config, host
+from kvd.daemon import config
 from kvd.daemon.settings import Settings
-from kvd.daemon.text import parse_size
+from kvd.system import limits
+from kvd.system.units import parse_size
 from tests.daemon.helpers import refusal
 
 TEXT = '# Größe\npool_size = "64GiB"\nhost_layout = "NHD"\npeer_allow = [\n  "10.0.0.0/8",\n]\n'
@@ -79,7 +80,7 @@ def test_sizes_as_people_type_them(text, size):
 def test_a_percentage_is_of_the_memory_in_whole_pages(load):
     size = load("--pool-size=50%").pool_size
     assert size % 4096 == 0
-    assert 0 <= host.memory().total / 2 - size < 65536
+    assert 0 <= limits.memory().total / 2 - size < 65536
 
 
 @pytest.mark.parametrize(

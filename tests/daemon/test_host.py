@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 import kvd
-from kvd.daemon import host, numa, startup
+from kvd.daemon import numa, startup
 from kvd.daemon.numa import Placement
 from kvd.store.pool import Pool
+from kvd.system import limits
 from tests.daemon.helpers import (
     in_own_mounts,
     is_served,
@@ -60,15 +61,15 @@ def tree(root, files):
 
 @pytest.mark.parametrize("files", [V1, V2], ids=["v1", "v2"])
 def test_a_cgroup_limits_memory_and_threads(tmp_path, files):
-    memory = host.memory(tree(tmp_path, files))
+    memory = limits.memory(tree(tmp_path, files))
     assert (memory.total, memory.available) == (8 * GIB, 5 * GIB)
     assert "cgroup" in memory.limiter
-    assert host.cpus(tmp_path) == 1
+    assert limits.cpus(tmp_path) == 1
 
 
 def test_without_a_cgroup_the_host_is_the_limit(tmp_path):
-    assert host.memory(tree(tmp_path, {"proc/meminfo": MEMINFO}))[:2] == (64 * GIB, 40 * GIB)
-    assert host.cpus(tmp_path) == len(os.sched_getaffinity(0))
+    assert limits.memory(tree(tmp_path, {"proc/meminfo": MEMINFO}))[:2] == (64 * GIB, 40 * GIB)
+    assert limits.cpus(tmp_path) == len(os.sched_getaffinity(0))
 
 
 def test_a_pool_over_the_cgroups_limit_is_refused_at_start():

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvd
-from kvd import wire
+from kvd.protocol import wire
 from kvd.v1 import kvd_pb2 as pb
 from tests.oracle import Worker
 

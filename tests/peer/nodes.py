@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import kvd
-from kvd import wire
+from kvd.protocol import wire
 from kvd.v1 import kvd_pb2 as pb
 from tests.daemons import Daemon, free_port, wait_until
 

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 
 import kvd
-from kvd import wire
 from kvd.client.arguments import blocks_message
 from kvd.daemon.inline import InlineBlocks
 from kvd.daemon.service import Service
 from kvd.daemon.transfers import Transfers
 from kvd.geometry.shard import wants_of
+from kvd.protocol import wire
 from kvd.store.index import Store
 from kvd.store.keys import pack_keys
 from kvd.store.leases import Leases

@@ -12,7 +12,7 @@ from kvd.bench.local_daemon import free_address, local_daemon
 from kvd.bench.report import Result
 from kvd.bench.vllm.servers import Server
 from kvd.bench.vllm.setup import LOADED, POOL, Setup, expect, first_token, kvd_connector
-from kvd.connection import Connection
+from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
 _ROLES = ("kv_producer", "kv_consumer")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvd.geometry.plan import LOOPS, PAGE, PAGE_STRIDE, RUN, SLOT, WORKER, Move
-from kvd.native import compiled, i64
+from kvd.system.native import compiled, i64
 
 NO_EDGES = np.zeros(0, np.int64)
 

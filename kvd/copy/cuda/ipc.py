@@ -7,13 +7,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
-from kvd import libcuda, vmm
 from kvd.copy.cpu import CpuMover
 from kvd.copy.cuda.mover import Gpu, buffer_bytes
 from kvd.copy.cuda.pinning import Pinner
 from kvd.copy.cuda.settings import CudaSettings
 from kvd.copy.cuda.survey import name_of
 from kvd.errors import InvalidRequest, Unavailable
+from kvd.system import libcuda, vmm
 
 log = logging.getLogger(__name__)
 

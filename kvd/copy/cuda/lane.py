@@ -17,7 +17,7 @@ from kvd.copy.cuda.routes import Batch, Steps
 from kvd.copy.cuda.streams import Stage, Streams
 from kvd.errors import Unavailable
 from kvd.geometry.plan import Move
-from kvd.libcuda import Context, CudaError
+from kvd.system.libcuda import Context, CudaError
 
 log = logging.getLogger(__name__)
 

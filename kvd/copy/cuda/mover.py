@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvd import libcuda
 from kvd.copy import drained
 from kvd.copy.cpu import CpuMover
 from kvd.copy.cuda.cubin import cubin_for, ptx_for
@@ -19,6 +18,7 @@ from kvd.copy.cuda.settings import CudaSettings
 from kvd.copy.cuda.streams import load_kernel
 from kvd.errors import Unavailable
 from kvd.geometry.plan import Move, Plan, nest
+from kvd.system import libcuda
 
 log = logging.getLogger(__name__)
 

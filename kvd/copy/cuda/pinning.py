@@ -5,9 +5,9 @@ import mmap
 import threading
 import time
 
-from kvd import libcuda
 from kvd.copy.cuda import metrics
 from kvd.copy.cuda.routes import Pinned
+from kvd.system import libcuda
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ import logging
 
 import numpy as np
 
-from kvd import libcuda
 from kvd.copy.cuda import launch
 from kvd.copy.cuda.routes import Buffers, Steps
 from kvd.geometry.plan import Move
-from kvd.libcuda import call, fetch
+from kvd.system import libcuda
+from kvd.system.libcuda import call, fetch
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import ctypes
 import uuid
 
-from kvd import libcuda
 from kvd.copy.cuda.cubin import triton_version
 from kvd.errors import Unavailable
+from kvd.system import libcuda
 
 
 def name_of(device_uuid: bytes) -> str:

@@ -10,7 +10,6 @@ import time
 import numpy as np
 
 from kvd.geometry.model import Space
-from kvd.native import compiled, i64
 from kvd.store import names
 from kvd.store.eviction import expected, ghosts, queues, uses, worth
 from kvd.store.eviction.expected import note as expect
@@ -28,6 +27,7 @@ from kvd.store.eviction.policy import (
 )
 from kvd.store.eviction.uses import GET, HANDOFF, LEASE, LOOKUP, PULL, PUT
 from kvd.store.tables import Tables
+from kvd.system.native import compiled, i64
 
 __all__ = ["GET", "HANDOFF", "LEASE", "LOOKUP", "PULL", "PUT", "Policy", "expect", "new_policy"]
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from kvd.native import compiled, i64
 from kvd.store import names
 from kvd.store.eviction import ghosts
 from kvd.store.eviction.policy import EXPECTED_KEYS, LAST_BLOCK, Policy, growth_of
 from kvd.store.tables import Tables
+from kvd.system.native import compiled, i64
 
 # A key's note is its growth, and whether the key before it in the table is its parent.
 _NOTE, _FOLLOWS = 5, 8

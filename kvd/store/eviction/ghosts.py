@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kvd.native import compiled, i64
 from kvd.store.eviction.policy import GHOST_WAYS, GHOSTS_PER_BLOCK
+from kvd.system.native import compiled, i64
 
 # A ghost is 15 bits of its name's hash, its uses (4 bits), its growth (3) and its epoch (10).
 _HASH_SHIFT, _USES_SHIFT, _GROWTH_SHIFT = 17, 13, 10

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvd.native import compiled, i64
 from kvd.store.tables import MAX_IDS
+from kvd.system.native import compiled, i64
 
 # Time is counted in bytes written, so the speed of the traffic does not matter.
 EPOCHS_PER_POOL = 32

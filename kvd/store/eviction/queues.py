@@ -7,8 +7,8 @@ Orphans, whose parent is gone, have a queue that goes before all others.
 
 import numpy as np
 
-from kvd.native import compiled, i64
 from kvd.store.eviction.policy import CLASSES, HORIZON, QUEUES, age_of, class_of
+from kvd.system.native import compiled, i64
 
 _PARENTS, _ORPHANS = 1, 2  # the heads of these queues, counted from the end of the rows
 _SORTING_STEPS = 8

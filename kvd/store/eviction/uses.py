@@ -6,8 +6,8 @@ that order begins a new use.
 
 import numpy as np
 
-from kvd.native import compiled, i64
 from kvd.store.eviction.policy import EPOCHS_PER_POOL, age_of
+from kvd.system.native import compiled, i64
 
 # What a request did with a chain of blocks.
 LOOKUP, LEASE, PULL, PUT, GET, HANDOFF = range(6)

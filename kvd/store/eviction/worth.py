@@ -6,8 +6,8 @@ Evicted blocks count too, so what is learnt does not depend on what was kept.
 
 import numpy as np
 
-from kvd.native import compiled
 from kvd.store.eviction.policy import AGE_BINS, AGE_EDGES, EPOCHS_PER_POOL, GROWTHS, HORIZON, LEVELS
+from kvd.system.native import compiled
 
 _EDGES = np.array(AGE_EDGES)
 _BIN_OF = np.repeat(np.arange(AGE_BINS), np.diff(AGE_EDGES))

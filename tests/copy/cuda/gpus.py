@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import torch
 
 import kvd
-from kvd import libcuda
-from kvd.libcuda import call, fetch
+from kvd.system import libcuda
+from kvd.system.libcuda import call, fetch
 
 GRANULE = 2 << 20
 

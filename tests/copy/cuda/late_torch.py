@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import torch
 
 import kvd
-from kvd import libcuda
 from kvd.client import device, paths
 from kvd.client.shared import segment_of, shared_empty
+from kvd.system import libcuda
 
 
 class Stream:

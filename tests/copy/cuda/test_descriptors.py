@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvd
-from kvd import vmm
 from kvd.client import exports, link
+from kvd.system import vmm
 from kvd.v1 import kvd_pb2 as pb
 from tests.copy.cuda.gpus import gpu_descriptors
 from tests.copy.cuda.workers import filled, works

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from kvd import libcuda
 from kvd.bench.stand_in import header_folders
+from kvd.system import libcuda
 from tests.copy.cuda.stand_in import compile_cc
 
 PRELUDE = r"""

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from kvd import libcuda
-from kvd.libcuda import call, fetch
+from kvd.system import libcuda
+from kvd.system.libcuda import call, fetch
 
 
 def granularity(device: int) -> int:

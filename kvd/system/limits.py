@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from kvd.daemon.text import format_size
+from kvd.system.units import format_size
 
 _CAP_IPC_LOCK = 14
 _MEMORY_FILES = (

@@ -9,8 +9,15 @@ from typing import Any, TypeVar
 
 import grpc
 
-from kvd import errors, wire
-from kvd.address import SIDE_SUFFIX, checked_socket, default_socket, grpc_target, short_name
+from kvd import errors
+from kvd.protocol import wire
+from kvd.protocol.address import (
+    SIDE_SUFFIX,
+    checked_socket,
+    default_socket,
+    grpc_target,
+    short_name,
+)
 from kvd.v1.kvd_pb2_grpc import KvdStub
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""What a daemon and its clients both know of the wire."""

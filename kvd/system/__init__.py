@@ -1,0 +1,1 @@
+"""The host: memory limits, mappings, libcuda, systemd and compiled code."""
