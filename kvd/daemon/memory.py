@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from kvd.copy import Mover
-from kvd.copy.cpu import CpuMover
+from kvd.copy.cpu.mover import CpuMover
 from kvd.copy.cuda.ipc import DeviceMemory, Gpus, device_with
 from kvd.copy.cuda.metrics import FALLBACK_WORKERS
 from kvd.copy.cuda.mover import PROBE_BYTES, GpuMover

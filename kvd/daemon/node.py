@@ -2,7 +2,7 @@
 
 import time
 
-from kvd.copy.cpu import CpuMover
+from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon import metrics
 from kvd.daemon.attachment import Attachment
 from kvd.daemon.memory import Memories
@@ -10,8 +10,8 @@ from kvd.daemon.numa import Placement
 from kvd.daemon.settings import Settings
 from kvd.daemon.transfers import Transfers
 from kvd.peer.cluster import Cluster
-from kvd.store.index import Store
 from kvd.store.leases import Leases
+from kvd.store.store import Store
 from kvd.store.writes import Writers
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from kvd.daemon.settings import Settings
 from kvd.errors import InvalidRequest, Unavailable
-from kvd.store.parts import RECORDS_AT, RECORDS_END, recorded_parts, usual_parts
 from kvd.store.pool import HEADER, MAGIC, POOL_FORMAT
+from kvd.store.pool_layout import RECORDS_AT, RECORDS_END, recorded_parts, usual_parts
 from kvd.system import limits, systemd
 from kvd.system.units import format_size
 

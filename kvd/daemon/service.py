@@ -19,8 +19,9 @@ from kvd.daemon.status import status_of
 from kvd.geometry.model import Model
 from kvd.geometry.shard import Wants, wants_of
 from kvd.protocol import wire
-from kvd.store import eviction, leases, prefix
-from kvd.store.keys import pack_keys
+from kvd.store import eviction, leases
+from kvd.store.index import prefix
+from kvd.store.index.keys import pack_keys
 from kvd.v1 import kvd_pb2 as pb
 from kvd.v1.kvd_pb2_grpc import KvdServicer, add_KvdServicer_to_server
 

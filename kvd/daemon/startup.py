@@ -7,9 +7,9 @@ import time
 from kvd.daemon.numa import Placement
 from kvd.daemon.pool_file import PoolFile
 from kvd.errors import InvalidRequest, Unavailable
-from kvd.store.index import Store
+from kvd.store.index.tables import MAX_CAPACITY
 from kvd.store.pool import LEAST_INDEX_BYTES, Pool
-from kvd.store.tables import MAX_CAPACITY
+from kvd.store.store import Store
 from kvd.system import limits, systemd
 from kvd.system.units import format_size
 

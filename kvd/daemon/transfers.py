@@ -15,8 +15,8 @@ from kvd.geometry.plan import Move, plan_of
 from kvd.geometry.request import Request
 from kvd.geometry.slots import frames_for
 from kvd.store import eviction
-from kvd.store.index import Hold, Run, Store
-from kvd.store.keys import first_occurrences
+from kvd.store.index.keys import first_occurrences
+from kvd.store.store import Hold, Run, Store
 from kvd.store.writes import Slots, Write, Writers
 
 

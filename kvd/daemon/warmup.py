@@ -5,10 +5,10 @@ import numpy as np
 from kvd.geometry.model import Model, space_of
 from kvd.geometry.piece import frames_of
 from kvd.geometry.shard import wants_of
-from kvd.store.index import Store
-from kvd.store.keys import pack_keys
+from kvd.store.index.keys import pack_keys
 from kvd.store.leases import Leases
 from kvd.store.pool import Pool
+from kvd.store.store import Store
 from kvd.store.writes import Writers
 
 

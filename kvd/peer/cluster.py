@@ -25,10 +25,11 @@ from kvd.peer.tickets import Issuer, lease_ended, parse_ticket
 from kvd.peer.transport.agents import Agents
 from kvd.peer.transport.ucx import Ucx
 from kvd.protocol import wire
-from kvd.store import eviction, prefix
-from kvd.store.index import Store
-from kvd.store.keys import pack_keys
+from kvd.store import eviction
+from kvd.store.index import prefix
+from kvd.store.index.keys import pack_keys
 from kvd.store.leases import Lease, Leases
+from kvd.store.store import Store
 from kvd.store.writes import Writers
 from kvd.v1 import kvd_pb2 as pb
 

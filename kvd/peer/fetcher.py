@@ -17,8 +17,8 @@ from kvd.peer.needs import fetches_for
 from kvd.peer.sources import Remote, Source
 from kvd.peer.tasks import stop_all
 from kvd.peer.transport.agents import Agent, Agents
-from kvd.store.index import Store
-from kvd.store.keys import first_occurrences
+from kvd.store.index.keys import first_occurrences
+from kvd.store.store import Store
 from kvd.store.writes import Slots, Write, Writers
 from kvd.v1 import peer_pb2 as pb
 

@@ -9,8 +9,8 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.geometry.piece import Shape, is_whole
 from kvd.geometry.shard import Want
-from kvd.store import blocks
-from kvd.store.index import Hold, Store
+from kvd.store.index import blocks
+from kvd.store.store import Hold, Store
 
 STEP = 2048  # keys between two breaths of the event loop
 

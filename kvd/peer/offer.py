@@ -10,8 +10,8 @@ from kvd.errors import PullFailed
 from kvd.geometry.model import Model, Space
 from kvd.peer.inventory import Inventory, hold_found, take_inventory
 from kvd.peer.tickets import lease_ended
-from kvd.store.index import Store
 from kvd.store.leases import Lease
+from kvd.store.store import Store
 
 
 class Offer:

@@ -16,8 +16,8 @@ from kvd.peer.settings import MAX_TIMEOUT, MIN_TIMEOUT
 from kvd.peer.tickets import Issuer, lease_ended
 from kvd.peer.transport.agents import Agents
 from kvd.protocol import wire
-from kvd.store.index import Store
 from kvd.store.leases import Lease
+from kvd.store.store import Store
 from kvd.v1 import kvd_pb2, peer_pb2_grpc
 from kvd.v1 import peer_pb2 as pb
 

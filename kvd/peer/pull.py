@@ -18,8 +18,8 @@ from kvd.peer.line import Silence
 from kvd.peer.needs import fetches_for, joined
 from kvd.peer.sources import Source
 from kvd.peer.tasks import stop_all
-from kvd.store import prefix
-from kvd.store.index import Store
+from kvd.store.index import prefix
+from kvd.store.store import Store
 
 # A failure puts one round's slots in quarantine, and a put of the same blocks waits for one round.
 _ROUND_BYTES = 256 << 20

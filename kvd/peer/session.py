@@ -19,9 +19,10 @@ from kvd.peer.tasks import first_to_end
 from kvd.peer.transport.agents import Agents
 from kvd.peer.transport.descriptors import Copy, batches_of
 from kvd.protocol import wire
-from kvd.store import eviction, prefix
-from kvd.store.index import Store
+from kvd.store import eviction
+from kvd.store.index import prefix
 from kvd.store.leases import Lease
+from kvd.store.store import Store
 from kvd.v1 import peer_pb2 as pb
 
 

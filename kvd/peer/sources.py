@@ -18,8 +18,8 @@ from kvd.peer.offer import Offer
 from kvd.peer.tasks import first_to_end
 from kvd.peer.transport.agents import Agent
 from kvd.protocol import wire
-from kvd.store.index import Store
 from kvd.store.leases import Lease
+from kvd.store.store import Store
 from kvd.v1 import peer_pb2 as pb
 from kvd.v1.peer_pb2_grpc import PeerStub
 

@@ -10,10 +10,11 @@ import numpy as np
 from kvd.errors import InvalidRequest, PoolFull
 from kvd.geometry.model import Model, Space
 from kvd.geometry.shard import Wants
-from kvd.store import charges, eviction, prefix
-from kvd.store.index import Hold, Store
-from kvd.store.keys import first_occurrences
-from kvd.store.tables import GRANULE, granules
+from kvd.store import eviction
+from kvd.store.index import charges, prefix
+from kvd.store.index.keys import first_occurrences
+from kvd.store.index.tables import GRANULE, granules
+from kvd.store.store import Hold, Store
 
 DEFAULT_TTL = 30.0
 MAX_TTL = 86400.0

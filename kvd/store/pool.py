@@ -14,8 +14,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from kvd.store.parts import CATALOGS_END, HUGE_PAGE, Parts, usual_parts, whole_pages
-from kvd.store.tables import EXTENT, MARKS, NAME
+from kvd.store.index.tables import EXTENT, MARKS, NAME
+from kvd.store.pool_layout import CATALOGS_END, HUGE_PAGE, Parts, usual_parts, whole_pages
 from kvd.system.mapping import MADV_POPULATE_WRITE, advise
 
 # Raise this with any change to what lies in the file, and add a migration.

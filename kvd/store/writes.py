@@ -10,9 +10,9 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.geometry.piece import Frame, layers_to_word
 from kvd.geometry.region import Region
-from kvd.store import blocks, room
-from kvd.store.index import Hold, Store
-from kvd.store.tables import GRANULE, granules
+from kvd.store.index import blocks, reservation
+from kvd.store.index.tables import GRANULE, granules
+from kvd.store.store import Hold, Store
 
 
 class Slots(NamedTuple):
@@ -74,21 +74,21 @@ class Write:
             self._private += slots
         fits = sum(frame.size for frame in frames) <= store.pool.capacity
         nodes, done = store.pool.nodes, start
-        zone = nodes.index(numa_node) if numa_node in nodes else room.ANY_ZONE
+        zone = nodes.index(numa_node) if numa_node in nodes else reservation.ANY_ZONE
         while done < min(stop, self.count):
-            reason = room.FULL
+            reason = reservation.FULL
             if fits:
                 store.catalog.add(self.hold.space, frames)
                 store.expect_rows(extents[done - start :].size)
                 sizes = np.array([(store.catalog.find(f), granules(f.size)) for f in frames])
                 rows, out = self.hold.rows[done:stop], extents[done - start :]
-                more, reason = room.reserve(
+                more, reason = reservation.reserve(
                     store.tables, store.policy, rows, sizes, length, private, zone, out
                 )
                 done += more
-            if not fits or reason == room.CAPPED:
+            if not fits or reason == reservation.CAPPED:
                 self._shorten(done)
-            elif reason == room.FULL:
+            elif reason == reservation.FULL:
                 if other := next((w for w in self._active if w.copying), None):
                     await other.ended.wait()
                 else:
@@ -128,13 +128,13 @@ class Write:
             places = np.flatnonzero((slots.extents != 0) & (owners == 0))
             places = places[slots.start + places >= first]
             taken.append(slots.extents[places])
-            room.disown(self._store.tables, self.hold.rows[slots.start + places], taken[-1])
+            reservation.disown(self._store.tables, self.hold.rows[slots.start + places], taken[-1])
             slots.extents[places] = 0
         return np.concatenate(taken)
 
     def _free_private(self, first: int = 0) -> None:
         if self._private:
-            room.free_all(self._store.tables, self._take_private(first))
+            reservation.free_all(self._store.tables, self._take_private(first))
 
     def _shorten(self, count: int) -> None:
         self._free_private(count)
@@ -156,7 +156,7 @@ class Quarantine:
         store.quarantined += self.size
 
     def lift(self) -> None:
-        room.free_all(self._store.tables, self._extents)
+        reservation.free_all(self._store.tables, self._extents)
         self._store.quarantined -= self.size
         self._extents, self.size = self._extents[:0], 0
 

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from kvd.copy.cpu import CpuMover
+from kvd.copy.cpu.mover import CpuMover
 from kvd.geometry.plan import COLUMNS, LOOPS, PAGE_STRIDE, RUN, WORKER, Move, Plan
 
 PAGE = 4096

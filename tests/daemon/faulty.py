@@ -9,9 +9,9 @@ from pathlib import Path
 from tests.daemons import Daemon, wait_until
 
 _PLACES = {
-    "copy": ("kvd.copy.cpu", "copy_rows"),
+    "copy": ("kvd.copy.cpu.mover", "copy_rows"),
     "unmap": ("kvd.system.mapping", "unmap"),
-    "loop": ("kvd.store.prefix", "lookup"),
+    "loop": ("kvd.store.index.prefix", "lookup"),
 }
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import kvd
-from kvd.copy.cpu import CpuMover
+from kvd.copy.cpu.mover import CpuMover
 from tests.daemon.pools import MODELS, OpenPool
 
 POOL_SIZE = 128 << 10

@@ -19,7 +19,7 @@ import traceback
 
 import numpy as np
 
-from kvd.copy.cpu import CpuMover
+from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.warmup import warm_up
 from tests.daemon.pools import MODELS, OpenPool
 

@@ -14,7 +14,7 @@ from kvd.daemon.transfers import Endpoint, Transfers
 from kvd.geometry.layout import dense_tensor, layout_of
 from kvd.geometry.model import space_of
 from kvd.geometry.request import request_of
-from kvd.store.keys import pack_keys
+from kvd.store.index.keys import pack_keys
 from kvd.store.writes import Writers
 
 LAYERS = (0, 1)

@@ -14,10 +14,10 @@ from kvd.daemon.service import Service
 from kvd.daemon.transfers import Transfers
 from kvd.geometry.shard import wants_of
 from kvd.protocol import wire
-from kvd.store.index import Store
-from kvd.store.keys import pack_keys
+from kvd.store.index.keys import pack_keys
 from kvd.store.leases import Leases
 from kvd.store.pool import Pool
+from kvd.store.store import Store
 from kvd.store.writes import Writers
 from kvd.v1 import kvd_pb2 as pb
 

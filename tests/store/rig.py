@@ -7,11 +7,11 @@ import kvd
 from kvd.geometry.model import space_of
 from kvd.geometry.piece import frames_of
 from kvd.geometry.shard import want_of, wants_of
-from kvd.store import prefix
-from kvd.store.index import Store
-from kvd.store.keys import pack_keys
+from kvd.store.index import prefix
+from kvd.store.index.keys import pack_keys
 from kvd.store.leases import Leases
 from kvd.store.pool import Pool
+from kvd.store.store import Store
 from kvd.store.writes import Writers
 
 KIB, MIB = 1 << 10, 1 << 20

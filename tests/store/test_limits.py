@@ -6,8 +6,8 @@ import random
 import pytest
 
 import kvd
-from kvd.store import catalog
-from kvd.store.parts import usual_parts
+from kvd.store.index import catalog
+from kvd.store.pool_layout import usual_parts
 from tests.peer.nodes import Blocks, Node
 from tests.store.rig import KIB, MIB, Rig, model_of, numbered
 

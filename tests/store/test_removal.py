@@ -7,9 +7,9 @@ import torch
 
 import kvd
 from kvd.geometry.model import space_of
-from kvd.store.index import Store
-from kvd.store.keys import pack_keys
+from kvd.store.index.keys import pack_keys
 from kvd.store.pool import Pool
+from kvd.store.store import Store
 from kvd.store.writes import Writers
 from tests import oracle
 from tests.peer.nodes import Blocks, Node

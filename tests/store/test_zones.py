@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import kvd
-from kvd.copy.cpu import CpuMover
+from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.transfers import Endpoint, Transfers
 from kvd.geometry.layout import dense_tensor, layout_of
 from kvd.geometry.model import space_of
 from kvd.geometry.piece import Frame
 from kvd.geometry.region import Region
 from kvd.geometry.request import request_of
-from kvd.store.index import Store
-from kvd.store.keys import pack_keys
+from kvd.store.index.keys import pack_keys
 from kvd.store.pool import Pool
+from kvd.store.store import Store
 from kvd.store.writes import Writers
 
 MIB = 1 << 20

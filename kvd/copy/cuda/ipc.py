@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
-from kvd.copy.cpu import CpuMover
+from kvd.copy.cpu.mover import CpuMover
 from kvd.copy.cuda.mover import Gpu, buffer_bytes
 from kvd.copy.cuda.pinning import Pinner
 from kvd.copy.cuda.settings import CudaSettings

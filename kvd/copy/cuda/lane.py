@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple, NoReturn
 
-from kvd.copy.cpu import CpuMover
+from kvd.copy.cpu.mover import CpuMover
 from kvd.copy.cuda import metrics
 from kvd.copy.cuda.routes import Batch, Steps
 from kvd.copy.cuda.streams import Stage, Streams

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvd.copy import drained
-from kvd.copy.cpu import CpuMover
+from kvd.copy.cpu.mover import CpuMover
 from kvd.copy.cuda.cubin import cubin_for, ptx_for
 from kvd.copy.cuda.lane import Job, Lane
 from kvd.copy.cuda.launch import TABLE_BYTES

@@ -15,7 +15,7 @@ from kvd.geometry.shard import Want
 from kvd.peer.directory.hints import Changes, changes_of, joined
 from kvd.peer.directory.script import WHOLE, names_of
 from kvd.peer.directory.server import partitions_of
-from kvd.store.index import Store
+from kvd.store.store import Store
 
 WINDOW = 1 << 17  # rows that can be looked through in about a millisecond
 

@@ -16,8 +16,8 @@ from kvd.peer.directory.link import Link
 from kvd.peer.directory.publisher import Publisher
 from kvd.peer.directory.search import search
 from kvd.peer.directory.settings import DirectorySettings, endpoint_of, redacted
-from kvd.store import prefix
-from kvd.store.index import Store
+from kvd.store.index import prefix
+from kvd.store.store import Store
 
 log = logging.getLogger(__name__)
 

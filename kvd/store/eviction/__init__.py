@@ -10,8 +10,7 @@ import time
 import numpy as np
 
 from kvd.geometry.model import Space
-from kvd.store import names
-from kvd.store.eviction import expected, ghosts, queues, uses, worth
+from kvd.store.eviction import expected, ghosts, hit_density, queues, uses
 from kvd.store.eviction.expected import note as expect
 from kvd.store.eviction.policy import (
     EPOCHS_PER_POOL,
@@ -26,7 +25,8 @@ from kvd.store.eviction.policy import (
     new_policy,
 )
 from kvd.store.eviction.uses import GET, HANDOFF, LEASE, LOOKUP, PULL, PUT
-from kvd.store.tables import Tables
+from kvd.store.index import hash_table
+from kvd.store.index.tables import Tables
 from kvd.system.native import compiled, i64
 
 __all__ = ["GET", "HANDOFF", "LEASE", "LOOKUP", "PULL", "PUT", "Policy", "expect", "new_policy"]
@@ -57,10 +57,10 @@ def admit(t: Tables, policy: Policy, block: int) -> None:
     state, rows = policy.state[0], policy.rows
     row = rows[block]
     ghosts.fault_in(state, policy.ghosts, block)
-    count, growth, age = ghosts.find(state, policy.ghosts, names.hash_of(t, block), True)
+    count, growth, age = ghosts.find(state, policy.ghosts, hash_table.hash_of(t, block), True)
     if count:
-        worth.count_reuse(state, class_of(count, growth), age)
-        worth.leave_cohort(state, class_of(count, growth), age)
+        hit_density.count_reuse(state, class_of(count, growth), age)
+        hit_density.leave_cohort(state, class_of(count, growth), age)
     growth, parent = expected.find(t, policy, block)
     # With no uses, the first request to touch it gives it a class.
     row.uses = min(count + 1, MAX_USES) if count or growth != UNKNOWN else 0
@@ -91,8 +91,8 @@ def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, no
         block = chain[i]
         if block:
             row, age = rows[block], age_of(state, rows[block])
-            worth.count_reuse(state, class_of(row.uses, row.growth), age)
-            worth.leave_cohort(state, class_of(row.uses, row.growth), age)
+            hit_density.count_reuse(state, class_of(row.uses, row.growth), age)
+            hit_density.leave_cohort(state, class_of(row.uses, row.growth), age)
             if uses.step(state, row, kind, i64(t.blocks[block].leases)) or not row.uses:
                 row.growth = LAST_BLOCK if i == len(chain) - 1 and not row.uses else growth
                 row.uses = min(row.uses + 1, MAX_USES)
@@ -112,7 +112,7 @@ def release(t: Tables, policy: Policy, chain: np.ndarray, now: int) -> None:
         block = chain[i]
         if block and t.blocks[block].first and not t.blocks[block].pins:
             row = rows[block]
-            worth.leave_cohort(state, class_of(row.uses, row.growth), age_of(state, row))
+            hit_density.leave_cohort(state, class_of(row.uses, row.growth), age_of(state, row))
             if row.step <= uses.WRITTEN:
                 row.began = state.epoch & 0xFF
                 if orphans:
@@ -139,12 +139,12 @@ def forget(t: Tables, policy: Policy, block: int, evicted: bool) -> None:
     row, age = rows[block], age_of(state, rows[block])
     if evicted:
         ghosts.fit(state, policy.ghosts, t.state[0].names)
-        ghosts.add(state, policy.ghosts, names.hash_of(t, block), row, age)
+        ghosts.add(state, policy.ghosts, hash_table.hash_of(t, block), row, age)
         seconds = (state.now - row.touched) / 1e9
         state.evicted_ages[min(i64(math.log2(max(2 * seconds, 1.0))), SECONDS_BINS - 1)] += 1
         state.evicted_seconds += seconds
     else:
-        worth.leave_cohort(state, class_of(row.uses, row.growth), age)
+        hit_density.leave_cohort(state, class_of(row.uses, row.growth), age)
     queues.remove(rows, block)
     queues.set_parent(state, rows, block, i64(0))
     row.children, row.generation = 0, row.generation + 1 & 0xFF
@@ -158,8 +158,8 @@ def _catch_up(t: Tables, policy: Policy, now: int) -> None:
     if state.epoch < due:
         while state.epoch < due:
             queues.make_way(state, policy.rows)
-            worth.end_epoch(state, books.names)
-        worth.appraise(state, books.names)
+            hit_density.end_epoch(state, books.names)
+        hit_density.appraise(state, books.names)
 
 
 @compiled

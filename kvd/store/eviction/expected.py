@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from kvd.store import names
 from kvd.store.eviction import ghosts
 from kvd.store.eviction.policy import EXPECTED_KEYS, LAST_BLOCK, Policy, growth_of
-from kvd.store.tables import Tables
+from kvd.store.index import hash_table
+from kvd.store.index.tables import Tables
 from kvd.system.native import compiled, i64
 
 # A key's note is its growth, and whether the key before it in the table is its parent.
@@ -18,7 +18,7 @@ def note(t: Tables, policy: Policy, space: int, keys: np.ndarray, count: int) ->
     state, known = policy.state[0], count
     while known < len(keys) and (
         ghosts.find(state, policy.ghosts, _hash(space, keys[known]), False)[0]
-        or names.find(t, space, keys[known])
+        or hash_table.find(t, space, keys[known])
     ):
         known += 1
     growth, start = growth_of(len(keys) - known), max(count - 1, 0)
@@ -48,10 +48,10 @@ def find(t: Tables, policy: Policy, block: int) -> tuple[int, int]:
             state.matched, noted = place, i64(policy.expected[place, _NOTE])
             before = policy.expected[(place - 1) % EXPECTED_KEYS]
             follows = noted & _FOLLOWS and place != state.expected % EXPECTED_KEYS
-            return noted & ~_FOLLOWS, names.find(t, i64(name.space), before) if follows else 0
+            return noted & ~_FOLLOWS, hash_table.find(t, i64(name.space), before) if follows else 0
     return -1, 0
 
 
 @compiled
 def _hash(space: int, key: np.ndarray) -> int:
-    return names.hash_words(space, key[0], key[1], key[2], key[3])
+    return hash_table.hash_words(space, key[0], key[1], key[2], key[3])

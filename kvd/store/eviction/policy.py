@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvd.store.tables import MAX_IDS
+from kvd.store.index.tables import MAX_IDS
 from kvd.system.native import compiled, i64
 
 # Time is counted in bytes written, so the speed of the traffic does not matter.

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from kvd.client.tensors import Pages
-from kvd.copy.cpu import CpuMover
+from kvd.copy.cpu.mover import CpuMover
 from kvd.copy.cuda.launch import TABLE_BYTES, launch_of
 from kvd.copy.cuda.routes import LONG_RUN, Buffers, Pinned, Terms, batches_of, shortest_direct_run
 from kvd.geometry.piece import Piece, cover, cut

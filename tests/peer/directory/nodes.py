@@ -11,9 +11,9 @@ from kvd.geometry.piece import frames_of
 from kvd.geometry.shard import want_of, wants_of
 from kvd.peer.directory.service import Directory
 from kvd.peer.directory.settings import DirectorySettings
-from kvd.store.index import Store
-from kvd.store.keys import pack_keys
+from kvd.store.index.keys import pack_keys
 from kvd.store.pool import Pool
+from kvd.store.store import Store
 from kvd.store.writes import Writers
 
 SHAPE = {"layers": 8, "kv_heads": 2, "head_dim": 1, "dtype": "uint8"}  # a block takes 2 KiB

@@ -4,7 +4,7 @@ import asyncio
 import random
 
 from kvd.geometry.model import space_of
-from kvd.store.keys import pack_keys
+from kvd.store.index.keys import pack_keys
 from tests.peer.directory.nodes import chain, in_fleet, small_model, until
 
 MODEL = small_model("upkeep")

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from kvd.store import allocator, blocks, eviction
+from kvd.store import eviction
 from kvd.store.eviction import Policy
-from kvd.store.tables import Tables, size_of
+from kvd.store.index import allocator, blocks
+from kvd.store.index.tables import Tables, size_of
 from kvd.system.native import compiled, i64
 
 # A call returns after about this many evictions, so that the event loop can breathe.

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from kvd.copy import drained
-from kvd.copy.kernel import copy_rows
+from kvd.copy.cpu.kernel import copy_rows
 from kvd.geometry.plan import COLUMNS, Move
 
 # Between chunks a thread needs the GIL, so they start large. They shrink toward a job's end, so

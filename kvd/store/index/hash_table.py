@@ -5,7 +5,7 @@ This is linear hashing: the table grows by one bucket at a time, so it never pau
 
 import numpy as np
 
-from kvd.store.tables import Tables
+from kvd.store.index.tables import Tables
 from kvd.system.native import compiled, fence, i64
 
 

@@ -15,8 +15,8 @@ from kvd.geometry.model import Group, Space
 from kvd.geometry.piece import PIECE_LAYERS, Frame
 from kvd.geometry.region import Region
 from kvd.geometry.shard import Packing
+from kvd.store.index.tables import MAX_IDS, Tables
 from kvd.store.pool import CATALOG_BYTES, Pool
-from kvd.store.tables import MAX_IDS, Tables
 
 T = TypeVar("T")
 _Members = OrderedDict[int, list[int]]  # the frames of each space, the least recently used first

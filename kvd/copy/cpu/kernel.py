@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kvd.copy import instructions as cpu
-from kvd.copy.instructions import LINE, VECTOR
+from kvd.copy.cpu import instructions as cpu
+from kvd.copy.cpu.instructions import LINE, VECTOR
 from kvd.geometry.plan import LOOPS, PAGE, PAGE_STRIDE, RUN, SLOT, WORKER
 from kvd.system.native import compiled
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from kvd.store import allocator, eviction, names, seal
+from kvd.store import eviction
 from kvd.store.eviction import Policy
-from kvd.store.tables import Tables, size_of
+from kvd.store.index import allocator, checksums, hash_table
+from kvd.store.index.tables import Tables, size_of
 from kvd.system.native import compiled, i64
 
 
@@ -19,9 +20,9 @@ def pin(t: Tables, rows: np.ndarray) -> None:
 def pin_or_create(t: Tables, policy: Policy, space: int, keys: np.ndarray, rows: np.ndarray) -> int:
     """Pin a row for each key. Returns how many leading keys got one."""
     for i in range(len(keys)):
-        block = names.find(t, space, keys[i])
+        block = hash_table.find(t, space, keys[i])
         while not block:
-            block = names.create(t, space, keys[i])
+            block = hash_table.create(t, space, keys[i])
             if block:
                 eviction.admit(t, policy, block)
             elif not evict_one(t, policy):
@@ -53,7 +54,7 @@ def drop(t: Tables, policy: Policy, block: int, evicted: bool) -> int:
         hole = allocator.free(t, extent)
         extent = following
     t.blocks[block].first = t.blocks[block].size = 0
-    names.recycle(t, block)
+    hash_table.recycle(t, block)
     return hole
 
 
@@ -64,7 +65,7 @@ def forsake(t: Tables, block: int) -> None:
     if space and size:
         t.usage[space].blocks -= 1
         t.usage[space].granules -= size
-    names.erase(t, block)
+    hash_table.erase(t, block)
 
 
 @compiled
@@ -134,7 +135,7 @@ def commit(t: Tables, rows: np.ndarray, extents: np.ndarray, word: np.uint64) ->
             state.reserved -= size
             state.stored += size
             count_piece(t, rows[i], size)
-        seal.fill(t, extents[i], word)
+        checksums.fill(t, extents[i], word)
 
 
 @compiled

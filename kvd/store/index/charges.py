@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kvd.store import blocks
-from kvd.store.tables import Tables
+from kvd.store.index import blocks
+from kvd.store.index.tables import Tables
 from kvd.system.native import compiled, i64
 
 

@@ -5,7 +5,7 @@ A piece's layers and its seal cannot change in one store. In between, the seal l
 
 import numpy as np
 
-from kvd.store.tables import EXTENT, Tables
+from kvd.store.index.tables import EXTENT, Tables
 from kvd.system.native import compiled, fence
 
 _Seal = EXTENT["seal"].type

@@ -9,11 +9,12 @@ import numpy as np
 
 from kvd.geometry.model import Space
 from kvd.geometry.piece import Piece, Shape, word_to_layers
-from kvd.store import blocks, eviction, names
-from kvd.store.catalog import Catalog
+from kvd.store import eviction
+from kvd.store.index import blocks, hash_table
+from kvd.store.index.catalog import Catalog
+from kvd.store.index.recovery import recover
+from kvd.store.index.tables import GRANULE, MAX_IDS, new_tables
 from kvd.store.pool import Pool
-from kvd.store.recovery import recover
-from kvd.store.tables import GRANULE, MAX_IDS, new_tables
 
 _REMOVAL_ROWS = 8192  # between two breaths of the event loop
 
@@ -100,7 +101,7 @@ class Store:
         rows = np.zeros(len(keys), np.int64)
         if number := self.catalog.find(space):
             self.catalog.touch(number)
-            names.find_all(self.tables, number, keys, rows)
+            hash_table.find_all(self.tables, number, keys, rows)
         return rows
 
     def hold(self, space: Space, rows: np.ndarray) -> Hold:

@@ -1,7 +1,7 @@
 """Cuts the pool into slots of any size. Holes merge, and are listed by zone and size class."""
 
-from kvd.store import seal
-from kvd.store.tables import BINS, Tables, size_of
+from kvd.store.index import checksums
+from kvd.store.index.tables import BINS, Tables, size_of
 from kvd.system.native import compiled, fence, i64
 
 
@@ -73,7 +73,7 @@ def free(t: Tables, extent: int) -> int:
         state.reserved -= size
     state.free += size
     t.frame_slots[slot.frame] -= 1
-    seal.empty(t, extent)
+    checksums.empty(t, extent)
     slot.frame = 0
     before, after = i64(slot.before), i64(slot.after)
     if after and not t.extents[after].frame:

@@ -7,7 +7,7 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.geometry.piece import is_whole
 from kvd.geometry.shard import Want, Wants
-from kvd.store.index import Store
+from kvd.store.store import Store
 
 
 def whole_blocks(

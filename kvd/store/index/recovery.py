@@ -6,10 +6,11 @@ free: whatever could still write to it died with the process.
 
 import numpy as np
 
-from kvd.store import allocator, blocks, eviction, names, seal
-from kvd.store.catalog import Catalog
+from kvd.store import eviction
 from kvd.store.eviction import Policy
-from kvd.store.tables import MAX_IDS, Tables, granules
+from kvd.store.index import allocator, blocks, checksums, hash_table
+from kvd.store.index.catalog import Catalog
+from kvd.store.index.tables import MAX_IDS, Tables, granules
 from kvd.system.native import compiled, i64
 
 
@@ -32,7 +33,7 @@ def recover(t: Tables, policy: Policy, catalog: Catalog) -> None:
     live, owner_spaces = live[owner_spaces != 0], owner_spaces[owner_spaces != 0]
     if (spaces[extents["frame"][live]] != owner_spaces).any():
         raise ValueError("a piece belongs to another model than its block")
-    if not seal.all_intact(t, live):
+    if not checksums.all_intact(t, live):
         raise ValueError("a piece's checksum is wrong")
     live = live[np.argsort(extents["start"][live], kind="stable")]
     frames, length = extents["frame"][live], extents["length"][live]
@@ -58,7 +59,7 @@ def _rebuild(
     t.extents[0].before = t.extents[0].after = t.extents[0].frame = t.names[0].space = 0
     for extent in range(len(kept) - 1, 0, -1):
         if not kept[extent]:
-            seal.empty(t, extent)
+            checksums.empty(t, extent)
             t.extents[extent].next = state.unused_extent
             state.unused_extent = extent
     last, end = i64(0), i64(0)
@@ -82,11 +83,11 @@ def _rebuild(
     # Backwards: chains were stored upwards, and should lose their tails first.
     for block in range(i64(marks.blocks) - 1, 0, -1):
         if t.blocks[block].first:
-            names.insert(t, block)
+            hash_table.insert(t, block)
             eviction.admit(t, policy, block)
         else:
             t.names[block].space = 0
-            names.recycle(t, block)
+            hash_table.recycle(t, block)
     return True
 
 

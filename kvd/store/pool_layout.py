@@ -10,7 +10,7 @@ import zlib
 from typing import NamedTuple
 
 from kvd.geometry.limits import MAX_KEYS
-from kvd.store.tables import EXTENT, GRANULE, NAME
+from kvd.store.index.tables import EXTENT, GRANULE, NAME
 
 HUGE_PAGE = 2 << 20
 CATALOGS_END = 4 * HUGE_PAGE

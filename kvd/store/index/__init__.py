@@ -1,0 +1,1 @@
+"""The store's tables, and the compiled code that works on them."""
