@@ -17,7 +17,7 @@ from kvd.daemon import config, pool_file, startup
 from kvd.daemon.numa import Placement
 from kvd.daemon.settings import Settings
 from kvd.errors import Error
-from kvd.peer.transport.ucx import check_nixl
+from kvd.peer.nixl.ucx import check_nixl
 from kvd.protocol.address import checked_socket, default_socket, grpc_target, own_socket
 from kvd.protocol.connection import Connection
 from kvd.system import limits

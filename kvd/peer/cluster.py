@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 
 from kvd.errors import PoolFull, PullFailed, Unavailable
+from kvd.fetch.fetcher import Fetcher
+from kvd.fetch.pull import Pull
 from kvd.geometry import limits
 from kvd.geometry.model import Model
 from kvd.geometry.shard import Wants, wants_of
 from kvd.peer import metrics
 from kvd.peer.access import Access
 from kvd.peer.addresses import Address, parse_address
-from kvd.peer.dialer import Dialer
-from kvd.peer.fetcher import Fetcher
-from kvd.peer.port import Port
-from kvd.peer.pull import Pull
-from kvd.peer.sources import OwnLease, Remote, Source
-from kvd.peer.suspects import Suspects
+from kvd.peer.nixl.agents import Agents
+from kvd.peer.nixl.ucx import Ucx
+from kvd.peer.reader.dialer import Dialer
+from kvd.peer.reader.peer_health import Suspects
+from kvd.peer.reader.source import OwnLease, Remote, Source
+from kvd.peer.server.port import Port
 from kvd.peer.tickets import Issuer, lease_ended, parse_ticket
-from kvd.peer.transport.agents import Agents
-from kvd.peer.transport.ucx import Ucx
 from kvd.protocol import wire
 from kvd.store import eviction
 from kvd.store.index import prefix

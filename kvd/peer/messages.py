@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from kvd.errors import PullFailed
+from kvd.fetch.inventory import Holding, Inventory
 from kvd.geometry import limits
 from kvd.geometry.model import Space
 from kvd.geometry.piece import PIECE_LAYERS, Frame, Piece
 from kvd.geometry.region import Region
 from kvd.geometry.shard import Packing
-from kvd.peer.inventory import Holding, Inventory
 from kvd.v1 import peer_pb2 as pb
 
 # The versions that this release speaks. Keep the one before a new one for as long as fleets mix.

@@ -8,8 +8,8 @@ import pytest
 
 import kvd
 from kvd.peer.access import Access
+from kvd.peer.nixl.ucx import Ucx
 from kvd.peer.settings import PeerSettings
-from kvd.peer.transport.ucx import Ucx
 from kvd.v1 import kvd_pb2, peer_pb2_grpc
 from tests.peer.certificates import tls_files
 from tests.peer.nodes import Blocks, Node, started

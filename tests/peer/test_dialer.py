@@ -5,7 +5,7 @@ import pytest
 import kvd
 from kvd.peer.access import Access
 from kvd.peer.addresses import parse_address
-from kvd.peer.dialer import Dialer
+from kvd.peer.reader.dialer import Dialer
 from kvd.peer.settings import PeerSettings
 from tests.daemons import free_port
 

@@ -9,8 +9,8 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.peer.directory import metrics
 from kvd.peer.directory.hints import Changes, Member, joined
+from kvd.peer.directory.io_thread import Link
 from kvd.peer.directory.ledger import WINDOW, Ledger
-from kvd.peer.directory.link import Link
 from kvd.peer.directory.server import Server
 from kvd.store.store import Store
 

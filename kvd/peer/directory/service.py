@@ -12,7 +12,7 @@ from redis.exceptions import AuthenticationError
 from kvd.geometry.shard import Wants
 from kvd.peer.directory import metrics
 from kvd.peer.directory.hints import ping
-from kvd.peer.directory.link import Link
+from kvd.peer.directory.io_thread import Link
 from kvd.peer.directory.publisher import Publisher
 from kvd.peer.directory.search import search
 from kvd.peer.directory.settings import DirectorySettings, endpoint_of, redacted

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from kvd.peer.transport.gather import Gatherer
+from kvd.peer.nixl.gather import Gatherer
 
 RUN = 4096
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from kvd.peer.transport import send_buffers
+from kvd.peer.nixl import send_buffers
 
 SHRUNK = 1 << 20
 

@@ -6,18 +6,18 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from kvd.errors import PullFailed
+from kvd.fetch.inventory import STEP
+from kvd.fetch.selection import travelling_bytes
+from kvd.fetch.tasks import first_to_end
 from kvd.geometry.model import Space, space_of
 from kvd.geometry.piece import Frame, Piece
 from kvd.peer import messages, metrics
 from kvd.peer.addresses import Host
-from kvd.peer.inventory import STEP
-from kvd.peer.line import Line
+from kvd.peer.heartbeat_stream import Line
 from kvd.peer.messages import malformed
-from kvd.peer.needs import travelling_bytes
-from kvd.peer.offer import Offer
-from kvd.peer.tasks import first_to_end
-from kvd.peer.transport.agents import Agents
-from kvd.peer.transport.descriptors import Copy, batches_of
+from kvd.peer.nixl.agents import Agents
+from kvd.peer.nixl.descriptors import Copy, batches_of
+from kvd.peer.server.offer import Offer
 from kvd.protocol import wire
 from kvd.store import eviction
 from kvd.store.index import prefix

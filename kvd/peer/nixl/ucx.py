@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from kvd.errors import InvalidRequest, Unavailable
-from kvd.peer.transport.sockets import for_each_socket
+from kvd.peer.nixl.sockets import for_each_socket
 
 # The operator's own variables win over these.
 _DEFAULTS = {

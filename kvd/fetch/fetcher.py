@@ -8,15 +8,15 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from kvd.fetch.inventory import Inventory, stretches, take_inventory
+from kvd.fetch.selection import fetches_for
+from kvd.fetch.tasks import stop_all
 from kvd.geometry.model import Space
 from kvd.geometry.shard import Want
 from kvd.peer import messages, metrics
 from kvd.peer.addresses import Address
-from kvd.peer.inventory import Inventory, stretches, take_inventory
-from kvd.peer.needs import fetches_for
-from kvd.peer.sources import Remote, Source
-from kvd.peer.tasks import stop_all
-from kvd.peer.transport.agents import Agent, Agents
+from kvd.peer.nixl.agents import Agent, Agents
+from kvd.peer.reader.source import Remote, Source
 from kvd.store.index.keys import first_occurrences
 from kvd.store.store import Store
 from kvd.store.writes import Slots, Write, Writers

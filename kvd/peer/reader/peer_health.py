@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from cachetools import TTLCache
 
 from kvd.errors import PullFailed
+from kvd.fetch.tasks import stop_all
 from kvd.peer.addresses import Address
-from kvd.peer.tasks import stop_all
 
 _REST = 2.0  # seconds before a suspect is tried again
 

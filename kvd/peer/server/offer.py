@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import numpy as np
 
 from kvd.errors import PullFailed
+from kvd.fetch.inventory import Inventory, hold_found, take_inventory
 from kvd.geometry.model import Model, Space
-from kvd.peer.inventory import Inventory, hold_found, take_inventory
 from kvd.peer.tickets import lease_ended
 from kvd.store.leases import Lease
 from kvd.store.store import Store

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache
 
-from kvd.peer.transport.gather import Gatherer
-from kvd.peer.transport.send_buffers import shrink_near_buffers
-from kvd.peer.transport.ucx import bindings
+from kvd.peer.nixl.gather import Gatherer
+from kvd.peer.nixl.send_buffers import shrink_near_buffers
+from kvd.peer.nixl.ucx import bindings
 
 # Seconds that a call may poll for, before another has the thread, and while none wants it.
 _SLICE, _SLICE_ALONE = 0.005, 0.025

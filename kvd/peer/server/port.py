@@ -10,11 +10,11 @@ from kvd import errors
 from kvd.peer import messages, metrics
 from kvd.peer.access import Access
 from kvd.peer.addresses import Host, parse_address
-from kvd.peer.line import Line
-from kvd.peer.session import Session
+from kvd.peer.heartbeat_stream import Line
+from kvd.peer.nixl.agents import Agents
+from kvd.peer.server.session import Session
 from kvd.peer.settings import MAX_TIMEOUT, MIN_TIMEOUT
 from kvd.peer.tickets import Issuer, lease_ended
-from kvd.peer.transport.agents import Agents
 from kvd.protocol import wire
 from kvd.store.leases import Lease
 from kvd.store.store import Store

@@ -9,7 +9,7 @@ import mmap
 import numpy as np
 
 from kvd.geometry.plan import merged
-from kvd.peer.transport.descriptors import BATCH_BYTES
+from kvd.peer.nixl.descriptors import BATCH_BYTES
 
 _BUFFERS = 8
 _SHORT_RUN = 128 << 10

@@ -8,15 +8,15 @@ from contextlib import closing
 import numpy as np
 
 from kvd.errors import PullFailed
+from kvd.fetch.inventory import Holding, Inventory
+from kvd.fetch.tasks import first_to_end
 from kvd.geometry.model import Model, Space
 from kvd.peer import messages
 from kvd.peer.addresses import Address
-from kvd.peer.dialer import Dialer
-from kvd.peer.inventory import Holding, Inventory
-from kvd.peer.line import Line, Silence
-from kvd.peer.offer import Offer
-from kvd.peer.tasks import first_to_end
-from kvd.peer.transport.agents import Agent
+from kvd.peer.heartbeat_stream import Line, Silence
+from kvd.peer.nixl.agents import Agent
+from kvd.peer.reader.dialer import Dialer
+from kvd.peer.server.offer import Offer
 from kvd.protocol import wire
 from kvd.store.leases import Lease
 from kvd.store.store import Store

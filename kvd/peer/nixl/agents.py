@@ -17,13 +17,13 @@ import numpy as np
 from cachetools import TTLCache
 
 from kvd.errors import PullFailed
+from kvd.fetch.tasks import all_or_none
 from kvd.peer import metrics
 from kvd.peer.addresses import Host, interface_towards
-from kvd.peer.tasks import all_or_none
-from kvd.peer.transport.engine import Batches, Engine, Link, Transfer
-from kvd.peer.transport.gather import Gatherer
-from kvd.peer.transport.lane import Lane
-from kvd.peer.transport.ucx import Ucx, rdma_devices
+from kvd.peer.nixl.engine import Batches, Engine, Link, Transfer
+from kvd.peer.nixl.gather import Gatherer
+from kvd.peer.nixl.lane import Lane
+from kvd.peer.nixl.ucx import Ucx, rdma_devices
 from kvd.store.pool import Pool
 
 _PROOF_LASTS = 2.0  # seconds; less than UCX takes to give up on a dropped link

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvd.errors import no_room
+from kvd.fetch.fetcher import Fetcher, Round
+from kvd.fetch.inventory import STEP, hold_found, stretches, take_inventory
+from kvd.fetch.selection import fetches_for, joined
+from kvd.fetch.tasks import stop_all
 from kvd.geometry.model import Model, Space
 from kvd.geometry.piece import length_of
 from kvd.geometry.shard import Wants
 from kvd.peer import metrics
-from kvd.peer.fetcher import Fetcher, Round
-from kvd.peer.inventory import STEP, hold_found, stretches, take_inventory
-from kvd.peer.line import Silence
-from kvd.peer.needs import fetches_for, joined
-from kvd.peer.sources import Source
-from kvd.peer.tasks import stop_all
+from kvd.peer.heartbeat_stream import Silence
+from kvd.peer.reader.source import Source
 from kvd.store.index import prefix
 from kvd.store.store import Store
 

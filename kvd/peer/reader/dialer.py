@@ -11,7 +11,7 @@ import grpc
 from kvd.errors import PullFailed
 from kvd.peer.access import Access
 from kvd.peer.addresses import Address
-from kvd.peer.line import Silence
+from kvd.peer.heartbeat_stream import Silence
 from kvd.protocol import wire
 from kvd.v1.peer_pb2_grpc import PeerStub
 

@@ -11,7 +11,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-from kvd.peer.transport.sockets import for_each_socket
+from kvd.peer.nixl.sockets import for_each_socket
 
 # Linux doubles the size, so it covers 10 GB/s. On loopback it moved 1.2 to 1.4 times as much.
 _SIZE = 512 << 10

@@ -1,0 +1,1 @@
+"""A pull: what is missing, which source has it, reserve, commit."""

@@ -1,0 +1,1 @@
+"""Other nodes, as sources of a pull."""

@@ -1,0 +1,1 @@
+"""Serves other nodes' pulls."""
