@@ -23,8 +23,8 @@ from kvd.bench.report import Result
 from kvd.bench.scrape import scrape
 from kvd.bench.timing import medians
 from kvd.bench.vllm_pages import Geometry
-from kvd.client.direct import Job
-from kvd.client.link import Link, always
+from kvd.client.attachment import Link, always
+from kvd.client.paths.direct import Job
 from kvd.client.shared import Segment, segment_of, shared_empty
 from kvd.copy.cuda.mover import PROBE_BYTES
 from kvd.errors import Unavailable

@@ -8,7 +8,7 @@ import torch
 from kvd.bench.vllm_pages import DEFAULTS, Geometry
 from kvd.copy.cuda.pinning import CHUNK_BYTES
 from kvd.copy.cuda.routes import Buffers, Pinned, Terms, batches_of, shortest_direct_run
-from kvd.daemon.settings import Settings
+from kvd.daemon.config.settings import Settings
 from kvd.geometry.layout import Layout
 from kvd.geometry.piece import Piece, cover
 from kvd.geometry.plan import Move, plan_of

@@ -3,21 +3,22 @@
 import argparse
 import textwrap
 
-from kvd.daemon import config, logs
+from kvd.daemon.config import loading
+from kvd.daemon.observe import logs
 from kvd.system.units import plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It takes the settings as `kvd serve` does, and changes nothing."
-    config.add_flags(parser)
+    loading.add_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvd.daemon.checkup import FAIL, check_all
+    from kvd.cli.host_checks import FAIL, check_all
 
     logs.start()
     failed = False
-    for name, (level, found, cure) in check_all(config.load(arguments)):
+    for name, (level, found, cure) in check_all(loading.load(arguments)):
         failed |= level == FAIL
         lines = [*map(plain, found.splitlines()), *([f"fix: {plain(cure)}"] if cure else [])]
         text = textwrap.indent("\n".join(lines), " " * 18).lstrip()

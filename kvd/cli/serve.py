@@ -5,7 +5,8 @@ import logging
 import os
 import signal
 
-from kvd.daemon import config, logs
+from kvd.daemon.config import loading
+from kvd.daemon.observe import logs
 from kvd.errors import Error, InvalidRequest
 from kvd.system import systemd
 from kvd.system.units import plain
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Flags come before KVD_* variables, and those before the file."
-    config.add_flags(parser)
+    loading.add_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -24,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
         signal.signal(number, lambda *_: os._exit(0))
     logs.start()
     try:
-        settings = config.load(arguments)
+        settings = loading.load(arguments)
         logs.set_level(settings.log_level)
         systemd.progress("loading")
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from kvd.client.arguments import key_list, page_array
-from kvd.client.direct import Job, Path
+from kvd.client.paths.direct import Job, Path
 from kvd.client.tensors import Pages
 from kvd.errors import Error, InvalidRequest
 from kvd.geometry.limits import whole_number

@@ -9,7 +9,7 @@ from typing import Any
 from kvd.client.arguments import Shards, blocks_message, checked, ticket_list
 from kvd.client.cache import Cache, failed
 from kvd.client.lease import Lease
-from kvd.client.paths import open_path
+from kvd.client.paths.choice import open_path
 from kvd.client.tensors import Pages
 from kvd.errors import Error, InvalidRequest
 from kvd.geometry.model import Model

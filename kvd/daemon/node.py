@@ -3,12 +3,12 @@
 import time
 
 from kvd.copy.cpu.mover import CpuMover
-from kvd.daemon import metrics
-from kvd.daemon.attachment import Attachment
-from kvd.daemon.memory import Memories
+from kvd.daemon.config.settings import Settings
 from kvd.daemon.numa import Placement
-from kvd.daemon.settings import Settings
-from kvd.daemon.transfers import Transfers
+from kvd.daemon.observe import metrics
+from kvd.daemon.workers.attachment import Attachment
+from kvd.daemon.workers.memory import Memories
+from kvd.daemon.workers.transfers import Transfers
 from kvd.peer.cluster import Cluster
 from kvd.store.leases import Leases
 from kvd.store.store import Store

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from kvd.daemon.settings import Settings
+from kvd.daemon.config.settings import Settings
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.store.pool import HEADER, MAGIC, POOL_FORMAT
 from kvd.store.pool_layout import RECORDS_AT, RECORDS_END, recorded_parts, usual_parts

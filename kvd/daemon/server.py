@@ -11,17 +11,19 @@ from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import REGISTRY
 
-from kvd.daemon import config, exporter, pool_file, startup
-from kvd.daemon.health import SERVICE, Health, exit_in
+from kvd.daemon import pool_file, startup
+from kvd.daemon.config import loading
+from kvd.daemon.config.settings import Settings
 from kvd.daemon.node import Node
 from kvd.daemon.numa import Placement
-from kvd.daemon.readings import Readings
-from kvd.daemon.service import Service
-from kvd.daemon.settings import Settings
-from kvd.daemon.side import SideServer
-from kvd.daemon.sockets import SocketPath
-from kvd.daemon.status import VERSION
+from kvd.daemon.observe import exporter
+from kvd.daemon.observe.collector import Readings
+from kvd.daemon.observe.health import SERVICE, Health, exit_in
+from kvd.daemon.rpc.service import Service
+from kvd.daemon.rpc.sockets import SocketPath
+from kvd.daemon.rpc.status import VERSION
 from kvd.daemon.warmup import warm_up
+from kvd.daemon.workers.fd_socket import SideServer
 from kvd.protocol import wire
 from kvd.system import limits, systemd
 from kvd.system.units import format_size
@@ -80,7 +82,7 @@ async def serve(settings: Settings) -> None:
 
 async def _prepare(settings: Settings, health: Health) -> Node:
     """The checks come first, so that a start that is refused leaves a surviving pool as it was."""
-    config.check_peers(settings)
+    loading.check_peers(settings)
     placement = Placement(settings.numa)
     file = pool_file.claim(settings)
     exporter.start(settings.metrics_listen, health.problem)

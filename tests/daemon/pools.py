@@ -8,9 +8,9 @@ import numpy as np
 
 import kvd
 from kvd.daemon import pool_file, startup
+from kvd.daemon.config.settings import Settings
 from kvd.daemon.numa import Placement
-from kvd.daemon.settings import Settings
-from kvd.daemon.transfers import Endpoint, Transfers
+from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.geometry.layout import dense_tensor, layout_of
 from kvd.geometry.model import space_of
 from kvd.geometry.request import request_of

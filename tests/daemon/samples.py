@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from kvd.daemon import pool_file, startup
+from kvd.daemon.config.settings import Settings
 from kvd.daemon.numa import Placement
-from kvd.daemon.settings import Settings
 
 SAMPLE_SIZE = 1 << 20
 FORMAT_AT, BOOT_ID_AT = 8, 24

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import kvd
-from kvd.daemon import config
-from kvd.daemon.settings import Settings
+from kvd.daemon.config import loading
+from kvd.daemon.config.settings import Settings
 from kvd.system import limits
 from kvd.system.units import parse_size
 from tests.daemon.helpers import refusal
@@ -21,11 +21,11 @@ TEXT = '# Größe\npool_size = "64GiB"\nhost_layout = "NHD"\npeer_allow = [\n  "
 def load(tmp_path):
     def load(*flags, file=None, **environment):
         parser = argparse.ArgumentParser()
-        config.add_flags(parser)
+        loading.add_flags(parser)
         if file is not None:
             (tmp_path / "kvd.toml").write_bytes(file if isinstance(file, bytes) else file.encode())
             environment["KVD_CONFIG"] = str(tmp_path / "kvd.toml")
-        return config.load(parser.parse_args(flags), environment)
+        return loading.load(parser.parse_args(flags), environment)
 
     return load
 

@@ -12,8 +12,8 @@ import pytest
 from google.protobuf.message import DecodeError
 
 import kvd
-from kvd.daemon.budget import Budget
-from kvd.daemon.inline_wire import parse_put
+from kvd.daemon.rpc.budget import Budget
+from kvd.daemon.rpc.inline_wire import parse_put
 from kvd.v1 import kvd_pb2 as pb
 from kvd.v1.kvd_pb2_grpc import KvdStub
 from tests.raw import raw_model

@@ -7,7 +7,7 @@ import urllib.request
 import pytest
 
 import kvd
-from kvd.daemon import logs
+from kvd.daemon.observe import logs
 from tests import oracle
 from tests.daemon.helpers import BLOCK_BYTES, is_served, kv_of, refusal, small_model, store
 from tests.daemons import Daemon

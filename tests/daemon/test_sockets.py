@@ -5,7 +5,7 @@ import socket
 import pytest
 
 import kvd
-from kvd.daemon.sockets import SocketPath
+from kvd.daemon.rpc.sockets import SocketPath
 
 
 def test_a_file_in_the_way_is_left_alone(tmp_path):

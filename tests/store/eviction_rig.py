@@ -9,9 +9,9 @@ import numpy as np
 
 import kvd
 from kvd.client.arguments import blocks_message
-from kvd.daemon.inline import InlineBlocks
-from kvd.daemon.service import Service
-from kvd.daemon.transfers import Transfers
+from kvd.daemon.rpc.inline import InlineBlocks
+from kvd.daemon.rpc.service import Service
+from kvd.daemon.workers.transfers import Transfers
 from kvd.geometry.shard import wants_of
 from kvd.protocol import wire
 from kvd.store.index.keys import pack_keys

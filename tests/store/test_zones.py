@@ -8,7 +8,7 @@ import pytest
 
 import kvd
 from kvd.copy.cpu.mover import CpuMover
-from kvd.daemon.transfers import Endpoint, Transfers
+from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.geometry.layout import dense_tensor, layout_of
 from kvd.geometry.model import space_of
 from kvd.geometry.piece import Frame

@@ -10,7 +10,7 @@ from vllm.distributed import parallel_state
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.v1.worker import extensible_kv_cache
 
-from kvd.client import paths
+from kvd.client.paths import choice
 from kvd.connectors.vllm import gpu as kvd_gpu
 from kvd.connectors.vllm import register
 from kvd.connectors.vllm.connector import KvdConnector
@@ -82,7 +82,7 @@ def test_a_cache_that_fills_the_gpu_is_served_through_sleep_and_wake(
     pretend(monkeypatch, "cuda")
     monkeypatch.setattr(parallel_state, "model_parallel_is_initialized", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-    monkeypatch.setattr(kvd_gpu, "Device", lambda _: paths.device_of(tensors[0]))
+    monkeypatch.setattr(kvd_gpu, "Device", lambda _: choice.device_of(tensors[0]))
     with start_daemon(cuda_mover="dma") as daemon:
         transfer = KVTransferConfig(**kvd_config(daemon.socket, cuda_vmm=True))
         engine, settings = SimpleNamespace(kv_transfer_config=transfer), Settings.of(transfer)

@@ -10,9 +10,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.platforms import current_platform
 
 import kvd
-from kvd.client import headroom
-from kvd.client.device import Device
-from kvd.client.paths import staging_is_chosen
+from kvd.client.paths import headroom
+from kvd.client.paths.choice import staging_is_chosen
+from kvd.client.paths.device import Device
 from kvd.connectors.vllm.settings import Settings, log
 
 _room = ExitStack()

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import torch
 
 import kvd
-from kvd.client import device, paths
+from kvd.client.paths import choice, device
 from kvd.client.shared import segment_of, shared_empty
 from kvd.system import libcuda
 
@@ -52,7 +52,7 @@ class LateTorch:
         monkeypatch.setattr(libcuda, "_library", lambda: self._library)
         monkeypatch.setattr(kvd, "shared_empty", self.device_empty)
         monkeypatch.setattr(device, "torch", self._namespace())
-        monkeypatch.setattr(paths, "device_of", self._device_of)
+        monkeypatch.setattr(choice, "device_of", self._device_of)
         for owner, name in [
             (torch.Tensor, "copy_"),
             (torch.Tensor, "index_copy_"),

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvd
-from kvd.client import exports, link
+from kvd.client import attachment
+from kvd.client.paths import exports
 from kvd.system import vmm
 from kvd.v1 import kvd_pb2 as pb
 from tests.copy.cuda.gpus import gpu_descriptors
@@ -94,7 +95,7 @@ def test_a_character_device_reaches_the_driver(leaks_nothing, cuda_client, name,
 @pytest.mark.parametrize(("memory", "path"), [("cuda-vmm", "staged"), ("cuda-ipc", "cuda-ipc")])
 def test_a_daemon_from_before_descriptors(gpu, cuda_client, name, monkeypatch, memory, path):
     """It lacks GpuNeeds, and would hang up on a character device."""
-    connect = link.Connection
+    connect = attachment.Connection
 
     def older(*arguments):
         connection = connect(*arguments)
@@ -104,7 +105,7 @@ def test_a_daemon_from_before_descriptors(gpu, cuda_client, name, monkeypatch, m
         return connection
 
     gpu.use(memory)
-    monkeypatch.setattr(link, "Connection", older)
+    monkeypatch.setattr(attachment, "Connection", older)
     monkeypatch.setattr(vmm, "export", lambda address: pytest.fail("it was sent a descriptor"))
     worker, *rest = filled(name)
     with worker.attach(cuda_client) as cache:
@@ -116,7 +117,7 @@ def test_a_later_daemon_that_refuses_is_asked_a_few_times_and_then_staged(
     gpu, start_daemon, name, monkeypatch, caplog
 ):
     gpu.use("cuda-ipc")
-    monkeypatch.setattr(link, "_BACK_OFF_SECONDS", (0.3, 0.3, 0.3))
+    monkeypatch.setattr(attachment, "_BACK_OFF_SECONDS", (0.3, 0.3, 0.3))
     with start_daemon(cuda_mover="dma") as daemon, kvd.connect(daemon.socket, timeout=60) as client:
         worker, keys, pages, kv = filled(name)
         cache = worker.attach(client)

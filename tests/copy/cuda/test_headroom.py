@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 import kvd
-from kvd.client import headroom, paths
+from kvd.client.paths import choice, headroom
 from tests.copy.cuda.workers import filled, works
 from tests.daemons import wait_until
 
@@ -75,7 +75,7 @@ def test_room_that_was_held_serves_every_daemon_and_pinning_waits_for_more(
 ):
     gpu.use("cuda-vmm")
     worker, *rest = filled(name)
-    device = paths.device_of(worker.tensors[0])
+    device = choice.device_of(worker.tensors[0])
     with ExitStack() as room:
         assert headroom.hold_room(str(tmp_path / "none.sock"), device, room) == 1024 * MIB
     with (

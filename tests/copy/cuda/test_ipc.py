@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvd
-from kvd.client import exports
+from kvd.client.paths import exports
 from tests import oracle
 from tests.copy.cuda.workers import filled, llama, llama_kv, works
 from tests.end_to_end.test_any_topology import round_trip

@@ -14,12 +14,12 @@ pytestmark = pytest.mark.parametrize("late", ["cuda", "xpu"], indirect=True)
 def small_trays(late, monkeypatch):
     """Of a few keys each, so that all are used again and again."""
     monkeypatch.setenv("KVD_STAGED", "1")
-    monkeypatch.setattr("kvd.client.staging._TRAY_BYTES", 400 << 10)
+    monkeypatch.setattr("kvd.client.paths.staging._TRAY_BYTES", 400 << 10)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_any_topology(cuda_client, name, seed, monkeypatch):
-    monkeypatch.setattr("kvd.client.staging._TRAY_BYTES", [1, 1 << 20][seed % 2])
+    monkeypatch.setattr("kvd.client.paths.staging._TRAY_BYTES", [1, 1 << 20][seed % 2])
     round_trip(cuda_client, name, seed)
 
 

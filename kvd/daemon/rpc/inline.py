@@ -9,9 +9,9 @@ import grpc
 import numpy as np
 
 from kvd.copy import Mover
-from kvd.daemon.budget import Budget
-from kvd.daemon.inline_wire import blank_reply, parse_put, shorter_reply
-from kvd.daemon.transfers import Endpoint, Transfers
+from kvd.daemon.rpc.budget import Budget
+from kvd.daemon.rpc.inline_wire import blank_reply, parse_put, shorter_reply
+from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.errors import InvalidRequest, Miss
 from kvd.geometry.layout import dense_tensor, layout_of
 from kvd.geometry.model import space_of

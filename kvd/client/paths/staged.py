@@ -8,12 +8,12 @@ from contextlib import suppress
 import torch
 
 from kvd import errors
-from kvd.client.device import Device
-from kvd.client.device_staging import DeviceStaging
-from kvd.client.direct import Choice, Job
-from kvd.client.link import Link, always
-from kvd.client.ordered import Ordered
-from kvd.client.staging import TRAYS, Staging
+from kvd.client.attachment import Link, always
+from kvd.client.paths.device import Device
+from kvd.client.paths.device_staging import DeviceStaging
+from kvd.client.paths.direct import Choice, Job
+from kvd.client.paths.ordered import Ordered
+from kvd.client.paths.staging import TRAYS, Staging
 from kvd.client.tensors import Pages
 from kvd.geometry.request import request_of
 from kvd.protocol.connection import Connection

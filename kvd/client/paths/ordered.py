@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from kvd import errors
-from kvd.client.device import Device
-from kvd.client.direct import Job
+from kvd.client.paths.device import Device
+from kvd.client.paths.direct import Job
 from kvd.protocol.connection import running_future
 
 

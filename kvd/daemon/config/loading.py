@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, Field, fields
 from typing import Any
 
-from kvd.daemon.settings import Settings
+from kvd.daemon.config.settings import Settings
 from kvd.errors import InvalidRequest
 from kvd.peer.directory.settings import endpoint_of
 from kvd.system.units import nearest

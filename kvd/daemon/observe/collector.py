@@ -13,10 +13,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from kvd.daemon.health import Health
 from kvd.daemon.node import Node
-from kvd.daemon.side import SideServer
-from kvd.daemon.status import VERSION
+from kvd.daemon.observe.health import Health
+from kvd.daemon.rpc.status import VERSION
+from kvd.daemon.workers.fd_socket import SideServer
 from kvd.store.eviction import evicted_ages
 from kvd.system.units import plain
 

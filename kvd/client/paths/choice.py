@@ -3,11 +3,11 @@
 import logging
 import os
 
-from kvd.client.cuda import CudaPath, fall_back
-from kvd.client.device import device_of
-from kvd.client.direct import Path, SharedPath
+from kvd.client.paths.cuda import CudaPath, fall_back
+from kvd.client.paths.device import device_of
+from kvd.client.paths.direct import Path, SharedPath
+from kvd.client.paths.staged import StagedPath
 from kvd.client.shared import segment_of
-from kvd.client.staged import StagedPath
 from kvd.client.tensors import Pages
 from kvd.errors import InvalidRequest
 from kvd.protocol.connection import Connection

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from kvd.client.link import Link, always
+from kvd.client.attachment import Link, always
 from kvd.client.shared import Segment, segment_of
 from kvd.client.tensors import Pages
 from kvd.protocol.connection import Connection

@@ -13,9 +13,10 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvd.copy.cuda.survey import describe_gpus
-from kvd.daemon import config, pool_file, startup
+from kvd.daemon import pool_file, startup
+from kvd.daemon.config import loading
+from kvd.daemon.config.settings import Settings
 from kvd.daemon.numa import Placement
-from kvd.daemon.settings import Settings
 from kvd.errors import Error
 from kvd.peer.nixl.ucx import check_nixl
 from kvd.protocol.address import checked_socket, default_socket, grpc_target, own_socket
@@ -117,7 +118,7 @@ def _free_path(path: str) -> Finding:
 
 
 def _settings(settings: Settings) -> Finding:
-    config.check_peers(settings)
+    loading.check_peers(settings)
     nodes = Placement(settings.numa).nodes
     found = f"a pool of {format_size(settings.pool_size)}, {settings.copy_threads} copy threads"
     return Finding(OK, found + (f", NUMA nodes {nodes}" if nodes else ""))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from grpc_health.v1 import health, health_pb2
 
-from kvd.daemon import metrics
+from kvd.daemon.observe import metrics
 from kvd.system import systemd
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections import Counter
 from importlib.metadata import version
 
 from kvd.daemon.node import Node
-from kvd.daemon.side import SideServer
+from kvd.daemon.workers.fd_socket import SideServer
 from kvd.v1 import kvd_pb2 as pb
 
 VERSION = version("kvd")

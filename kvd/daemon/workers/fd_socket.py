@@ -9,7 +9,7 @@ import stat
 import struct
 from collections.abc import Callable
 
-from kvd.daemon.attachment import Attachment
+from kvd.daemon.workers.attachment import Attachment
 from kvd.errors import Unavailable
 from kvd.geometry.limits import MAX_TENSORS
 from kvd.protocol import wire

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import torch
 
-from kvd.client.device import Device
-from kvd.client.direct import Job
-from kvd.client.staging import TRAYS, Staging, Wait
+from kvd.client.paths.device import Device
+from kvd.client.paths.direct import Job
+from kvd.client.paths.staging import TRAYS, Staging, Wait
 from kvd.client.tensors import Pages
 from kvd.errors import Unavailable
 from kvd.system import libcuda

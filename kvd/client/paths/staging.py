@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 import torch
 
-from kvd.client.direct import Job
+from kvd.client.paths.direct import Job
 from kvd.client.shared import Segment, segment_of, shared_empty
 from kvd.client.tensors import Pages
 from kvd.v1 import kvd_pb2 as pb

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from kvd.copy import drained
-from kvd.daemon.memory import Memories, WorkerMemory
-from kvd.daemon.transfers import Endpoint, Transfers
+from kvd.daemon.workers.memory import Memories, WorkerMemory
+from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.geometry import limits
 from kvd.geometry.layout import Layout, Tensor, layout_of

@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
-from kvd.client import exports, headroom
-from kvd.client.device import Device
-from kvd.client.direct import Choice, Job
-from kvd.client.link import Link
-from kvd.client.ordered import Ordered
-from kvd.client.staged import StagedPath
+from kvd.client.attachment import Link
+from kvd.client.paths import exports, headroom
+from kvd.client.paths.device import Device
+from kvd.client.paths.direct import Choice, Job
+from kvd.client.paths.ordered import Ordered
+from kvd.client.paths.staged import StagedPath
 from kvd.client.tensors import Pages
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.protocol.connection import Connection

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvd.copy import Mover
-from kvd.daemon import metrics
+from kvd.daemon.observe import metrics
 from kvd.errors import missing, no_room
 from kvd.geometry.layout import Layout
 from kvd.geometry.piece import Frame, Shape, cover, cut

@@ -12,7 +12,7 @@ from typing import Any
 from prometheus_client import REGISTRY
 from prometheus_client.exposition import choose_encoder
 
-from kvd.daemon.settings import DEFAULT_METRICS_LISTEN, host_and_port
+from kvd.daemon.config.settings import DEFAULT_METRICS_LISTEN, host_and_port
 from kvd.errors import Unavailable
 
 log = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ import grpc
 import numpy as np
 
 from kvd import errors
-from kvd.daemon import metrics
-from kvd.daemon.attachment import Attachment
-from kvd.daemon.inline import InlineCalls
 from kvd.daemon.node import Node
-from kvd.daemon.side import SideServer
-from kvd.daemon.status import status_of
+from kvd.daemon.observe import metrics
+from kvd.daemon.rpc.inline import InlineCalls
+from kvd.daemon.rpc.status import status_of
+from kvd.daemon.workers.attachment import Attachment
+from kvd.daemon.workers.fd_socket import SideServer
 from kvd.geometry.model import Model
 from kvd.geometry.shard import Wants, wants_of
 from kvd.protocol import wire

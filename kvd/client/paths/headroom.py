@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 
 import grpc
 
-from kvd.client.device import Device
+from kvd.client.paths.device import Device
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.protocol.connection import Connection
 from kvd.system import libcuda

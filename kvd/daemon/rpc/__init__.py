@@ -1,0 +1,1 @@
+"""The gRPC service that workers and commands call."""

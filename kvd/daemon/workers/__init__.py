@@ -1,0 +1,1 @@
+"""Attached workers: their memory, and the puts and gets on it."""
