@@ -7,7 +7,7 @@ import torch
 
 import kvd
 from kvd.client.tensors import Pages
-from kvd.connectors.vllm.rows import best_layout, block_tokens_for, read_rows
+from kvd.connectors.vllm.worker.rows import best_layout, block_tokens_for, read_rows
 
 PAGE_TOKENS = 64
 _VLLM_LAYOUT = "LBNHC"  # unless a connector asks for another

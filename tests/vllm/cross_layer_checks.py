@@ -14,8 +14,8 @@ from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunne
 from vllm.v1.worker.utils import AttentionGroup
 
 from kvd.connectors.vllm import connector as module
-from kvd.connectors.vllm import pages
-from kvd.connectors.vllm.releases import cache_groups
+from kvd.connectors.vllm.compat import cache_groups
+from kvd.connectors.vllm.worker import pages
 from tests.vllm.engines import kvd_config, multi_config
 from tests.vllm.ranks import BLOCKS, FakeRank, copy
 

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import torch
 
 from kvd.connectors.vllm.messages import Copy, Load, Rank, Step
-from kvd.connectors.vllm.pages import Position, read_pages
 from kvd.connectors.vllm.plan import make_plan
 from kvd.connectors.vllm.settings import Settings
-from kvd.connectors.vllm.worker import Worker
+from kvd.connectors.vllm.worker.pages import Position, read_pages
+from kvd.connectors.vllm.worker.worker import Worker
 from tests.daemons import wait_until
 
 BLOCKS = 40

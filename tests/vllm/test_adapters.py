@@ -226,7 +226,7 @@ def test_the_schedulers_thread_reads_no_adapter(engines, prompt, tmp_path):
         import threading
         from unittest import mock
 
-        from kvd.connectors.vllm import watch
+        from kvd.connectors.vllm.worker import watch
 
         threads, name = set(), watch._name
 

@@ -11,13 +11,13 @@ from vllm.platforms import PlatformEnum, current_platform
 from vllm.v1.worker import extensible_kv_cache
 
 from kvd.client.paths import choice
-from kvd.connectors.vllm import gpu as kvd_gpu
 from kvd.connectors.vllm import register
 from kvd.connectors.vllm.connector import KvdConnector
 from kvd.connectors.vllm.messages import Copy, Load, Rank, Step
 from kvd.connectors.vllm.plan import make_plan
 from kvd.connectors.vllm.settings import Settings
-from kvd.connectors.vllm.worker import Worker
+from kvd.connectors.vllm.worker import gpu as kvd_gpu
+from kvd.connectors.vllm.worker.worker import Worker
 from tests.copy.cuda.conftest import gpu, late, libraries, start_daemon  # noqa: F401
 from tests.copy.cuda.test_headroom import MIB, memory  # noqa: F401
 from tests.daemons import wait_until

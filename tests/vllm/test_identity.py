@@ -75,7 +75,7 @@ def test_a_draft_layer_makes_keys_cover_the_next_token(plain, prompt):
     def keys(driver, tokens):
         from types import SimpleNamespace
 
-        from kvd.connectors.vllm.keys import Chain
+        from kvd.connectors.vllm.keys.keys import Chain
 
         request = SimpleNamespace(all_token_ids=tokens, mm_features=[])
         model = driver.scheduler.connector._scheduler._plan.model

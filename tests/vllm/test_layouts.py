@@ -16,12 +16,12 @@ import kvd
 from kvd.bench import vllm_pages
 from kvd.client.tensors import Pages
 from kvd.connectors.vllm import register
+from kvd.connectors.vllm.compat import CacheGroup, cache_groups
 from kvd.connectors.vllm.connector import KvdConnector
 from kvd.connectors.vllm.messages import Rank
-from kvd.connectors.vllm.pages import layer_notes
 from kvd.connectors.vllm.plan import make_plan
-from kvd.connectors.vllm.releases import CacheGroup, cache_groups
 from kvd.connectors.vllm.settings import Settings
+from kvd.connectors.vllm.worker.pages import layer_notes
 from tests.vllm.engines import kvd_config, multi_config
 from tests.vllm.ranks import BLOCKS, FakeRank, copy
 
@@ -179,7 +179,7 @@ def test_kv_scales_are_part_of_the_model():
 @pytest.fixture
 def on_cuda(monkeypatch):
     platform = SimpleNamespace(is_cuda=lambda: True)
-    monkeypatch.setattr("kvd.connectors.vllm.layout.current_platform", platform)
+    monkeypatch.setattr("kvd.connectors.vllm.worker.layout.current_platform", platform)
 
 
 def resolved_layout(mla=False, hisparse=None):

@@ -19,9 +19,10 @@ from safetensors.torch import load_file, save_file
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
 
-from kvd.connectors.vllm import classified, digests, fields
-from kvd.connectors.vllm.identity import adapter_settings, model_name, starts_private
-from kvd.connectors.vllm.weights import OWN_FILES
+from kvd.connectors.common import digests
+from kvd.connectors.vllm.identity import classified, fields
+from kvd.connectors.vllm.identity.model_name import adapter_settings, model_name, starts_private
+from kvd.connectors.vllm.identity.weights import OWN_FILES
 
 MIB = 1 << 20
 

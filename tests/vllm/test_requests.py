@@ -12,7 +12,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request
 
-from kvd.connectors.vllm.request_fields import FIELDS, Unkeyable, unknown_fields
+from kvd.connectors.vllm.identity.request_fields import FIELDS, Unkeyable, unknown_fields
 from tests.vllm.models import greedy
 
 

@@ -10,19 +10,15 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.worker_base import WorkerBase
 
-from kvd.connectors.vllm import gpu, releases
-from kvd.connectors.vllm.allocation import SharedZeros
-from kvd.connectors.vllm.comparison import Rounding
-from kvd.connectors.vllm.guard import Guard
-from kvd.connectors.vllm.handoff import is_alone
+from kvd.connectors.vllm import compat
 from kvd.connectors.vllm.hooks import caller
-from kvd.connectors.vllm.identity import model_name
-from kvd.connectors.vllm.layout import preferred_layout
+from kvd.connectors.vllm.identity.model_name import model_name
 from kvd.connectors.vllm.messages import Rank, Step
 from kvd.connectors.vllm.metrics import BYPASSES, PromMetrics, Stats
-from kvd.connectors.vllm.pages import layer_notes, position_of, read_pages
 from kvd.connectors.vllm.plan import make_plan
-from kvd.connectors.vllm.scheduler import Scheduler
+from kvd.connectors.vllm.scheduler.guard import Guard
+from kvd.connectors.vllm.scheduler.handoff import is_alone
+from kvd.connectors.vllm.scheduler.scheduler import Scheduler
 from kvd.connectors.vllm.settings import (
     Settings,
     check_engine,
@@ -30,8 +26,13 @@ from kvd.connectors.vllm.settings import (
     log,
     recompute_failed_loads,
 )
-from kvd.connectors.vllm.watch import Watch
-from kvd.connectors.vllm.worker import Worker
+from kvd.connectors.vllm.worker import gpu
+from kvd.connectors.vllm.worker.allocation import SharedZeros
+from kvd.connectors.vllm.worker.comparison import Rounding
+from kvd.connectors.vllm.worker.layout import preferred_layout
+from kvd.connectors.vllm.worker.pages import layer_notes, position_of, read_pages
+from kvd.connectors.vllm.worker.watch import Watch
+from kvd.connectors.vllm.worker.worker import Worker
 
 
 class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
@@ -39,7 +40,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings.of(vllm_config.kv_transfer_config)
         check_engine(vllm_config)
-        self._groups = releases.cache_groups(kv_cache_config)
+        self._groups = compat.cache_groups(kv_cache_config)
         if role == base.KVConnectorRole.SCHEDULER:
             recompute_failed_loads(vllm_config.kv_transfer_config)
         # The scheduler's half exists once the ranks have described their pages.
@@ -64,7 +65,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def prefer_cross_layer_blocks(self) -> bool:
         """A device copies a block in longer runs that way. CPU attention cannot use it."""
         is_uniform = len(self._groups) == 1
-        return releases.HAS_CROSS_LAYER_HOOKS and is_uniform and not current_platform.is_cpu()
+        return compat.HAS_CROSS_LAYER_HOOKS and is_uniform and not current_platform.is_cpu()
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -97,7 +98,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def register_cross_layers_kv_cache(self, kv_cache: torch.Tensor, attn_backend: Any) -> None:
         self.register_kv_caches(
-            releases.layers_of_cross_layer_tensor(kv_cache, attn_backend, self._kv_cache_config)
+            compat.layers_of_cross_layer_tensor(kv_cache, attn_backend, self._kv_cache_config)
         )
 
     def get_handshake_metadata(self) -> Rank | None:

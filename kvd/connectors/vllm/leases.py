@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 import kvd
-from kvd.connectors.vllm.background import Background, Connection, Trouble
+from kvd.connectors.common.background import Background, Connection, Trouble
 from kvd.connectors.vllm.messages import Answer, Order
 from kvd.connectors.vllm.settings import Settings, log
 

@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 import kvd
-from kvd.connectors.vllm.verify import Check, Verdict
+from kvd.connectors.vllm.scheduler.verify import Check, Verdict
 
 
 class Kind(NamedTuple):

@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from kvd.connectors.vllm.bypasses import CAUSES
+from kvd.connectors.vllm.keys.bypasses import CAUSES
 
 BYPASSES = "bypasses:"  # with a cause after it, as a name in `Stats`
 COUNTERS = {

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 import kvd
-from kvd.connectors.vllm.digests import digest
+from kvd.connectors.common.digests import digest
 from kvd.connectors.vllm.messages import Kind, Node, Part, Plan, Rank, Table
-from kvd.connectors.vllm.rows import DEFAULT_BLOCK_TOKENS, block_tokens_for
 from kvd.connectors.vllm.settings import Settings, refuse
+from kvd.connectors.vllm.worker.rows import DEFAULT_BLOCK_TOKENS, block_tokens_for
 
 
 def make_plan(

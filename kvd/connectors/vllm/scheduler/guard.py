@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from kvd.connectors.vllm import carried_media, media, releases
-from kvd.connectors.vllm.adapters import Adapters
+from kvd.connectors.vllm import compat
 from kvd.connectors.vllm.hooks import Hooks
+from kvd.connectors.vllm.keys import carried_media, media
+from kvd.connectors.vllm.keys.adapters import Adapters
+from kvd.connectors.vllm.keys.tracer import Tracer
+from kvd.connectors.vllm.keys.updates import Updates
 from kvd.connectors.vllm.messages import WEIGHTS, News, Plan, Step
-from kvd.connectors.vllm.scheduler import Scheduler
+from kvd.connectors.vllm.scheduler.scheduler import Scheduler
 from kvd.connectors.vllm.settings import Settings, log
-from kvd.connectors.vllm.tracer import Tracer
-from kvd.connectors.vllm.updates import Updates
 
 
 class Guard:
@@ -66,7 +67,7 @@ class Guard:
         if local + tokens < self._must_load.get(request.request_id, 0):
             why = "it came without its media, and their KV could not be loaded. Send it again"
             log.error("kvd: request %r fails: %s", request.request_id, why)
-            releases.fail_request(self._core.scheduler, request.request_id, f"kvd: {why}")
+            compat.fail_request(self._core.scheduler, request.request_id, f"kvd: {why}")
             return None
         self._local[request.request_id] = local
         return tokens

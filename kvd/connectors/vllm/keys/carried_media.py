@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from kvd.connectors.vllm.digests import digest
-from kvd.connectors.vllm.handoff import wants_remote_prefill
-from kvd.connectors.vllm.keys import Inputs
-from kvd.connectors.vllm.media import Medium
+from kvd.connectors.common.digests import digest
+from kvd.connectors.vllm.keys.keys import Inputs
+from kvd.connectors.vllm.keys.media import Medium
+from kvd.connectors.vllm.scheduler.handoff import wants_remote_prefill
 from kvd.connectors.vllm.settings import log
 
 PARAMETER = "kvd_media"

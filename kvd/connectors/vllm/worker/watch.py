@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
-from kvd.connectors.vllm.background import Background
-from kvd.connectors.vllm.digests import digest, file_digests
+from kvd.connectors.common.background import Background
+from kvd.connectors.common.digests import digest, file_digests
 from kvd.connectors.vllm.hooks import Hooks
 from kvd.connectors.vllm.messages import WEIGHTS, News, Step
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import Any
 
-from kvd.connectors.vllm import handoff
-from kvd.connectors.vllm.keys import Inputs, Keys
-from kvd.connectors.vllm.media import Encoding, Encodings
+from kvd.connectors.vllm.keys.keys import Inputs, Keys
+from kvd.connectors.vllm.keys.media import Encoding, Encodings
+from kvd.connectors.vllm.keys.origins import FIRST, Origin, Origins
 from kvd.connectors.vllm.messages import Plan
-from kvd.connectors.vllm.origins import FIRST, Origin, Origins
+from kvd.connectors.vllm.scheduler import handoff
 
 
 class Tracer:

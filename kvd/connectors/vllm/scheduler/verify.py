@@ -14,7 +14,7 @@ from kvd.connectors.vllm.settings import log
 
 if TYPE_CHECKING:
     from kvd.connectors.vllm.messages import Plan
-    from kvd.connectors.vllm.pins import Pins
+    from kvd.connectors.vllm.scheduler.pins import Pins
 
 
 class Check(NamedTuple):

@@ -6,10 +6,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from kvd.connectors.vllm import tables
 from kvd.connectors.vllm.messages import Copy, Plan
-from kvd.connectors.vllm.pins import Pins
-from kvd.connectors.vllm.tracked import Tracked
+from kvd.connectors.vllm.scheduler import block_tables
+from kvd.connectors.vllm.scheduler.pins import Pins
+from kvd.connectors.vllm.scheduler.request_state import Tracked
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Saves:
         return copies
 
     def _plan_pages(
-        self, tracked: Tracked, blocks: tables.Blocks, known: int, computed: int
+        self, tracked: Tracked, blocks: block_tables.Blocks, known: int, computed: int
     ) -> list[Copy]:
         """After this step, `computed` tokens have KV, and the keys of `known` of them are known."""
         end = known // self._size
@@ -70,15 +70,15 @@ class Saves:
         copies = []
         if end > tracked.saved:
             keys = tracked.chain.keys(end * self._size)
-            copies = tables.saves(self._plan, blocks, keys, tracked.saved, end * self._size)
+            copies = block_tables.saves(self._plan, blocks, keys, tracked.saved, end * self._size)
             tracked.saved = end
         keys, tokens = tracked.promised_keys, tracked.handoff_tokens
         if keys and computed >= tokens:
             tracked.promised_keys = []
             if self._daemon_answers():
                 first = min(tracked.saved, tokens // self._size)
-                copies += tables.saves(self._plan, blocks, keys, first, tokens)
-                copies += tables.states(self._plan, blocks, keys[-1], tokens)
+                copies += block_tables.saves(self._plan, blocks, keys, first, tokens)
+                copies += block_tables.states(self._plan, blocks, keys[-1], tokens)
         return copies
 
     def _plan_states(self, tracked: Tracked, offers: list[Any], known: int) -> list[Copy]:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from vllm.multimodal.hasher import MultiModalHasher
 
-from kvd.connectors.vllm.background import Background
-from kvd.connectors.vllm.digests import digest
+from kvd.connectors.common.background import Background
+from kvd.connectors.common.digests import digest
 
 REMEMBERED = 1 << 16  # identifiers
 

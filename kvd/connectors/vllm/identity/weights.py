@@ -9,7 +9,7 @@ from typing import Any
 import huggingface_hub
 from vllm import envs
 
-from kvd.connectors.vllm.digests import digest, file_digests
+from kvd.connectors.common.digests import digest, file_digests
 
 # Beside config.json, these patterns hold a model's code and further settings, as of its media
 # processor or its quantization.

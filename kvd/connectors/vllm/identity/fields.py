@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pydantic.fields import FieldInfo
 from vllm import envs
 
-from kvd.connectors.vllm.classified import CONFIGURATIONS, ENVIRONMENT
+from kvd.connectors.vllm.identity.classified import CONFIGURATIONS, ENVIRONMENT
 
 
 class Findings(NamedTuple):

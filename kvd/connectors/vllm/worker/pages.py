@@ -8,10 +8,10 @@ from vllm.distributed import parallel_state
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 
 from kvd import Shard
+from kvd.connectors.vllm.compat import CacheGroup, cpu_kernel
 from kvd.connectors.vllm.messages import Kind, Part
-from kvd.connectors.vllm.releases import CacheGroup, cpu_kernel
-from kvd.connectors.vllm.rows import read_rows
 from kvd.connectors.vllm.settings import refuse
+from kvd.connectors.vllm.worker.rows import read_rows
 
 # Back ends whose [B, H, N, C] tensor means what it says: a row of C elements is one token of one
 # head, be it K then V, or a latent, with or without inline scales. Classes, since `get_name()`

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvd.connectors.vllm.tracked import Tracked
+from kvd.connectors.vllm.scheduler.request_state import Tracked
 
 # A hit is leased while its request waits, so a long queue must not be looked up all at once.
 LOOKUPS_AHEAD = 64

@@ -6,13 +6,13 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from kvd.connectors.vllm import releases
-from kvd.connectors.vllm.rows import best_layout
+from kvd.connectors.vllm import compat
+from kvd.connectors.vllm.worker.rows import best_layout
 
 
 def preferred_layout(config: Any) -> str | None:
     """Only a preference: vLLM drops it if a back end lacks the layout, and kvd reads them all."""
-    if not current_platform.is_cuda() or releases.HAS_CROSS_LAYER_HOOKS or _has_siblings():
+    if not current_platform.is_cuda() or compat.HAS_CROSS_LAYER_HOOKS or _has_siblings():
         return None
     if config.model_config is None:
         return None

@@ -10,13 +10,13 @@ from operator import attrgetter
 from typing import Any
 
 import kvd
-from kvd.connectors.vllm.bypasses import Bypasses
-from kvd.connectors.vllm.digests import digest
-from kvd.connectors.vllm.identity import adapter_settings
-from kvd.connectors.vllm.media import Encoding, Medium, describe
-from kvd.connectors.vllm.origins import FIRST, Origin
-from kvd.connectors.vllm.releases import lookahead_tokens
-from kvd.connectors.vllm.request_fields import Unkeyable, unknown_fields
+from kvd.connectors.common.digests import digest
+from kvd.connectors.vllm.compat import lookahead_tokens
+from kvd.connectors.vllm.identity.model_name import adapter_settings
+from kvd.connectors.vllm.identity.request_fields import Unkeyable, unknown_fields
+from kvd.connectors.vllm.keys.bypasses import Bypasses
+from kvd.connectors.vllm.keys.media import Encoding, Medium, describe
+from kvd.connectors.vllm.keys.origins import FIRST, Origin
 from kvd.connectors.vllm.settings import log
 
 NAMED = "version:"  # starts the epoch of weights that have a name

@@ -9,11 +9,11 @@ import torch
 from vllm.platforms import current_platform
 
 import kvd
-from kvd.connectors.vllm.background import Background, Connection, Trouble
+from kvd.connectors.common.background import Background, Connection, Trouble
 from kvd.connectors.vllm.messages import Plan
-from kvd.connectors.vllm.pages import Pages
+from kvd.connectors.vllm.scheduler.verify import Check, Difference, Verdict
 from kvd.connectors.vllm.settings import log
-from kvd.connectors.vllm.verify import Check, Difference, Verdict
+from kvd.connectors.vllm.worker.pages import Pages
 
 # How far a layer's keys or values in one block may be off, as a share of their norm. Rounding
 # errors grow from layer to layer: docs/identity.md has the measurements.

@@ -7,20 +7,20 @@ import time
 from collections import Counter
 from typing import Any
 
-from kvd.connectors.vllm import handoff
-from kvd.connectors.vllm.keys import Keys
+from kvd.connectors.vllm.compat import reads_external_kv
+from kvd.connectors.vllm.keys.keys import Keys
 from kvd.connectors.vllm.leases import PULL_LIMIT
-from kvd.connectors.vllm.loads import Loads
 from kvd.connectors.vllm.messages import Plan, Report, Step
-from kvd.connectors.vllm.nodes import Nodes
-from kvd.connectors.vllm.pins import Pins
-from kvd.connectors.vllm.releases import reads_external_kv
-from kvd.connectors.vllm.resets import allow_resets
-from kvd.connectors.vllm.saves import Saves
+from kvd.connectors.vllm.scheduler import handoff
+from kvd.connectors.vllm.scheduler.fanout import Nodes
+from kvd.connectors.vllm.scheduler.loads import Loads
+from kvd.connectors.vllm.scheduler.lookup_queue import Turns
+from kvd.connectors.vllm.scheduler.pins import Pins
+from kvd.connectors.vllm.scheduler.request_state import Tracked
+from kvd.connectors.vllm.scheduler.resets import allow_resets
+from kvd.connectors.vllm.scheduler.saves import Saves
+from kvd.connectors.vllm.scheduler.verify import Verifier
 from kvd.connectors.vllm.settings import Settings
-from kvd.connectors.vllm.tracked import Tracked
-from kvd.connectors.vllm.turns import Turns
-from kvd.connectors.vllm.verify import Verifier
 
 # The answer to a request that ends in one of these ways carries no ticket.
 UNANSWERED = {"FINISHED_ABORTED", "FINISHED_ERROR", "FINISHED_IGNORED"}

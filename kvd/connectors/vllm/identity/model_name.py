@@ -8,10 +8,15 @@ import vllm
 from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from kvd.connectors.vllm.digests import digest, file_digests
-from kvd.connectors.vllm.fields import plain, survey, survey_environment
+from kvd.connectors.common.digests import digest, file_digests
+from kvd.connectors.vllm.identity.fields import plain, survey, survey_environment
+from kvd.connectors.vllm.identity.weights import (
+    UnknownWeights,
+    model_module,
+    side_files,
+    weights_digest,
+)
 from kvd.connectors.vllm.settings import log
-from kvd.connectors.vllm.weights import UnknownWeights, model_module, side_files, weights_digest
 
 # The entries of `additional_config` with which vLLM only chooses kernels.
 KERNEL_CHOICES = {

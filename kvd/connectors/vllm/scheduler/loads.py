@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from kvd.connectors.vllm import tables
 from kvd.connectors.vllm.messages import Copy, Load, Plan
-from kvd.connectors.vllm.pins import Pins
-from kvd.connectors.vllm.tracked import Tracked
+from kvd.connectors.vllm.scheduler import block_tables
+from kvd.connectors.vllm.scheduler.pins import Pins
+from kvd.connectors.vllm.scheduler.request_state import Tracked
 
 
 @dataclass
@@ -103,12 +103,14 @@ class Loads:
         return parked
 
     def _copies(self, tracked: Tracked, keys: list[bytes]) -> list[Copy]:
-        keys = keys[: tables.ceil_div(tracked.hit, self._size)]
-        copies = tables.loads(self._plan, tracked.blocks.blocks, keys, tracked.local, tracked.hit)
-        wanted = sum(copy.blocks.count(tables.SPARE) for copy in copies)
+        keys = keys[: block_tables.ceil_div(tracked.hit, self._size)]
+        copies = block_tables.loads(
+            self._plan, tracked.blocks.blocks, keys, tracked.local, tracked.hit
+        )
+        wanted = sum(copy.blocks.count(block_tables.SPARE) for copy in copies)
         spares = self._pins.borrow(tracked.request.request_id, wanted)
         if spares is None:
             return []
         for copy in copies:
-            copy.blocks[:] = [spares.pop() if b == tables.SPARE else b for b in copy.blocks]
+            copy.blocks[:] = [spares.pop() if b == block_tables.SPARE else b for b in copy.blocks]
         return copies

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvd.connectors.vllm.handoff import Handoff
-from kvd.connectors.vllm.keys import Chain
-from kvd.connectors.vllm.nodes import Question
+from kvd.connectors.vllm.keys.keys import Chain
+from kvd.connectors.vllm.scheduler.fanout import Question
+from kvd.connectors.vllm.scheduler.handoff import Handoff
 
 
 @dataclass(eq=False)

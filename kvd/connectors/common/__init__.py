@@ -1,0 +1,1 @@
+"""What a connector for any engine needs."""

@@ -1,0 +1,1 @@
+"""What shapes KV among vLLM's weights, settings and request fields."""

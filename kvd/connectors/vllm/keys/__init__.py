@@ -1,0 +1,1 @@
+"""A request's keys, and the adapters, media and weight updates that they cover."""
