@@ -18,7 +18,7 @@ intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` at its first call. It runs without the GIL, and cannot allocate."""
-    folder = _cache_folder(Path(__file__).parent / function.__module__.split(".")[1])
+    folder = _cache_folder(Path(__file__).parents[1] / function.__module__.split(".")[1])
     config: Any = numba.config
     before, config.CACHE_DIR = config.CACHE_DIR, str(folder or "")
     try:
@@ -36,7 +36,7 @@ def _cache_folder(package: Path) -> Path | None:
     numba alone would miss a change in another file, whose functions or constants it has built in.
     """
     root = package.parent
-    files = [*package.rglob("*.py"), *root.glob("geometry/*.py"), *root.glob("*.py")]
+    files = [*package.rglob("*.py"), *root.glob("geometry/*.py"), *root.glob("system/*.py")]
     sources = [path.read_bytes() for path in sorted(files)]
     digest = hashlib.sha256(b"".join([numba.__version__.encode(), *sources]))
     user = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kvd"

@@ -112,8 +112,8 @@ def test_a_surviving_pool_does_not_count_twice():
 def test_no_flags_for_an_ordinary_user_on_a_small_machine(tmp_path):
     """It has no home and low limits, and the metrics port is taken."""
     files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 4096)
-    limits = f"ulimit -l 64; ulimit -n {files}; ulimit -S -n 256"
-    prefix = in_own_mounts(f"{with_memory(tmp_path, 256, 200)}; {limits}")
+    ulimits = f"ulimit -l 64; ulimit -n {files}; ulimit -S -n 256"
+    prefix = in_own_mounts(f"{with_memory(tmp_path, 256, 200)}; {ulimits}")
     squatter = (
         "import os, socket, sys; taken = socket.create_server(('', 9477));"
         "taken.set_inheritable(True); os.execvp(sys.argv[1], sys.argv[1:])"
