@@ -13,7 +13,7 @@ test: .venv/ready
 
 test-vllm:
 	scripts/build-vllm.sh
-	.venv-vllm/bin/python -m pytest -q tests/vllm
+	.venv-vllm/bin/python -m pytest -q tests/connectors/vllm
 
 test-gpu:
 	scripts/test-gpu.sh

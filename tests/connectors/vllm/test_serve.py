@@ -10,12 +10,12 @@ import torch
 import transformers
 
 from kvd.bench.vllm.servers import Process, Server, completion, free_port, post, send
+from tests.connectors.vllm.engines import kvd_config
+from tests.connectors.vllm.models import greedy
 from tests.daemons import Daemon, wait_until
-from tests.vllm.engines import kvd_config
-from tests.vllm.models import greedy
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROXY = Path(__file__).parents[2] / "examples" / "vllm_proxy.py"
+PROXY = Path(__file__).parents[3] / "examples" / "vllm_proxy.py"
 FLAGS = [
     "--enforce-eager",
     "--dtype=float32",
@@ -24,7 +24,7 @@ FLAGS = [
     "--max-num-seqs=4",
     f"--kv-cache-memory-bytes={128 << 20}",
     "--gpu-memory-utilization=0.05",
-    "--worker-extension-cls=tests.vllm.spoiler.Spoiler",
+    "--worker-extension-cls=tests.connectors.vllm.spoiler.Spoiler",
 ]
 LOADED = "vllm:external_prefix_cache_hits_total"
 

@@ -5,12 +5,12 @@ import contextlib
 import pytest
 
 from kvd.bench.vllm.servers import Server, free_port
+from tests.connectors.vllm.engines import kvd_config, multi_config
+from tests.connectors.vllm.models import greedy
+from tests.connectors.vllm.test_gate import check, write
+from tests.connectors.vllm.test_handoff import PREFILL, check_handoff, decoded
 from tests.daemons import Daemon, wait_until
 from tests.peer.directory.servers import Server as Directory
-from tests.vllm.engines import kvd_config, multi_config
-from tests.vllm.models import greedy
-from tests.vllm.test_gate import check, write
-from tests.vllm.test_handoff import PREFILL, check_handoff, decoded
 
 
 def peer(**flags):
@@ -31,7 +31,7 @@ def spanning(start_engine, weights, tmp_path):
         flags += ["--headless", "--node-rank=1", "--dtype=float32", "--enforce-eager"]
         flags += ["--skip-tokenizer-init", "--gpu-memory-utilization=0.05"]
         flags += [f"--kv-cache-memory-bytes={128 << 20}"]
-        flags += ["--worker-extension-cls=tests.vllm.spoiler.Spoiler"]
+        flags += ["--worker-extension-cls=tests.connectors.vllm.spoiler.Spoiler"]
         with (
             Server(weights("gqa"), config, tmp_path / role, flags, {"KVD_SOCKET": second.socket}),
             start_engine(config, env={"KVD_SOCKET": first.socket}, **shared) as engine,

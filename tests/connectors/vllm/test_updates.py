@@ -7,10 +7,10 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from tests.vllm import models
-from tests.vllm.engines import kvd_config
-from tests.vllm.models import greedy
-from tests.vllm.test_handoff import PREFILL, decoded
+from tests.connectors.vllm import models
+from tests.connectors.vllm.engines import kvd_config
+from tests.connectors.vllm.models import greedy
+from tests.connectors.vllm.test_handoff import PREFILL, decoded
 
 REVISION = "run-{weight_version}"
 _versions = map(str, itertools.count())

@@ -61,7 +61,7 @@ class Engine:
             "gpu_memory_utilization": 0.05,
             "skip_tokenizer_init": True,
             "disable_log_stats": False,
-            "worker_extension_cls": "tests.vllm.spoiler.Spoiler",
+            "worker_extension_cls": "tests.connectors.vllm.spoiler.Spoiler",
         } | args
         self.log = log
         self._pipe, theirs = CONTEXT.Pipe()

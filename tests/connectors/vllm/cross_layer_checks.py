@@ -16,8 +16,8 @@ from vllm.v1.worker.utils import AttentionGroup
 from kvd.connectors.vllm import connector as module
 from kvd.connectors.vllm.compat import cache_groups
 from kvd.connectors.vllm.worker import pages
-from tests.vllm.engines import kvd_config, multi_config
-from tests.vllm.ranks import BLOCKS, FakeRank, copy
+from tests.connectors.vllm.engines import kvd_config, multi_config
+from tests.connectors.vllm.ranks import BLOCKS, FakeRank, copy
 
 BACKEND = flash_attn.FlashAttentionBackend
 NAMES = [f"model.layers.{number}.self_attn.attn" for number in range(4)]

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save
 from vllm.lora.request import LoRARequest
 
-from tests.vllm.engines import kvd_config
+from tests.connectors.vllm.engines import kvd_config
 
 LORA = {"enable_lora": True, "max_loras": 1, "max_cpu_loras": 2}
 _ids = itertools.count(1)

@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.connectors.vllm.engines import kvd_config
+from tests.connectors.vllm.models import greedy
 from tests.daemons import Daemon, wait_until
-from tests.vllm.engines import kvd_config
-from tests.vllm.models import greedy
 
 PAGES = 64
 

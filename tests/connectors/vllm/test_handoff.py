@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
+from tests.connectors.vllm.engines import kvd_config
+from tests.connectors.vllm.models import greedy
 from tests.daemons import wait_until
-from tests.vllm.engines import kvd_config
-from tests.vllm.models import greedy
 
 PREFILL = {"count": 1, "params": {"do_remote_decode": True, "do_remote_prefill": False}}
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.connectors.vllm.engines import kvd_config
+from tests.connectors.vllm.models import greedy
 from tests.daemons import wait_until
-from tests.vllm.engines import kvd_config
-from tests.vllm.models import greedy
 
 
 def write_adapter(folder, seed):

@@ -10,9 +10,9 @@ import tokenizers
 import torch
 import transformers as hf
 
-from tests.vllm import models
-from tests.vllm.engines import kvd_config
-from tests.vllm.test_handoff import PREFILL
+from tests.connectors.vllm import models
+from tests.connectors.vllm.engines import kvd_config
+from tests.connectors.vllm.test_handoff import PREFILL
 
 MARKS = ["<|audio_bos|>", "<|audio_eos|>", "<|AUDIO|>"]
 AUDIO = models.VOCAB - 1

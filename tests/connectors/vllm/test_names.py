@@ -167,7 +167,7 @@ def test_settings_that_shape_kv_do_not_share(folder):
         {"kv_cache_dtype_skip_layers": ["0"]},
         {"attention_config": vllm.config.AttentionConfig(use_non_causal=True)},
         {"additional_config": {"a_platforms_own": 1}},
-        {"worker_cls": "tests.vllm.spoiler.Spoiler"},
+        {"worker_cls": "tests.connectors.vllm.spoiler.Spoiler"},
     ]
     for revision in None, "v1":
         assert len({name(folder, revision, **args) for args in changes}) == len(changes)

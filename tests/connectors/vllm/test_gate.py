@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from tests.vllm.engines import kvd_config, multi_config
-from tests.vllm.models import greedy
+from tests.connectors.vllm.engines import kvd_config, multi_config
+from tests.connectors.vllm.models import greedy
 
 
 def write(engine, prompt, expected=greedy):

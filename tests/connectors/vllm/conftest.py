@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from kvd.bench.vllm.servers import CPU_ENVIRONMENT
-from tests.vllm import models
-from tests.vllm.engines import Engine, kvd_config
+from tests.connectors.vllm import models
+from tests.connectors.vllm.engines import Engine, kvd_config
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # vLLM starts twice as fast with its bytecode
 os.environ.update(CPU_ENVIRONMENT)
-_paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
+_paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 _seeds = itertools.count()

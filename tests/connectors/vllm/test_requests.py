@@ -13,7 +13,7 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request
 
 from kvd.connectors.vllm.identity.request_fields import FIELDS, Unkeyable, unknown_fields
-from tests.vllm.models import greedy
+from tests.connectors.vllm.models import greedy
 
 
 def request(params=None, **fields):

@@ -22,8 +22,8 @@ from kvd.connectors.vllm.messages import Rank
 from kvd.connectors.vllm.plan import make_plan
 from kvd.connectors.vllm.settings import Settings
 from kvd.connectors.vllm.worker.pages import layer_notes
-from tests.vllm.engines import kvd_config, multi_config
-from tests.vllm.ranks import BLOCKS, FakeRank, copy
+from tests.connectors.vllm.engines import kvd_config, multi_config
+from tests.connectors.vllm.ranks import BLOCKS, FakeRank, copy
 
 LAYERS = {f"model.layers.{number}.self_attn.attn": number for number in range(4)}
 

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 import kvd
 from kvd.connectors.vllm.settings import Settings
-from tests.vllm.engines import kvd_config
-from tests.vllm.models import greedy
+from tests.connectors.vllm.engines import kvd_config
+from tests.connectors.vllm.models import greedy
 
-ALERTS = Path(__file__).parents[2] / "deploy/prometheus/kvd-alerts.yml"
+ALERTS = Path(__file__).parents[3] / "deploy/prometheus/kvd-alerts.yml"
 
 
 def verified(engine, tokens, run="run"):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from tests.connectors.vllm.engines import kvd_config
+from tests.connectors.vllm.models import greedy
 from tests.daemons import wait_until
-from tests.vllm.engines import kvd_config
-from tests.vllm.models import greedy
 
 
 @pytest.mark.parametrize(("length", "loaded"), [(1, 0), (128, 0), (129, 128), (256, 128)])

@@ -18,12 +18,12 @@ from kvd.connectors.vllm.plan import make_plan
 from kvd.connectors.vllm.settings import Settings
 from kvd.connectors.vllm.worker import gpu as kvd_gpu
 from kvd.connectors.vllm.worker.worker import Worker
+from tests.connectors.vllm.engines import kvd_config, multi_config
+from tests.connectors.vllm.ranks import TOKENS
+from tests.connectors.vllm.test_layouts import rank
 from tests.copy.cuda.conftest import gpu, late, libraries, start_daemon  # noqa: F401
 from tests.copy.cuda.test_headroom import MIB, memory  # noqa: F401
 from tests.daemons import wait_until
-from tests.vllm.engines import kvd_config, multi_config
-from tests.vllm.ranks import TOKENS
-from tests.vllm.test_layouts import rank
 
 
 def pretend(monkeypatch, kind):

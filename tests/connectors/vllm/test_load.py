@@ -6,9 +6,9 @@ from contextlib import ExitStack
 import pytest
 from vllm.v1.engine.core import EngineCore
 
+from tests.connectors.vllm.engines import kvd_config
+from tests.connectors.vllm.simulator import PAGE, PREFILL, Server, text
 from tests.daemons import Daemon, wait_until
-from tests.vllm.engines import kvd_config
-from tests.vllm.simulator import PAGE, PREFILL, Server, text
 
 SMALL = {"num_gpu_blocks_override": 41, "max_model_len": 512, "max_num_batched_tokens": 200}
 ENGINES = {
@@ -34,7 +34,7 @@ def engines(start_engine, own_daemon):
 
     def start(family="gqa", model="Model", role="kv_both", **args):
         config = kvd_config(own_daemon.socket, role, block_tokens=2 * PAGE, timeout=3)
-        args |= {"worker_cls": f"tests.vllm.simulator.{model}", "block_size": PAGE}
+        args |= {"worker_cls": f"tests.connectors.vllm.simulator.{model}", "block_size": PAGE}
         return stack.enter_context(start_engine(config, family, max_num_seqs=8, **args))
 
     def of(name):
