@@ -23,8 +23,8 @@ from kvd.bench.report import Result
 from kvd.bench.scrape import scrape
 from kvd.bench.timing import medians
 from kvd.bench.vllm_pages import Geometry
-from kvd.client.attachment import Link, always
-from kvd.client.paths.direct import Job
+from kvd.client.attachment import Attachment, always
+from kvd.client.paths.direct import Transfer
 from kvd.client.shared import Segment, segment_of, shared_empty
 from kvd.copy.cuda.mover import PROBE_BYTES
 from kvd.errors import Unavailable
@@ -89,7 +89,7 @@ class _Worker:
         request.memories.add(cuda=_exported(driver, cast(Segment, segment_of(memory)), gpu))
         request.probe.offset, request.probe.content = _ROUND, os.urandom(PROBE_BYTES)
         memory.numpy()[_ROUND:][:PROBE_BYTES] = np.frombuffer(request.probe.content, np.uint8)
-        self.link = stack.enter_context(closing(Link(connection, always(request, []))))
+        self.attachment = stack.enter_context(closing(Attachment(connection, always(request, []))))
 
 
 def _exported(driver: ctypes.CDLL, segment: Segment, gpu: int) -> pb.CudaMemory:
@@ -113,8 +113,10 @@ def _measure(
         for request in range(requests):
             for gpu, worker in enumerate(workers):
                 own = keys[gpu // geometry.tp * requests + request]
-                job = Job(to_pool, own, worker.pages.reshape(requests, -1)[request], None, None)
-                futures.append(worker.link.send(job.message()))
+                transfer = Transfer(
+                    to_pool, own, worker.pages.reshape(requests, -1)[request], None, None
+                )
+                futures.append(worker.attachment.send(transfer.message()))
         for future in futures:
             future.result()
 

@@ -96,10 +96,10 @@ class _Session:
         return greeting[4 : 4 + wire.ATTACHMENT_ID_BYTES]
 
 
-class Link:
+class Attachment:
     """Keeps tensors attached, through any number of the daemon's restarts.
 
-    If a later daemon keeps refusing them, `replace` is told why. Once that has returned, the link
+    If a later daemon keeps refusing them, `replace` is told why. Once that has returned, the attachment
     tries no more.
     """
 
@@ -119,7 +119,7 @@ class Link:
         self._unsent: list[tuple[pb.TransferRequest, Future[None]]] = []
         self._wake = threading.Event()
         self._closing = False
-        self._thread = threading.Thread(target=self._run, name="kvd-link", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="kvd-attachment", daemon=True)
         self._thread.start()
 
     def send(self, message: pb.TransferRequest) -> "Future[None]":

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from kvd.client.arguments import key_list, page_array
-from kvd.client.paths.direct import Job, Path
+from kvd.client.paths.direct import Path, Transfer
 from kvd.client.tensors import Pages
 from kvd.errors import Error, InvalidRequest
 from kvd.geometry.limits import whole_number
@@ -91,6 +91,6 @@ class Cache:
             if layers is not None:
                 layers = layer_numbers("layers", layers)
                 check_attached(attached.layout, layers)
-            return path.submit(Job(to_pool, key_list(keys), page_array(pages), layers, tail))
+            return path.submit(Transfer(to_pool, key_list(keys), page_array(pages), layers, tail))
         except Error as error:
             return failed(error)

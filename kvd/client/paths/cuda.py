@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
-from kvd.client.attachment import Link
+from kvd.client.attachment import Attachment
 from kvd.client.paths import exports, headroom
 from kvd.client.paths.device import Device
-from kvd.client.paths.direct import Choice, Job
+from kvd.client.paths.direct import Choice, Transfer
 from kvd.client.paths.ordered import Ordered
 from kvd.client.paths.staged import StagedPath
 from kvd.client.tensors import Pages
@@ -54,27 +54,31 @@ class CudaPath:
         # Kept, because every later daemon proves the path on it again.
         self._scratch, self._undo = 0, ExitStack()
         try:
-            self._link = Link(connection, self._offer, _GRACE_SECONDS, self._stage)
+            self._attachment = Attachment(connection, self._offer, _GRACE_SECONDS, self._stage)
         except BaseException:
             self._free_scratch()
             raise
         # A get is not held up by a put that waits for the model's stream.
         self._ordered = {to_pool: Ordered(device, self._send) for to_pool in (True, False)}
 
-    def submit(self, job: Job) -> "Future[None]":
+    def submit(self, transfer: Transfer) -> "Future[None]":
         self._connection.check_usable()
-        return (self._staged or self._ordered[job.to_pool]).submit(job)
+        return (self._staged or self._ordered[transfer.to_pool]).submit(transfer)
 
     def close(self) -> None:
         for ordered in self._ordered.values():
             ordered.close()
-        self._link.close()
+        self._attachment.close()
         if self._staged:
             self._staged.close()
         self._free_scratch()
 
-    def _send(self, job: Job) -> "Future[None]":
-        return self._staged.submit(job) if self._staged else self._link.send(job.message())
+    def _send(self, transfer: Transfer) -> "Future[None]":
+        return (
+            self._staged.submit(transfer)
+            if self._staged
+            else self._attachment.send(transfer.message())
+        )
 
     @contextmanager
     def _offer(self, connection: Connection) -> Iterator[exports.Export]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 
 from kvd.client.paths.device import Device
-from kvd.client.paths.direct import Job
+from kvd.client.paths.direct import Transfer
 from kvd.client.paths.staging import TRAYS, Staging, Wait
 from kvd.client.tensors import Pages
 from kvd.errors import Unavailable
@@ -39,23 +39,23 @@ class DeviceStaging(Staging):
         self._registered = device.is_nvidia and self._register()
         self._pinned = area if self._registered else device.pinned(area.shape, area.dtype)
 
-    def gather(self, job: Job, tray: int) -> Wait:
-        self._gather(job, self._upload(job, tray), self._buffer)
-        self._copy(job, self._pinned[tray], self._buffer)
+    def gather(self, transfer: Transfer, tray: int) -> Wait:
+        self._gather(transfer, self._upload(transfer, tray), self._buffer)
+        self._copy(transfer, self._pinned[tray], self._buffer)
         mark = self._device.mark()
 
         def wait() -> None:
             mark.synchronize()
             if not self._registered:
-                self._copy(job, self._area[tray], self._pinned[tray])
+                self._copy(transfer, self._area[tray], self._pinned[tray])
 
         return wait
 
-    def scatter(self, job: Job, tray: int) -> Wait:
+    def scatter(self, transfer: Transfer, tray: int) -> Wait:
         if not self._registered:
-            self._copy(job, self._pinned[tray], self._area[tray])
-        self._copy(job, self._buffer, self._pinned[tray])
-        self._scatter(job, self._upload(job, tray), self._buffer)
+            self._copy(transfer, self._pinned[tray], self._area[tray])
+        self._copy(transfer, self._buffer, self._pinned[tray])
+        self._scatter(transfer, self._upload(transfer, tray), self._buffer)
         return self._device.mark().synchronize
 
     def drain(self) -> None:
@@ -78,17 +78,17 @@ class DeviceStaging(Staging):
             return False
         return True
 
-    def _upload(self, job: Job, tray: int) -> torch.Tensor:
+    def _upload(self, transfer: Transfer, tray: int) -> torch.Tensor:
         """From pinned memory, or the copy would wait for the stream."""
-        pinned = self._host_indices[tray, : len(job.pages)]
-        pinned.numpy()[:] = job.pages
-        index = self._index[: len(job.pages)]
+        pinned = self._host_indices[tray, : len(transfer.pages)]
+        pinned.numpy()[:] = transfer.pages
+        index = self._index[: len(transfer.pages)]
         index.copy_(pinned, non_blocking=True)
         return index
 
-    def _copy(self, job: Job, target: torch.Tensor, source: torch.Tensor) -> None:
-        """Copy what the job uses of a tray, or all of it if that is little more."""
-        selected, count = self._selected(job), len(job.pages)
+    def _copy(self, transfer: Transfer, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Copy what the transfer uses of a tray, or all of it if that is little more."""
+        selected, count = self._selected(transfer), len(transfer.pages)
         if 2 * len(selected) * count > self._tray_pages:
             target.copy_(source, non_blocking=True)
         else:

@@ -8,14 +8,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from kvd.client.attachment import Link, always
+from kvd.client.attachment import Attachment, always
 from kvd.client.shared import Segment, segment_of
 from kvd.client.tensors import Pages
 from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
 
-class Job(NamedTuple):
+class Transfer(NamedTuple):
     """A put or a get."""
 
     to_pool: bool
@@ -47,14 +47,14 @@ class Path(Protocol):
 
     choice: Choice
 
-    def submit(self, job: Job) -> "Future[None]":
+    def submit(self, transfer: Transfer) -> "Future[None]":
         """Never blocks."""
 
     def close(self) -> None:
         """Drain, then detach."""
 
 
-def shared_link(connection: Connection, pages: Pages) -> Link:
+def attach_shared(connection: Connection, pages: Pages) -> Attachment:
     """Attach tensors that all come from `shared_empty`."""
     segments: dict[Segment, int] = {}
 
@@ -66,16 +66,16 @@ def shared_link(connection: Connection, pages: Pages) -> Link:
 
     request = pages.attach_request(locate)
     request.memories.extend(pb.Memory(memfd=index) for index in range(len(segments)))
-    return Link(connection, always(request, [segment.fd for segment in segments]))
+    return Attachment(connection, always(request, [segment.fd for segment in segments]))
 
 
 class SharedPath:
     def __init__(self, connection: Connection, pages: Pages) -> None:
         self.choice = Choice("shared", "the tensors come from shared_empty")
-        self._link = shared_link(connection, pages)
+        self._attachment = attach_shared(connection, pages)
 
-    def submit(self, job: Job) -> "Future[None]":
-        return self._link.send(job.message())
+    def submit(self, transfer: Transfer) -> "Future[None]":
+        return self._attachment.send(transfer.message())
 
     def close(self) -> None:
-        self._link.close()
+        self._attachment.close()

@@ -10,30 +10,32 @@ from typing import Any
 
 from kvd import errors
 from kvd.client.paths.device import Device
-from kvd.client.paths.direct import Job
+from kvd.client.paths.direct import Transfer
 from kvd.protocol.connection import running_future
 
 
 class Ordered:
-    """A thread that calls `serve` for one job after another, and `on_end` after the last.
+    """A thread that calls `serve` for one transfer after another, and `on_end` after the last.
 
-    A job ends when `serve` does, or else with the future that `serve` returns.
+    A transfer ends when `serve` does, or else with the future that `serve` returns.
     """
 
     def __init__(
         self,
         device: Device | None,
-        serve: Callable[[Job], "Future[None] | None"],
+        serve: Callable[[Transfer], "Future[None] | None"],
         on_end: Callable[[], None] = lambda: None,
     ) -> None:
         self._device, self._serve, self._on_end = device, serve, on_end
-        self._jobs: queue.SimpleQueue[tuple[Job, Any, Future[None]] | None] = queue.SimpleQueue()
+        self._transfers: queue.SimpleQueue[tuple[Transfer, Any, Future[None]] | None] = (
+            queue.SimpleQueue()
+        )
         self._lock = threading.Lock()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="kvd-ordered", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job) -> "Future[None]":
+    def submit(self, transfer: Transfer) -> "Future[None]":
         try:
             mark = self._device.mark() if self._device else None
         except RuntimeError as error:
@@ -42,24 +44,24 @@ class Ordered:
         with self._lock:
             if self._closing:
                 raise errors.InvalidRequest("the cache is closed; attach again")
-            self._jobs.put((job, mark, future))
+            self._transfers.put((transfer, mark, future))
         return future
 
     def close(self) -> None:
         with self._lock:
             self._closing = True
-            self._jobs.put(None)
+            self._transfers.put(None)
         # A future's callback may run on that thread, and close the cache.
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _run(self) -> None:
-        for job, mark, future in iter(self._jobs.get, None):
+        for transfer, mark, future in iter(self._transfers.get, None):
             try:
                 with self._device.own_stream() if self._device else nullcontext():
                     if mark is not None:
                         mark.synchronize()
-                    rest = self._serve(job)
+                    rest = self._serve(transfer)
             except Exception as error:
                 future.set_exception(_failure(error))
                 continue

@@ -8,10 +8,10 @@ from contextlib import suppress
 import torch
 
 from kvd import errors
-from kvd.client.attachment import Link, always
+from kvd.client.attachment import Attachment, always
 from kvd.client.paths.device import Device
 from kvd.client.paths.device_staging import DeviceStaging
-from kvd.client.paths.direct import Choice, Job
+from kvd.client.paths.direct import Choice, Transfer
 from kvd.client.paths.ordered import Ordered
 from kvd.client.paths.staging import TRAYS, Staging
 from kvd.client.tensors import Pages
@@ -37,33 +37,40 @@ class StagedPath:
         try:
             request = self._staging.attach_request()
             request.fallback = reason if fallback else ""
-            self._link = Link(connection, always(request, [self._staging.segment.fd]))
+            self._attachment = Attachment(connection, always(request, [self._staging.segment.fd]))
         except BaseException:
             self._staging.close()
             raise
         self._replies: deque[Future[None]] = deque(maxlen=TRAYS)
         self._ordered = Ordered(device, self._transfer, self._detach)
 
-    def submit(self, job: Job) -> "Future[None]":
+    def submit(self, transfer: Transfer) -> "Future[None]":
         self._connection.check_usable()
         # The daemon sees only the staging area's pages, so the worker's are checked here.
-        request_of(self._layout, len(job.keys), job.pages, job.layers, job.tail, job.to_pool)
-        return self._ordered.submit(job)
+        request_of(
+            self._layout,
+            len(transfer.keys),
+            transfer.pages,
+            transfer.layers,
+            transfer.tail,
+            transfer.to_pool,
+        )
+        return self._ordered.submit(transfer)
 
     def close(self) -> None:
         self._ordered.close()
 
     def _detach(self) -> None:
-        self._link.close()
+        self._attachment.close()
         self._staging.close()
 
     # Engines make their tensors in this mode, and only it may change them.
     @torch.inference_mode()
-    def _transfer(self, job: Job) -> None:
-        """Send the job in parts. Each takes three steps, and is one step behind the part before."""
-        starts = range(0, max(len(job.keys), 1), self._staging.keys)
-        steps = self._put_steps if job.to_pool else self._get_steps
-        parts = [steps(job, start, len(starts) > 1) for start in starts]
+    def _transfer(self, transfer: Transfer) -> None:
+        """Send the transfer in parts. Each takes three steps, and is one step behind the part before."""
+        starts = range(0, max(len(transfer.keys), 1), self._staging.keys)
+        steps = self._put_steps if transfer.to_pool else self._get_steps
+        parts = [steps(transfer, start, len(starts) > 1) for start in starts]
         try:
             for turn in range(len(parts) + TRAYS - 1):
                 # The newest first, so that the device and the daemon have work during the waits.
@@ -76,46 +83,46 @@ class StagedPath:
         finally:
             if len(starts) > 1:
                 with suppress(errors.Error):
-                    self._link.send(self._part(job, 0, 0).message()).result()
+                    self._attachment.send(self._part(transfer, 0, 0).message()).result()
 
-    def _put_steps(self, job: Job, start: int, more: bool) -> Iterator[None]:
-        gathered = self._staging.gather(self._part(job, start), self._tray(start))
+    def _put_steps(self, transfer: Transfer, start: int, more: bool) -> Iterator[None]:
+        gathered = self._staging.gather(self._part(transfer, start), self._tray(start))
         yield
         gathered()
-        reply = self._send(job, start, more)
+        reply = self._send(transfer, start, more)
         yield
         try:
             reply.result()
         except errors.PoolFull as full:
-            raise errors.no_room(start + full.stored, len(job.keys)) from None
+            raise errors.no_room(start + full.stored, len(transfer.keys)) from None
 
-    def _get_steps(self, job: Job, start: int, more: bool) -> Iterator[None]:
-        reply = self._send(job, start, more)
+    def _get_steps(self, transfer: Transfer, start: int, more: bool) -> Iterator[None]:
+        reply = self._send(transfer, start, more)
         yield
         try:
             reply.result()
         except errors.Miss as miss:
-            self._staging.scatter(self._part(job, start, miss.loaded), self._tray(start))
-            raise errors.missing(start + miss.loaded, len(job.keys)) from None
-        scattered = self._staging.scatter(self._part(job, start), self._tray(start))
+            self._staging.scatter(self._part(transfer, start, miss.loaded), self._tray(start))
+            raise errors.missing(start + miss.loaded, len(transfer.keys)) from None
+        scattered = self._staging.scatter(self._part(transfer, start), self._tray(start))
         yield
         scattered()
 
-    def _send(self, job: Job, start: int, more: bool) -> "Future[None]":
-        part = self._part(job, start)
+    def _send(self, transfer: Transfer, start: int, more: bool) -> "Future[None]":
+        part = self._part(transfer, start)
         pages = self._staging.page_numbers(self._tray(start), len(part.pages))
         message = part._replace(pages=pages).message()
         message.more = more
-        self._replies.append(self._link.send(message))
+        self._replies.append(self._attachment.send(message))
         return self._replies[-1]
 
-    def _part(self, job: Job, start: int, count: int | None = None) -> Job:
+    def _part(self, transfer: Transfer, start: int, count: int | None = None) -> Transfer:
         per_key = self._layout.pages_per_key
         stop = start + (self._staging.keys if count is None else count)
-        return job._replace(
-            keys=job.keys[start:stop],
-            pages=job.pages[start * per_key : stop * per_key],
-            tail=job.tail if stop >= len(job.keys) > start else None,
+        return transfer._replace(
+            keys=transfer.keys[start:stop],
+            pages=transfer.pages[start * per_key : stop * per_key],
+            tail=transfer.tail if stop >= len(transfer.keys) > start else None,
         )
 
     def _tray(self, start: int) -> int:

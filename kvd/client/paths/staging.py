@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 import torch
 
-from kvd.client.paths.direct import Job
+from kvd.client.paths.direct import Transfer
 from kvd.client.shared import Segment, segment_of, shared_empty
 from kvd.client.tensors import Pages
 from kvd.v1 import kvd_pb2 as pb
@@ -56,14 +56,14 @@ class Staging:
     def page_numbers(self, tray: int, count: int) -> np.ndarray:
         return np.arange(count) + tray * self._tray_pages
 
-    def gather(self, job: Job, tray: int) -> Wait:
-        """Copy a job's pages into a tray. The daemon leaves out what lies past a tail."""
-        self._gather(job, torch.from_numpy(job.pages), self._area[tray])
+    def gather(self, transfer: Transfer, tray: int) -> Wait:
+        """Copy a transfer's pages into a tray. The daemon leaves out what lies past a tail."""
+        self._gather(transfer, torch.from_numpy(transfer.pages), self._area[tray])
         return lambda: None
 
-    def scatter(self, job: Job, tray: int) -> Wait:
-        """Copy a tray into a job's pages, leaving what lies past a tail as it is."""
-        self._scatter(job, torch.from_numpy(job.pages), self._area[tray])
+    def scatter(self, transfer: Transfer, tray: int) -> Wait:
+        """Copy a tray into a transfer's pages, leaving what lies past a tail as it is."""
+        self._scatter(transfer, torch.from_numpy(transfer.pages), self._area[tray])
         return lambda: None
 
     def drain(self) -> None:
@@ -72,36 +72,38 @@ class Staging:
     def close(self) -> None:
         pass
 
-    def _gather(self, job: Job, index: torch.Tensor, tray: torch.Tensor) -> None:
+    def _gather(self, transfer: Transfer, index: torch.Tensor, tray: torch.Tensor) -> None:
         targets = tray[:, : len(index)].unbind()
-        for number in self._selected(job):
+        for number in self._selected(transfer):
             torch.index_select(self._tensors[number], 0, index, out=targets[number])
 
-    def _scatter(self, job: Job, index: torch.Tensor, tray: torch.Tensor) -> None:
-        last_tokens = self._tokens_in_last_page(job)
+    def _scatter(self, transfer: Transfer, index: torch.Tensor, tray: torch.Tensor) -> None:
+        last_tokens = self._tokens_in_last_page(transfer)
         whole = len(index) - bool(last_tokens)
         index, sources = index[:whole], tray[:, :whole].unbind()
-        for number in self._selected(job):
+        for number in self._selected(transfer):
             worker = self._tensors[number]
             worker.index_copy_(0, index, sources[number])
             if last_tokens:
                 axis = self._letters.index("N") - 1
                 source = tray[number, whole].narrow(axis, 0, last_tokens)
-                worker[int(job.pages[-1])].narrow(axis, 0, last_tokens).copy_(source)
+                worker[int(transfer.pages[-1])].narrow(axis, 0, last_tokens).copy_(source)
 
-    def _selected(self, job: Job) -> Sequence[int]:
-        """The positions of the job's tensors."""
-        if job.layers is None:
+    def _selected(self, transfer: Transfer) -> Sequence[int]:
+        """The positions of the transfer's tensors."""
+        if transfer.layers is None:
             return range(len(self._tensors))
         layers, size = self._worker.layers, self._per_layer
-        return [layers.index(layer) * size + half for layer in job.layers for half in range(size)]
+        return [
+            layers.index(layer) * size + half for layer in transfer.layers for half in range(size)
+        ]
 
-    def _tokens_in_last_page(self, job: Job) -> int:
+    def _tokens_in_last_page(self, transfer: Transfer) -> int:
         """0 if it is full, or moves whole."""
         layout = self._worker.layout
-        if job.tail is None or layout.want.packing:
+        if transfer.tail is None or layout.want.packing:
             return 0
-        return layout.region.first_tokens(job.tail).tokens.bit_count() % layout.page_tokens
+        return layout.region.first_tokens(transfer.tail).tokens.bit_count() % layout.page_tokens
 
 
 def _by_layer(pages: Pages, letters: str) -> list[torch.Tensor]:
