@@ -99,8 +99,8 @@ class _Session:
 class Attachment:
     """Keeps tensors attached, through any number of the daemon's restarts.
 
-    If a later daemon keeps refusing them, `replace` is told why. Once that has returned, the attachment
-    tries no more.
+    If a later daemon keeps refusing them, `replace` is told why. Once that has returned, no
+    daemon is tried again.
     """
 
     def __init__(

@@ -67,7 +67,7 @@ class StagedPath:
     # Engines make their tensors in this mode, and only it may change them.
     @torch.inference_mode()
     def _transfer(self, transfer: Transfer) -> None:
-        """Send the transfer in parts. Each takes three steps, and is one step behind the part before."""
+        """Send the transfer in parts. Each takes three steps, one step behind the part before."""
         starts = range(0, max(len(transfer.keys), 1), self._staging.keys)
         steps = self._put_steps if transfer.to_pool else self._get_steps
         parts = [steps(transfer, start, len(starts) > 1) for start in starts]

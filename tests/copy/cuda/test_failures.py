@@ -120,12 +120,12 @@ def test_a_dead_workers_memory_is_let_go_once_its_copies_have_run(cuda_daemon, c
         put = cache.put(keys, pages)
         wait_until(lambda: cuda_daemon.count("wait") > waits, "the copy to be queued")
         # All that the daemon sees of a worker's death.
-        cache._path._link._session.side.shutdown(socket.SHUT_WR)
+        cache._path._attachment._session.side.shutdown(socket.SHUT_WR)
         wait_until(lambda: not cuda_daemon.status().workers, "the daemon to notice")
         assert cuda_daemon.count("close") == opened - 3
     finally:
         cuda_daemon.let_go("hold")
     wait_until(lambda: cuda_daemon.count("close") >= opened, "the memory to be closed")
     assert cuda_client.lookup(worker.model, keys) == 0
-    cache._path._link._session.replies.cancel()
+    cache._path._attachment._session.replies.cancel()
     assert isinstance(put.exception(60), kvd.Unavailable)
