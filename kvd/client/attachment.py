@@ -1,4 +1,4 @@
-"""One attachment at the daemon: its side socket and its stream of requests."""
+"""One attachment at the daemon: its fd socket and its stream of requests."""
 
 import itertools
 import logging
@@ -48,7 +48,7 @@ class _Session:
     """An attachment with one run of the daemon."""
 
     def __init__(self, parent: Connection, offer: Offer) -> None:
-        self.side = parent.open_side()
+        self.side = parent.open_fd_socket()
         _sides.add(self.side)
         # A channel of its own, so that it waits for no earlier failure's back-off.
         self.connection = Connection(parent.path, parent.timeout)
@@ -58,7 +58,9 @@ class _Session:
             with offer(self.connection) as (request, fds):
                 request.attachment = self.id
                 for start in range(0, len(fds), wire.FDS_PER_MESSAGE):
-                    socket.send_fds(self.side, [wire.SIDE_FDS], fds[start:][: wire.FDS_PER_MESSAGE])
+                    socket.send_fds(
+                        self.side, [wire.FD_SOCKET_FDS], fds[start:][: wire.FDS_PER_MESSAGE]
+                    )
                 self.connection.call("Attach", request, patient=True)
             self.replies = self.connection.stub.Transfer(iter(self.outbox))
         except BaseException as error:
@@ -71,7 +73,7 @@ class _Session:
     def end(self, unanswered: bool) -> None:
         """Returns when the daemon can no longer touch the pages.
 
-        With requests unanswered, only the side socket's close proves that, however long it takes.
+        With requests unanswered, only the fd socket's close proves that, however long it takes.
         """
         self.outbox.close()
         if unanswered:
@@ -86,12 +88,15 @@ class _Session:
 
     def _greeting(self) -> bytes:
         greeting = self.side.recv(64)
-        if not greeting.startswith(wire.SIDE_MAGIC) or len(greeting) < 4 + wire.ATTACHMENT_ID_BYTES:
+        if (
+            not greeting.startswith(wire.FD_SOCKET_MAGIC)
+            or len(greeting) < 4 + wire.ATTACHMENT_ID_BYTES
+        ):
             raise ConnectionError("it sent no greeting")
-        if greeting[3] != wire.SIDE_VERSION:
+        if greeting[3] != wire.FD_SOCKET_VERSION:
             raise errors.Unavailable(
-                f"the daemon speaks version {greeting[3]} of the side socket and this client "
-                f"{wire.SIDE_VERSION}; upgrade the older one"
+                f"the daemon speaks version {greeting[3]} of the fd socket and this client "
+                f"{wire.FD_SOCKET_VERSION}; upgrade the older one"
             )
         return greeting[4 : 4 + wire.ATTACHMENT_ID_BYTES]
 

@@ -131,7 +131,7 @@ def connect(socket: "str | os.PathLike[str] | None" = None, *, timeout: float = 
     """Connect to the daemon at `socket`, else at KVD_SOCKET, else where it listens by default."""
     connection = Connection(socket, timeout)
     try:
-        connection.open_side().close()
+        connection.open_fd_socket().close()
     except Error:
         connection.close()
         raise

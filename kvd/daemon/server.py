@@ -17,13 +17,13 @@ from kvd.daemon.config.settings import Settings
 from kvd.daemon.node import Node
 from kvd.daemon.numa import Placement
 from kvd.daemon.observe import exporter
-from kvd.daemon.observe.collector import Readings
+from kvd.daemon.observe.collector import NodeCollector
 from kvd.daemon.observe.health import SERVICE, Health, exit_in
 from kvd.daemon.rpc.service import Service
 from kvd.daemon.rpc.sockets import SocketPath
 from kvd.daemon.rpc.status import VERSION
 from kvd.daemon.warmup import warm_up
-from kvd.daemon.workers.fd_socket import SideServer
+from kvd.daemon.workers.fd_socket import FdServer
 from kvd.protocol import wire
 from kvd.system import limits, systemd
 from kvd.system.units import format_size
@@ -48,11 +48,11 @@ async def serve(settings: Settings) -> None:
     with systemd.starting():
         node = await _prepare(settings, health)
         await node.cluster.start()
-    side = SideServer(path.side_listener(), node.new_attachment)
-    REGISTRY.register(Readings(node, side, health))
+    fd_server = FdServer(path.fd_listener(), node.new_attachment)
+    REGISTRY.register(NodeCollector(node, fd_server, health))
 
     server = grpc.aio.server(options=_OPTIONS)
-    Service(node, side).add_to(server)
+    Service(node, fd_server).add_to(server)
     health_pb2_grpc.add_HealthServicer_to_server(health.servicer, server)
     reflection.enable_server_reflection([SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
 
@@ -74,7 +74,7 @@ async def serve(settings: Settings) -> None:
     log.info("draining")
     await health.stop()
     path.withdraw()
-    await side.stop(_DRAIN_SECONDS)
+    await fd_server.stop(_DRAIN_SECONDS)
     await node.cluster.stop()
     await server.stop(_REPLY_SECONDS)
     log.info("stopped")

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from kvd.errors import InvalidRequest
 
 SYSTEM_SOCKET = "/run/kvd/kvd.sock"
-SIDE_SUFFIX = ".side"
+FD_SOCKET_SUFFIX = ".side"  # the fd socket is at the gRPC socket's path plus this
 _MAX_PATH = 107
 
 

@@ -12,7 +12,7 @@ import grpc
 from kvd import errors
 from kvd.protocol import wire
 from kvd.protocol.address import (
-    SIDE_SUFFIX,
+    FD_SOCKET_SUFFIX,
     checked_socket,
     default_socket,
     grpc_target,
@@ -88,16 +88,16 @@ class Connection:
         getattr(self.stub, method).future(request).add_done_callback(finish)
         return future
 
-    def open_side(self) -> socket.socket:
-        side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    def open_fd_socket(self) -> socket.socket:
+        fd_socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            side.settimeout(self.timeout)
-            with short_name(self.path + SIDE_SUFFIX) as name:
-                side.connect(name)
+            fd_socket.settimeout(self.timeout)
+            with short_name(self.path + FD_SOCKET_SUFFIX) as name:
+                fd_socket.connect(name)
         except OSError as error:
-            side.close()
+            fd_socket.close()
             raise self.unreachable(error) from None
-        return side
+        return fd_socket
 
     def check_usable(self) -> None:
         if os.getpid() != self._pid:

@@ -10,9 +10,9 @@ from kvd.geometry.model import DEFAULT_GROUP, Group, Model, dtype_name, model_un
 from kvd.geometry.shard import Shard
 from kvd.v1 import kvd_pb2 as pb
 
-SIDE_MAGIC = b"kvd"
-SIDE_VERSION = 1
-SIDE_FDS = b"F"
+FD_SOCKET_MAGIC = b"kvd"
+FD_SOCKET_VERSION = 1
+FD_SOCKET_FDS = b"F"
 ATTACHMENT_ID_BYTES = 16
 FDS_PER_MESSAGE = 250  # the kernel takes 253
 

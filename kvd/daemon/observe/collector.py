@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from kvd.daemon.node import Node
 from kvd.daemon.observe.health import Health
 from kvd.daemon.rpc.status import VERSION
-from kvd.daemon.workers.fd_socket import SideServer
+from kvd.daemon.workers.fd_socket import FdServer
 from kvd.store.eviction import evicted_ages
 from kvd.system.units import plain
 
@@ -25,11 +25,11 @@ _MAX_LABEL = 200
 _LOOP_PATIENCE = 2.0
 
 
-class Readings(Collector):
+class NodeCollector(Collector):
     """The books are read on the event loop, where they add up. A scrape runs on another thread."""
 
-    def __init__(self, node: Node, side: SideServer, health: Health) -> None:
-        self._node, self._side, self._health = node, side, health
+    def __init__(self, node: Node, fd_server: FdServer, health: Health) -> None:
+        self._node, self._fd_server, self._health = node, fd_server, health
         self._loop = asyncio.get_running_loop()
         self._recovered = sum(blocks for blocks, _ in node.store.stored().values())
         self._latest = list(self._books())
@@ -79,7 +79,7 @@ class Readings(Collector):
         yield _labelled("kvd_pool_state_bytes", "The pool's bytes, by state.", "state", states)
 
         workers = Counter({"shared": 0, "staged": 0, "cuda-ipc": 0, "cuda-vmm": 0})
-        workers.update(worker.status.path for worker in self._side.attachments)
+        workers.update(worker.status.path for worker in self._fd_server.attachments)
         del workers[""]  # still attaching
         yield _labelled("kvd_workers", "Attachments, by their path.", "path", workers)
 

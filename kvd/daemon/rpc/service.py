@@ -15,7 +15,7 @@ from kvd.daemon.observe import metrics
 from kvd.daemon.rpc.inline import InlineCalls
 from kvd.daemon.rpc.status import status_of
 from kvd.daemon.workers.attachment import Attachment
-from kvd.daemon.workers.fd_socket import SideServer
+from kvd.daemon.workers.fd_socket import FdServer
 from kvd.geometry.model import Model
 from kvd.geometry.shard import Wants, wants_of
 from kvd.protocol import wire
@@ -67,9 +67,9 @@ def _blocks_from(message: pb.Blocks) -> tuple[Model, Wants, np.ndarray]:
 
 
 class Service(KvdServicer):
-    def __init__(self, node: Node, side: SideServer) -> None:
+    def __init__(self, node: Node, fd_server: FdServer) -> None:
         self._node = node
-        self._side = side
+        self._fd_server = fd_server
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """Put and Get are served as streams of one message, which look the same on the wire.
@@ -90,8 +90,8 @@ class Service(KvdServicer):
 
     @_unary
     async def Attach(self, request: pb.AttachRequest) -> pb.AttachReply:
-        self._side.receive(request.attachment)
-        attachment = self._side.find(request.attachment)
+        self._fd_server.receive(request.attachment)
+        attachment = self._fd_server.find(request.attachment)
         task = attachment.spawn(attachment.describe(request))
         await asyncio.wait([task])
         if task.cancelled():
@@ -110,7 +110,7 @@ class Service(KvdServicer):
         async def reply(message: pb.TransferRequest, error: Exception | None) -> None:
             op = "put" if message.op == message.PUT else "get"
             answer = wire.transfer_reply(message.id, _reported(op, error) if error else None)
-            # If the stream has broken, the worker learns the outcome from the side socket.
+            # If the stream has broken, the worker learns the outcome from the fd socket.
             with suppress(Exception):
                 async with writing:
                     await context.write(answer)
@@ -125,7 +125,7 @@ class Service(KvdServicer):
 
         while (message := await context.read()) is not grpc.aio.EOF:
             try:
-                attachment = self._side.find(message.attachment)
+                attachment = self._fd_server.find(message.attachment)
                 task = attachment.spawn(serve(attachment, message))
             except errors.Unavailable as error:
                 await reply(message, error)
@@ -183,7 +183,7 @@ class Service(KvdServicer):
 
     @_unary
     async def Status(self, _: pb.StatusRequest) -> pb.StatusReply:
-        return status_of(self._node, self._side)
+        return status_of(self._node, self._fd_server)
 
     @_unary
     async def Clear(self, request: pb.ClearRequest) -> pb.ClearReply:

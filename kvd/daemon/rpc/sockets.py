@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import grpc
 
 from kvd.errors import InvalidRequest, Unavailable
-from kvd.protocol.address import SIDE_SUFFIX, checked_socket, grpc_target, short_name
+from kvd.protocol.address import FD_SOCKET_SUFFIX, checked_socket, grpc_target, short_name
 
 _MODE = 0o660  # whoever may open the socket shares the cache
 
@@ -21,7 +21,7 @@ class SocketPath:
 
     def __init__(self, path: str) -> None:
         self.path = checked_socket(path)
-        self._names = [self.path, self.path + SIDE_SUFFIX, self.path + ".new"]
+        self._names = [self.path, self.path + FD_SOCKET_SUFFIX, self.path + ".new"]
         folder = os.path.dirname(self.path)
         with self._explained():
             os.makedirs(folder, 0o750, exist_ok=True)
@@ -38,7 +38,7 @@ class SocketPath:
                     raise FileExistsError(f"{name} is not a socket")
             self.withdraw()
 
-    def side_listener(self) -> socket.socket:
+    def fd_listener(self) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with self._explained(), short_name(self._names[1]) as name:
             listener.bind(name)

@@ -5,13 +5,13 @@ from collections import Counter
 from importlib.metadata import version
 
 from kvd.daemon.node import Node
-from kvd.daemon.workers.fd_socket import SideServer
+from kvd.daemon.workers.fd_socket import FdServer
 from kvd.v1 import kvd_pb2 as pb
 
 VERSION = version("kvd")
 
 
-def status_of(node: Node, side: SideServer) -> pb.StatusReply:
+def status_of(node: Node, fd_server: FdServer) -> pb.StatusReply:
     usage, stored = node.store.usage(), node.store.stored()
     reply = pb.StatusReply(
         version=VERSION,
@@ -21,7 +21,7 @@ def status_of(node: Node, side: SideServer) -> pb.StatusReply:
             leased_bytes=node.leases.leased_bytes,
             blocks=sum(blocks for blocks, _ in stored.values()),
         ),
-        workers=[attachment.status for attachment in side.attachments],
+        workers=[attachment.status for attachment in fd_server.attachments],
     )
     for space, (blocks, size) in stored.items():
         reply.models.add(model=space.model_name, group=space.group_name, blocks=blocks, bytes=size)

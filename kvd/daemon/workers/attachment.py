@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Attachment:
-    """It lives from a connection on the side socket until that closes."""
+    """It lives from a connection on the fd socket until that closes."""
 
     def __init__(self, pid: int, uid: int, memories: Memories, transfers: Transfers) -> None:
         self.status = pb.StatusReply.Worker(pid=pid, uid=uid)

@@ -1,4 +1,4 @@
-"""The side socket. It brings a worker's descriptors, and tells each end of the other's death."""
+"""The fd socket. It brings a worker's descriptors, and tells each end of the other's death."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ _CREDENTIALS = struct.Struct("iII")
 _MEMORY_KINDS = (stat.S_IFREG, stat.S_IFCHR)  # NVIDIA's descriptors are of /dev/nvidiactl
 
 
-class SideServer:
+class FdServer:
     def __init__(
         self, listener: socket.socket, new_attachment: Callable[[int, int], Attachment]
     ) -> None:
@@ -64,7 +64,7 @@ class SideServer:
             too_many = flags & socket.MSG_CTRUNC or len(attachment.fds) > MAX_TENSORS
             # A worker that sent its own end of this socket would never be seen to die.
             files = all(stat.S_IFMT(os.fstat(fd).st_mode) in _MEMORY_KINDS for fd in fds)
-            if data != wire.SIDE_FDS or too_many or not files:
+            if data != wire.FD_SOCKET_FDS or too_many or not files:
                 self._detach(attachment_id)
 
     async def stop(self, patience: float) -> None:
@@ -89,7 +89,7 @@ class SideServer:
         attachment_id = secrets.token_bytes(wire.ATTACHMENT_ID_BYTES)
         try:
             peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            connection.send(wire.SIDE_MAGIC + bytes([wire.SIDE_VERSION]) + attachment_id)
+            connection.send(wire.FD_SOCKET_MAGIC + bytes([wire.FD_SOCKET_VERSION]) + attachment_id)
         except OSError:
             return connection.close()
         pid, uid, _ = _CREDENTIALS.unpack(peer)

@@ -193,7 +193,7 @@ def _open_shared(request: pb.AttachRequest, fds: Sequence[int], memory: WorkerMe
     for listed in request.memories:
         if listed.WhichOneof("kind") != "memfd" or listed.memfd >= len(fds):
             raise InvalidRequest(
-                f"a memory is none of the {len(fds)} memfds that came on the side socket; "
+                f"a memory is none of the {len(fds)} memfds that came on the fd socket; "
                 "send them before Attach, or upgrade the daemon for another kind"
             )
         memory.parts.append(SharedMemory(fds[listed.memfd]))
