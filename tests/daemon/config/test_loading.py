@@ -160,5 +160,5 @@ def test_the_daemon_refuses_a_bad_file_in_one_line(tmp_path):
 
 
 def test_the_manual_has_every_setting():
-    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/configuration.md").read_text()
     assert [field.name for field in fields(Settings) if f"`{field.name}`" not in page] == []
