@@ -70,6 +70,14 @@ def memory_folder():
         yield Path(folder)
 
 
+def tree(root, files):
+    """Write a stand-in for /proc or /sys under `root`."""
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+    return root
+
+
 def in_own_mounts(script):
     """A prefix that runs a shell script first, in mount and network namespaces of its own."""
     unshare = ["unshare", "--mount", "--net", *(["--map-root-user"] if os.geteuid() else [])]

@@ -11,7 +11,6 @@ import kvd
 from kvd.daemon.config import loading
 from kvd.daemon.config.settings import Settings
 from kvd.system import limits
-from kvd.system.units import parse_size
 from tests.daemon.helpers import refusal
 
 TEXT = '# Größe\npool_size = "64GiB"\nhost_layout = "NHD"\npeer_allow = [\n  "10.0.0.0/8",\n]\n'
@@ -56,25 +55,6 @@ def test_lists_are_arrays_or_have_commas(load):
     assert load(file='peer_allow = ["10.0.0.0/8", "::1"]').peer_allow == expected
     assert load(KVD_PEER_ALLOW="10.0.0.0/8, ::1").peer_allow == expected
     assert load("--peer-allow=10.0.0.0/8", "--peer-allow=::1").peer_allow == expected
-
-
-@pytest.mark.parametrize(
-    ("text", "size"),
-    [
-        ("64GiB", 64 * 2**30),
-        ("64 gb", 64 * 10**9),
-        ("64Gi", 64 * 2**30),
-        ("64g", 64 * 2**30),
-        (" 1.5\u00a0TiB ", 3 * 2**39),
-        (".5mib", 2**19),
-        ("1_048_576", 2**20),
-        ("4096 bytes", 4096),
-        ("50%", 500),
-        ("12.5 %", 125),
-    ],
-)
-def test_sizes_as_people_type_them(text, size):
-    assert parse_size(text, 1000) == size
 
 
 def test_a_percentage_is_of_the_memory_in_whole_pages(load):

@@ -108,7 +108,7 @@ def test_a_daemon_that_stays_stuck_ends_itself_and_frees_its_workers():
             with pytest.raises(kvd.Unavailable):
                 put.result(60)
         assert daemon.process.wait(60) == 1
-        assert "cpu.py" in daemon.log  # the stacks say where
+        assert "cpu/mover.py" in daemon.log  # the stacks say where
 
 
 def test_under_the_journal_lines_have_a_priority_and_no_time():
