@@ -29,7 +29,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # The client loads torch, which the daemon does without.
+    # Every module of kvd imports this one, and the daemon loads nothing of the client.
     if name in __all__:
         return getattr(importlib.import_module("kvd.client"), name)
     raise AttributeError(f"module 'kvd' has no attribute {name!r}")

@@ -1,4 +1,7 @@
-"""The `kvd` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `kvd` command. Each subcommand is a module with `add_arguments` and `run`.
+
+Each imports what is slow to load inside those two, so that no command waits for another's.
+"""
 
 import argparse
 import io
@@ -26,9 +29,9 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         summary = module.__doc__
-        module.add_arguments(
-            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        )
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in sys.argv[1:2]:  # the daemon's flags are slow to load
+            module.add_arguments(command)
     arguments = parser.parse_args()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model's name may have characters that the terminal's encoding lacks.

@@ -3,18 +3,20 @@
 import argparse
 import textwrap
 
-from kvd.daemon.config import loading
-from kvd.daemon.observe import logs
 from kvd.system.units import plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from kvd.daemon.config import loading
+
     parser.epilog = "It takes the settings as `kvd serve` does, and changes nothing."
     loading.add_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from kvd.cli.host_checks import FAIL, check_all
+    from kvd.daemon.config import loading
+    from kvd.daemon.observe import logs
 
     logs.start()
     failed = False

@@ -36,7 +36,7 @@ class Finding(NamedTuple):
     cure: str = ""
 
 
-class _Running(NamedTuple):
+class _Daemon(NamedTuple):
     pid: int  # 0 if it is in another PID namespace
     pool_size: int
     uid: int = 0
@@ -44,13 +44,13 @@ class _Running(NamedTuple):
 
 
 def check_all(settings: Settings) -> Iterator[tuple[str, Finding]]:
-    """If a daemon is running, its pool and its limits are what is judged."""
+    """Run each check. If a daemon is running, its pool and its limits are what is judged."""
     finding, running = _socket(settings)
     yield "socket", finding
     for name, check in (
         ("settings", lambda: _settings(settings)),
         ("memory", lambda: _memory(settings, running)),
-        ("memlock", lambda: _memlock(running or _Running(0, settings.pool_size))),
+        ("memlock", lambda: _memlock(running or _Daemon(0, settings.pool_size))),
         ("huge pages", lambda: _huge_pages(settings)),
         ("NIXL", lambda: _nixl(settings)),
         ("GPU", _gpu),
@@ -64,12 +64,12 @@ def check_all(settings: Settings) -> Iterator[tuple[str, Finding]]:
 
 
 def _finding(level: str, message: object) -> Finding:
-    """kvd's messages are a cause, a semicolon and a cure."""
+    """A finding from one of kvd's messages, which are a cause, a semicolon and a cure."""
     found, _, cure = str(message).partition("; ")
     return Finding(level, found, cure)
 
 
-def _socket(settings: Settings) -> tuple[Finding, _Running | None]:
+def _socket(settings: Settings) -> tuple[Finding, _Daemon | None]:
     try:
         chosen = settings.socket != own_socket()
         path = checked_socket(settings.socket if chosen else default_socket())
@@ -88,7 +88,7 @@ def _socket(settings: Settings) -> tuple[Finding, _Running | None]:
         return _free_path(path), None
     pid, uid, _ = struct.unpack("iII", peer)
     staged = frozenset(worker.uid for worker in status.workers if worker.path == "staged")
-    running = _Running(pid, status.pool.capacity_bytes, uid, staged)
+    running = _Daemon(pid, status.pool.capacity_bytes, uid, staged)
     if not _is_healthy(path):
         return Finding(FAIL, f"the kvd at {path} is stuck", "see its log, and restart it"), running
     return Finding(OK, f"kvd {status.version} is serving {path}"), running
@@ -124,7 +124,7 @@ def _settings(settings: Settings) -> Finding:
     return Finding(OK, found + (f", NUMA nodes {nodes}" if nodes else ""))
 
 
-def _memory(settings: Settings, running: _Running | None) -> Finding:
+def _memory(settings: Settings, running: _Daemon | None) -> Finding:
     if running:
         return Finding(OK, f"the daemon has its pool of {format_size(running.pool_size)}")
     with pool_file.preview(settings) as file:
@@ -133,7 +133,7 @@ def _memory(settings: Settings, running: _Running | None) -> Finding:
     return Finding(OK, f"there is room for the pool; {available} are available")
 
 
-def _memlock(subject: _Running) -> Finding:
+def _memlock(subject: _Daemon) -> Finding:
     whose = "the daemon" if subject.pid else "a daemon started from this shell"
     if shortfall := limits.memlock_shortfall(subject.pool_size, subject.pid):
         level = WARN if limits.has_pinning_device() else NOTE
@@ -180,8 +180,8 @@ def _nixl(settings: Settings) -> Finding:
     return Finding(OK, f"{found}; {network}")
 
 
-def _users(running: _Running) -> Finding | None:
-    """Nothing, unless a staged worker or this shell is another user than the daemon."""
+def _users(running: _Daemon) -> Finding | None:
+    """A finding, if a staged worker or this shell is another user than the daemon."""
     if others := sorted(running.staged_uids - {running.uid}):
         level, who = WARN, f"workers of user {', '.join(map(str, others))} are staged"
     elif os.geteuid() != running.uid:

@@ -5,8 +5,6 @@ import logging
 import os
 import signal
 
-from kvd.daemon.config import loading
-from kvd.daemon.observe import logs
 from kvd.errors import Error, InvalidRequest
 from kvd.system import systemd
 from kvd.system.units import plain
@@ -15,11 +13,16 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from kvd.daemon.config import loading
+
     parser.epilog = "Flags come before KVD_* variables, and those before the file."
     loading.add_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from kvd.daemon.config import loading
+    from kvd.daemon.observe import logs
+
     # Until it serves there is nothing to drain. As a container's PID 1, it needs a handler to end.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))

@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _as_json(value: Any) -> Any:
-    """Protobuf's own JSON leaves zeros out, and makes strings of 64-bit numbers."""
+    """A message as plain values. Protobuf's own JSON drops zeros, and quotes 64-bit numbers."""
     if isinstance(value, str | int | float):
         return value
     if hasattr(value, "DESCRIPTOR"):
@@ -78,7 +78,7 @@ def _shard(message: Any) -> str:
 
 
 def _table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Empty if there are no rows. A title that starts with > is of a right-aligned column."""
+    """Aligned columns, or nothing if there are no rows. A title with > first is right-aligned."""
     if not rows:
         return ""
     cells = [[title.lstrip(">") for title in titles], *([plain(str(c)) for c in r] for r in rows)]
@@ -94,6 +94,6 @@ def _table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def _width(text: str) -> int:
-    """In terminal cells."""
+    """The width in terminal cells."""
     letters = (c for c in text if not unicodedata.combining(c))
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in letters)

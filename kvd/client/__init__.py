@@ -1,4 +1,4 @@
-"""What a worker imports. It needs no numba, nixl or uvloop."""
+"""What a worker imports. It needs no numba, nixl or uvloop, and torch only for tensors."""
 
 from kvd.client.cache import Cache
 from kvd.client.client import Client, connect

@@ -59,7 +59,7 @@ def blocks_message(model: Model, keys: Sequence[bytes], shard: Shards) -> pb.Blo
 
 
 def ticket_list(ticket: Any) -> list[str]:
-    """A ticket may come from a user's request, so it can be anything."""
+    """One ticket or several, as a list. They may come from a user's request, so can be anything."""
     tickets = list(ticket) if isinstance(ticket, list | tuple) else [ticket]
     if not tickets or not all(isinstance(one, str) for one in tickets):
         raise InvalidRequest("a ticket is a lease's `ticket` string; give one, or a list of them")

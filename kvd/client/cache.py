@@ -3,16 +3,18 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvd.client.arguments import key_list, page_array
 from kvd.client.paths.direct import Path, Transfer
-from kvd.client.tensors import Pages
 from kvd.errors import Error, InvalidRequest
 from kvd.geometry.limits import whole_number
 from kvd.geometry.model import layer_numbers
 from kvd.geometry.request import check_attached
 from kvd.protocol.connection import running_future
+
+if TYPE_CHECKING:
+    from kvd.client.tensors import Pages
 
 
 def failed(error: Error) -> "Future[Any]":
@@ -22,12 +24,13 @@ def failed(error: Error) -> "Future[Any]":
 
 
 class Cache:
-    """Every outcome of a put or a get, errors too, comes through its future.
+    """A worker's attached pages, which it puts into the pool and gets from it.
 
-    A future ends only when nothing touches the pages any more. Until then, keep them as they are.
+    Every outcome, errors too, comes through a future. That ends only when nothing touches the
+    pages any more. Until then, keep them as they are.
     """
 
-    def __init__(self, pages: Pages, path: Path, on_close: Callable[["Cache"], None]) -> None:
+    def __init__(self, pages: "Pages", path: Path, on_close: Callable[["Cache"], None]) -> None:
         self._pages: Pages | None = pages  # this keeps the tensors alive
         self._path: Path | None = path
         self._on_close = on_close
@@ -41,7 +44,7 @@ class Cache:
 
     @property
     def path_reason(self) -> str:
-        """Why, in words for a log."""
+        """Why it is this path, in words for a log."""
         return self._choice.reason
 
     def put(

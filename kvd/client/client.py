@@ -9,8 +9,6 @@ from typing import Any
 from kvd.client.arguments import Shards, blocks_message, checked, ticket_list
 from kvd.client.cache import Cache, failed
 from kvd.client.lease import Lease
-from kvd.client.paths.choice import open_path
-from kvd.client.tensors import Pages
 from kvd.errors import Error, InvalidRequest
 from kvd.geometry.model import Model
 from kvd.geometry.shard import Shard
@@ -21,7 +19,10 @@ _WHOLE = Shard()
 
 
 class Client:
-    """Thread-safe. It outlives restarts of the daemon, and so do its caches."""
+    """A connection to the node's daemon.
+
+    It is thread-safe. It outlives restarts of the daemon, and so do its caches.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -43,6 +44,10 @@ class Client:
         `tensors` is one tensor or (K, V) pair per layer, or a single one if `layout` has L.
         `cuda_vmm` lets the daemon map VMM allocations: close the cache before you remap them.
         """
+        # These load torch, which a process that only looks up, leases and pulls does without.
+        from kvd.client.paths.choice import open_path
+        from kvd.client.tensors import Pages
+
         self._connection.check_usable()
         model, shard = checked(model, Model, "model"), checked(shard, Shard, "shard")
         pages = Pages(model, group, shard, layout, tensors)

@@ -8,7 +8,10 @@ from kvd.v1 import kvd_pb2 as pb
 
 
 class Lease:
-    """`count` is as `lookup` gives. `ticket` lets its bearer read the blocks: keep it secret."""
+    """A hold on blocks, which keeps them in the pool until it is released or runs out.
+
+    `count` is as `lookup` gives. `ticket` lets its bearer read the blocks: keep it secret.
+    """
 
     def __init__(self, connection: Connection, reply: pb.LeaseReply) -> None:
         self._connection = connection

@@ -8,9 +8,10 @@ from kvd.v1 import kvd_pb2 as pb
 
 
 class Outbox:
-    """Puts of further layers of the same pages join one that is still waiting.
+    """The queue of an attachment's requests.
 
-    A message costs the two processes more than copying a layer does, so a backlog would only grow.
+    Puts of further layers of the same pages join one that is still waiting. A message costs the
+    two processes more than copying a layer does, so a backlog would only grow.
     """
 
     def __init__(self) -> None:
@@ -19,7 +20,7 @@ class Outbox:
         self._last: pb.TransferRequest | None = None
 
     def add(self, message: pb.TransferRequest) -> int:
-        """Returns the id of the request that will carry it."""
+        """Queue a request, and return the id of the one that will carry it."""
         with self._lock:
             if self._last is not None and _differ_in_layers(self._last, message):
                 self._last.layers.extend(set(message.layers) - set(self._last.layers))

@@ -6,16 +6,19 @@ import math
 import os
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import torch
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvd.errors import InvalidRequest
 from kvd.geometry.limits import whole_number
 from kvd.system import mapping
 
+if TYPE_CHECKING:
+    import torch
+
 
 class Segment(NamedTuple):
+    """A memfd, and where this process has mapped it."""
+
     address: int
     size: int
     fd: int
@@ -24,8 +27,10 @@ class Segment(NamedTuple):
 _segments: dict[int, Segment] = {}
 
 
-def shared_empty(shape: int | Sequence[int], *, dtype: torch.dtype) -> torch.Tensor:
+def shared_empty(shape: int | Sequence[int], *, dtype: "torch.dtype") -> "torch.Tensor":
     """A CPU tensor that the daemon can map. Any view of it is as good."""
+    import torch
+
     dimensions = shape if isinstance(shape, Sequence) else [shape]
     sizes = [whole_number("a dimension", size, 0, 1 << 48) for size in dimensions]
     if not isinstance(dtype, torch.dtype):
@@ -48,7 +53,8 @@ def shared_empty(shape: int | Sequence[int], *, dtype: torch.dtype) -> torch.Ten
     return torch.frombuffer(buffer, dtype=torch.uint8).view(dtype).view(sizes)
 
 
-def segment_of(tensor: torch.Tensor) -> Segment | None:
+def segment_of(tensor: "torch.Tensor") -> Segment | None:
+    """The segment that holds a tensor, if it came from `shared_empty`."""
     if tensor.device.type != "cpu":
         return None
     if segment := _segments.get(tensor.untyped_storage().data_ptr()):

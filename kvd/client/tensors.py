@@ -15,7 +15,10 @@ from kvd.v1 import kvd_pb2 as pb
 
 
 class Pages:
-    """`entries` has a list for each layer, or one in all: a tensor, or a K and a V."""
+    """A worker's tensors of one cache group, with their layout.
+
+    `entries` has a list for each layer, or one in all: a tensor, or a K and a V.
+    """
 
     def __init__(
         self, model: Model, group: str | None, shard: Shard, letters: str, tensors: Any
@@ -44,11 +47,14 @@ class Pages:
 
     @property
     def layers(self) -> list[int]:
-        """Global numbers, in the order of the tensors."""
+        """The layers' global numbers, in the order of the tensors."""
         return list(self.layout.views)
 
     def attach_request(self, locate: Callable[[torch.Tensor], tuple[int, int]]) -> pb.AttachRequest:
-        """`locate` gives a tensor's memory and its offset there. The caller lists the memories."""
+        """The request that attaches these tensors, but for its list of memories.
+
+        `locate` gives a tensor's memory and its offset there.
+        """
         shard = wire.shard_message(self.shard)
         shard.layers[:] = self.layers
         request = pb.AttachRequest(

@@ -43,7 +43,10 @@ def running_future() -> "Future[Any]":
 
 
 class Connection:
-    """It uses gRPC's synchronous API, since workers fork and have event loops of their own."""
+    """A gRPC channel to the daemon.
+
+    It uses the synchronous API, since workers fork and have event loops of their own.
+    """
 
     def __init__(self, path: "str | os.PathLike[str] | None", timeout: float) -> None:
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
@@ -56,7 +59,7 @@ class Connection:
         self.stub = KvdStub(self._channel)
 
     def call(self, method: str, request: Any, *, patient: bool = False) -> Any:
-        """A patient call waits for as long as the daemon lives."""
+        """Make a call and return its reply. A patient one waits for as long as the daemon lives."""
         try:
             self.check_usable()
             try:
@@ -74,6 +77,7 @@ class Connection:
             raise
 
     def call_later(self, method: str, request: Any, convert: Callable[[Any], T]) -> "Future[T]":
+        """Start a call that has no deadline. The future gets its converted reply."""
         future = running_future()
 
         def finish(call: Any) -> None:
@@ -89,6 +93,7 @@ class Connection:
         return future
 
     def open_fd_socket(self) -> socket.socket:
+        """Connect to the socket that carries descriptors."""
         fd_socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
             fd_socket.settimeout(self.timeout)

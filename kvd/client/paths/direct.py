@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
-import torch
 
 from kvd.client.attachment import Attachment, always
 from kvd.client.shared import Segment, segment_of
-from kvd.client.tensors import Pages
 from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
+
+if TYPE_CHECKING:  # `kvd.connect` imports this module, and must not load torch
+    import torch
+
+    from kvd.client.tensors import Pages
 
 
 class Transfer(NamedTuple):
@@ -54,11 +57,11 @@ class Path(Protocol):
         """Drain, then detach."""
 
 
-def attach_shared(connection: Connection, pages: Pages) -> Attachment:
+def attach_shared(connection: Connection, pages: "Pages") -> Attachment:
     """Attach tensors that all come from `shared_empty`."""
     segments: dict[Segment, int] = {}
 
-    def locate(tensor: torch.Tensor) -> tuple[int, int]:
+    def locate(tensor: "torch.Tensor") -> tuple[int, int]:
         segment = segment_of(tensor)
         if segment is None:
             raise TypeError("the tensor is not in shared memory")
@@ -70,7 +73,7 @@ def attach_shared(connection: Connection, pages: Pages) -> Attachment:
 
 
 class SharedPath:
-    def __init__(self, connection: Connection, pages: Pages) -> None:
+    def __init__(self, connection: Connection, pages: "Pages") -> None:
         self.choice = Choice("shared", "the tensors come from shared_empty")
         self._attachment = attach_shared(connection, pages)
 

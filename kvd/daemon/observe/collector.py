@@ -1,4 +1,4 @@
-"""The metrics that are read off the daemon's books at each scrape."""
+"""The metrics that are read from the daemon's state at each scrape."""
 
 import asyncio
 import concurrent.futures
@@ -22,17 +22,20 @@ from kvd.system.units import plain
 
 _MAX_MODELS = 20
 _MAX_LABEL = 200
-_LOOP_PATIENCE = 2.0
+_LOOP_TIMEOUT = 2.0
 
 
 class NodeCollector(Collector):
-    """The books are read on the event loop, where they add up. A scrape runs on another thread."""
+    """Collects the metrics of the pool, the leases and the workers.
+
+    A scrape runs on another thread, so they are read on the event loop, where they add up.
+    """
 
     def __init__(self, node: Node, fd_server: FdServer, health: Health) -> None:
         self._node, self._fd_server, self._health = node, fd_server, health
         self._loop = asyncio.get_running_loop()
         self._recovered = sum(blocks for blocks, _ in node.store.stored().values())
-        self._latest = list(self._books())
+        self._latest = list(self._snapshot())
 
     def describe(self) -> list[Metric]:
         return []
@@ -40,8 +43,8 @@ class NodeCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         fresh: concurrent.futures.Future[list[Metric]] = concurrent.futures.Future()
         try:
-            self._loop.call_soon_threadsafe(lambda: fresh.set_result(list(self._books())))
-            self._latest = fresh.result(_LOOP_PATIENCE)
+            self._loop.call_soon_threadsafe(lambda: fresh.set_result(list(self._snapshot())))
+            self._latest = fresh.result(_LOOP_TIMEOUT)
         except (concurrent.futures.TimeoutError, RuntimeError):
             pass  # The loop is stuck or closed, and the scrape must still say so.
         yield from self._latest
@@ -54,7 +57,7 @@ class NodeCollector(Collector):
             self._node.memories.stuck_for(),
         )
 
-    def _books(self) -> Iterator[Metric]:
+    def _snapshot(self) -> Iterator[Metric]:
         store, leases = self._node.store, self._node.leases
         states, stored = store.usage()._asdict(), store.stored()
         capacity = states.pop("capacity")

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def start(listen: str, problem: Callable[[], str | None]) -> None:
-    """`problem` says why the daemon is not healthy."""
+    """Serve on the address `listen`. `problem` says why the daemon is not healthy."""
     if listen == "off":
         return
     address = DEFAULT_METRICS_LISTEN if listen == "auto" else listen

@@ -26,6 +26,8 @@ def exit_in(seconds: float) -> None:
 
 
 class Health:
+    """The daemon's health, kept up by a heartbeat on the event loop."""
+
     def __init__(self, stall_timeout: float) -> None:
         self.servicer = health.aio.HealthServicer()
         self._timeout = stall_timeout

@@ -1,4 +1,4 @@
-"""One line for each event, whatever is in it."""
+"""The daemon's log: one line for each event, whatever is in it."""
 
 import logging
 import os
@@ -41,7 +41,7 @@ def start() -> None:
 
 
 def set_level(level: str) -> None:
-    """For kvd alone: the libraries' debug lines would drown it, and may show requests."""
+    """Set kvd's level alone: the libraries' debug lines would drown it, and may show requests."""
     logging.getLogger("kvd").setLevel(level.upper())
 
 

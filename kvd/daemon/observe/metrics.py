@@ -1,4 +1,4 @@
-"""What is counted as it happens. Figures that are read off the store are in collector.py."""
+"""The metrics that are counted as things happen. Those read at a scrape are in collector.py."""
 
 from functools import cache
 

@@ -6,21 +6,22 @@ from contextlib import asynccontextmanager
 
 
 class Budget:
-    """Calls start in order, each once those under way have less than `limit` bytes.
+    """A limit on the bytes of the calls under way.
 
-    A call counts for at most `patience` seconds, so a client that stalls cannot stop the others.
+    Calls start in order, each once those under way have less than `limit` bytes. A call counts
+    for at most `timeout` seconds, so a client that stalls cannot stop the others.
     """
 
-    def __init__(self, limit: int, patience: float) -> None:
+    def __init__(self, limit: int, timeout: float) -> None:
         self._limit = limit
-        self._patience = patience
+        self._timeout = timeout
         self._taken = 0
         self._queue = asyncio.Lock()
         self._freed = asyncio.Event()
 
     @asynccontextmanager
     async def take(self, size: int) -> AsyncIterator[Callable[[int], None]]:
-        """Gives a function that lowers the call's size."""
+        """Wait for the call's turn, and give a function that lowers its size."""
 
         def lower(to: int) -> None:
             nonlocal size
@@ -33,7 +34,7 @@ class Budget:
                 self._freed.clear()
                 await self._freed.wait()
             self._taken += size
-        timer = asyncio.get_running_loop().call_later(self._patience, lower, 0)
+        timer = asyncio.get_running_loop().call_later(self._timeout, lower, 0)
         try:
             yield lower
         finally:

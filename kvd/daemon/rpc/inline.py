@@ -24,7 +24,7 @@ from kvd.v1 import kvd_pb2 as pb
 _MAX_DATA_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)
 _BUDGET_BYTES = 16 << 20  # under way, at which the next call waits
 _SMALL_BYTES = 1 << 20
-_PATIENCE_SECONDS = 5.0
+_TURN_SECONDS = 5.0
 
 
 class InlineCalls:
@@ -32,8 +32,8 @@ class InlineCalls:
 
     def __init__(self, transfers: Transfers, mover: Mover) -> None:
         self._transfers, self._mover = transfers, mover
-        self._budget = Budget(_BUDGET_BYTES, _PATIENCE_SECONDS)
-        self._small_gets = Budget(_BUDGET_BYTES, _PATIENCE_SECONDS)
+        self._budget = Budget(_BUDGET_BYTES, _TURN_SECONDS)
+        self._small_gets = Budget(_BUDGET_BYTES, _TURN_SECONDS)
 
     async def put(self, _: Any, context: grpc.aio.ServicerContext) -> bytes:
         # gRPC tells a message's size only once it has all of it.

@@ -48,7 +48,7 @@ def shorter_reply(loaded: int, data: np.ndarray) -> bytes:
 
 
 def _plain_fields(rest: memoryview) -> dict[bytes, memoryview] | None:
-    """By tag, if the message has each of the two fields once and nothing else."""
+    """The fields by tag, if the message has each of the two fields once and nothing else."""
     fields = {}
     for _ in range(2):
         size = 0

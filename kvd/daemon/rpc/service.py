@@ -49,7 +49,7 @@ def _unary(method: Callable[[Any, Any], Awaitable[Any]]) -> Callable[..., Any]:
 
 
 def _status(error: errors.Error) -> tuple[grpc.StatusCode, str]:
-    """An error that is kept would keep its request in memory, until a garbage collection."""
+    """An error's gRPC code and text. To keep the error itself would keep its request in memory."""
     return wire.STATUS_CODES[type(error)], wire.status_text(error)
 
 
@@ -72,9 +72,10 @@ class Service(KvdServicer):
         self._fd_server = fd_server
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        """Put and Get are served as streams of one message, which look the same on the wire.
+        """Register the service with a server.
 
-        So a request is not read before its turn, and a turn lasts until the reply has gone.
+        Put and Get are served as streams of one message, which look the same on the wire. So a
+        request is not read before its turn, and a turn lasts until the reply has gone.
         """
         calls = InlineCalls(self._node.transfers, self._node.cpu)
         handlers = {

@@ -17,7 +17,10 @@ _MODE = 0o660  # whoever may open the socket shares the cache
 
 
 class SocketPath:
-    """gRPC would silently take over a live path, so a lock beside it decides who owns it."""
+    """The daemon's claim on the paths of its gRPC socket and its fd socket.
+
+    gRPC would silently take over a live path, so a lock beside it decides who owns it.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = checked_socket(path)
@@ -66,7 +69,7 @@ class SocketPath:
         return True
 
     def _answers(self) -> bool:
-        """The lock may have been cleaned away, or the socket may be another program's."""
+        """Whether something listens: another program, or a daemon whose lock was removed."""
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
             return probe.connect_ex(self.path) in (0, errno.EAGAIN, errno.EPROTOTYPE)
