@@ -13,7 +13,7 @@ from kvd.bench.local_daemon import local_daemon
 from kvd.bench.trace_baselines import Trace, lru_hits, optimal_hits
 from kvd.errors import InvalidRequest, PoolFull
 from kvd.geometry.limits import MAX_KEYS, whole_number
-from kvd.store.index.tables import GRANULE
+from kvd.store import GRANULE
 
 # Only the number of blocks matters, so each is as small as a slot can be.
 _MIN_POOL, _MAX_POOL = (64 << 10) // GRANULE, 1 << 22

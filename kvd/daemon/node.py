@@ -10,9 +10,7 @@ from kvd.daemon.workers.attachment import Attachment
 from kvd.daemon.workers.memory import Memories
 from kvd.daemon.workers.transfers import Transfers
 from kvd.peer.cluster import Cluster
-from kvd.store.leases import Leases
-from kvd.store.store import Store
-from kvd.store.writes import Writers
+from kvd.store import Leases, Store, Writers
 
 
 class Node:

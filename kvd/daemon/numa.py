@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvd.errors import InvalidRequest
-from kvd.store.pool import Pool
+from kvd.store import Pool
 from kvd.system import limits
 
 log = logging.getLogger(__name__)

@@ -8,12 +8,9 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import numpy as np
-
 from kvd.daemon.config.settings import Settings
 from kvd.errors import InvalidRequest, Unavailable
-from kvd.store.pool import HEADER, MAGIC, POOL_FORMAT
-from kvd.store.pool_layout import RECORDS_AT, RECORDS_END, recorded_parts, usual_parts
+from kvd.store import PoolHeader
 from kvd.system import limits, systemd
 from kvd.system.units import format_size
 
@@ -92,8 +89,8 @@ class PoolFile:
         self.kind = limits.file_system(fd) if path else "memfd"
         self._capacity = settings.pool_size
         self._page = os.fstatvfs(fd).f_bsize if self.kind == "hugetlbfs" else mmap.PAGESIZE
-        self.parts = usual_parts(self._capacity)
-        self._format = POOL_FORMAT
+        self.parts = PoolHeader.usual_parts(self._capacity)
+        self._format = PoolHeader.FORMAT
         self._with_systemd = bool(os.fstat(fd).st_size) and not path
         self._loss: str | None = None
         self.survives = self._inspect(settings.discard_unfit_pool)
@@ -112,28 +109,28 @@ class PoolFile:
 
     def upgrade(self) -> None:
         """Make a surviving pool of format 1 one of format 2. Only its header changes."""
-        if self._format == POOL_FORMAT:
+        if self._format == PoolHeader.FORMAT:
             return
         with mmap.mmap(self.fd, self._page) as page:
-            page[RECORDS_AT:RECORDS_END] = self.parts.record().ljust(
-                RECORDS_END - RECORDS_AT, b"\0"
-            )
-            page[len(MAGIC)] = self._format = POOL_FORMAT
-        log.info("%s now has format %d, which earlier releases refuse", self.name, POOL_FORMAT)
+            PoolHeader.upgrade(page, self.parts)
+        self._format = PoolHeader.FORMAT
+        log.info(
+            "%s now has format %d, which earlier releases refuse", self.name, PoolHeader.FORMAT
+        )
 
     def reset(self, loss: str | None = None) -> None:
         """Make it an empty pool. Wherever this is cut short, the next start knows the file."""
         if loss := loss or self._loss:
             log.warning("%s %s; starting empty", self.name, loss)
-        self.survives, self.parts, self._format = False, usual_parts(self._capacity), POOL_FORMAT
-        fields = np.array((MAGIC, POOL_FORMAT, self._capacity, limits.boot_id(), 0, (0, 0)), HEADER)
-        header = fields.tobytes().ljust(RECORDS_AT, b"\0") + self.parts.record()
+        self.survives, self._format = False, PoolHeader.FORMAT
+        self.parts = PoolHeader.usual_parts(self._capacity)
+        header, magic = PoolHeader.new(self._capacity, limits.boot_id()).data, PoolHeader.MAGIC
         os.ftruncate(self.fd, 0)
         if self.kind == "hugetlbfs":  # which has no write()
             os.posix_fallocate(self.fd, 0, self._page)
             with mmap.mmap(self.fd, self._page) as page:
-                page[len(MAGIC) : len(header)] = header[len(MAGIC) :]
-                page[: len(MAGIC)] = MAGIC
+                page[len(magic) : len(header)] = header[len(magic) :]
+                page[: len(magic)] = magic
         else:
             os.pwrite(self.fd, header, 0)
         os.ftruncate(self.fd, self._size)
@@ -151,24 +148,23 @@ class PoolFile:
     def _inspect(self, discard: bool) -> bool:
         """Whether there is a cache to recover."""
         size = os.fstat(self.fd).st_size
-        data = os.pread(self.fd, RECORDS_END, 0).ljust(RECORDS_END, b"\0")
-        header = np.frombuffer(data, HEADER, 1)[0]
+        header = PoolHeader(os.pread(self.fd, PoolHeader.SIZE, 0))
         if self.kind == "hugetlbfs":
-            half_made = size == self._page and header["magic"] in (MAGIC, b"")
+            half_made = size == self._page and header.magic in (header.MAGIC, b"")
         else:
-            half_made = HEADER.itemsize <= size <= RECORDS_END and header["magic"] == MAGIC
+            half_made = header.LEAST_SIZE <= size <= header.SIZE and header.magic == header.MAGIC
         if not size or half_made:
             return False
         remove = "remove it" if self.path else "stop the service, or `systemctl clean` its fdstore"
-        if header["magic"] != MAGIC:
+        if header.magic != header.MAGIC:
             raise InvalidRequest(
                 f"{self.name} is not a kvd pool, and is left untouched; "
                 f"choose another --pool-file, or {remove}"
             )
-        self._format = int(header["format"])
-        parts = self.parts if self._format == 1 else recorded_parts(data, self._capacity)
+        self._format = header.format
+        parts = header.parts(self._capacity)
         self.parts = parts or self.parts
-        if misfit := self._misfit(self._format, int(header["capacity"]), size):
+        if misfit := self._misfit(self._format, header.capacity, size):
             self._loss, cure = misfit
             if not discard:
                 raise InvalidRequest(
@@ -177,14 +173,15 @@ class PoolFile:
                 )
         elif not parts:
             self._loss = "is damaged (its header does not say where its parts lie)"
-        elif header["boot_id"] != (boot := limits.boot_id()) or not (boot or self.in_memory):
+        elif header.boot_id != (boot := limits.boot_id()) or not (boot or self.in_memory):
             self._loss = "may not have survived a reboot whole"
         return not self._loss
 
     def _misfit(self, version: int, capacity: int, size: int) -> tuple[str, str] | None:
-        if not 1 <= version <= POOL_FORMAT:
-            age = "newer" if version > POOL_FORMAT else "unknown"
-            problem = f"has the {age} format version {version}, where this kvd has {POOL_FORMAT}"
+        if not 1 <= version <= PoolHeader.FORMAT:
+            age = "newer" if version > PoolHeader.FORMAT else "unknown"
+            ours = PoolHeader.FORMAT
+            problem = f"has the {age} format version {version}, where this kvd has {ours}"
             return problem, "run the release that wrote it"
         if capacity != self._capacity:
             sizes = f"{format_size(capacity)}, where pool_size is {format_size(self._capacity)}"

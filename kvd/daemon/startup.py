@@ -7,9 +7,7 @@ import time
 from kvd.daemon.numa import Placement
 from kvd.daemon.pool_file import PoolFile
 from kvd.errors import InvalidRequest, Unavailable
-from kvd.store.index.tables import MAX_CAPACITY
-from kvd.store.pool import LEAST_INDEX_BYTES, Pool
-from kvd.store.store import Store
+from kvd.store import LEAST_INDEX_BYTES, MAX_CAPACITY, Pool, Store
 from kvd.system import limits, systemd
 from kvd.system.units import format_size
 

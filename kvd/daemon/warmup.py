@@ -5,11 +5,7 @@ import numpy as np
 from kvd.geometry.model import Model, space_of
 from kvd.geometry.piece import frames_of
 from kvd.geometry.shard import wants_of
-from kvd.store.index.keys import pack_keys
-from kvd.store.leases import Leases
-from kvd.store.pool import Pool
-from kvd.store.store import Store
-from kvd.store.writes import Writers
+from kvd.store import Leases, Pool, Store, Writers, pack_keys
 
 
 async def warm_up() -> None:

@@ -17,9 +17,7 @@ from kvd.peer import messages, metrics
 from kvd.peer.addresses import Address
 from kvd.peer.nixl.agents import Agent, Agents
 from kvd.peer.reader.source import Remote, Source
-from kvd.store.index.keys import first_occurrences
-from kvd.store.store import Store
-from kvd.store.writes import Slots, Write, Writers
+from kvd.store import Slots, Store, Write, Writers, first_occurrences
 from kvd.v1 import peer_pb2 as pb
 
 

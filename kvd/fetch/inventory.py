@@ -9,8 +9,7 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.geometry.piece import Shape, is_whole
 from kvd.geometry.shard import Want
-from kvd.store.index import blocks
-from kvd.store.store import Hold, Store
+from kvd.store import Hold, Store
 
 STEP = 2048  # keys between two breaths of the event loop
 
@@ -38,9 +37,7 @@ async def hold_found(store: Store, space: Space, keys: np.ndarray) -> Hold:
         for start in range(0, len(keys), STEP):
             if start:
                 await asyncio.sleep(0)
-            rows = store.find(space, keys[start : start + STEP])
-            blocks.pin(store.tables, rows)
-            hold.rows[start : start + STEP] = rows
+            hold.pin(start, store.find(space, keys[start : start + STEP]))
     except BaseException:
         hold.release()
         raise

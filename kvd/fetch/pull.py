@@ -18,8 +18,7 @@ from kvd.geometry.shard import Wants
 from kvd.peer import metrics
 from kvd.peer.heartbeat_stream import Silence
 from kvd.peer.reader.source import Source
-from kvd.store.index import prefix
-from kvd.store.store import Store
+from kvd.store import Store, kept, resumable
 
 # A failure puts one round's slots in quarantine, and a put of the same blocks waits for one round.
 _ROUND_BYTES = 256 << 20
@@ -83,7 +82,7 @@ class Pull:
             needed = space.needed(count)
             # Only a short last block moves a window back.
             short = count and outlook.length[count - 1] < space.block_tokens
-            start = prefix.kept(space, count).start if short else needed.start
+            start = kept(space, count).start if short else needed.start
             positions = start + np.flatnonzero(outlook.lacking[start:count])
             wants = self._wants[space]
             size = sum(space.bytes_of(want.region) for want in wants)
@@ -102,9 +101,9 @@ class Pull:
             self._changed.clear()
             with ExitStack() as pins:
                 outlooks = {space: await self._outlook(space, pins) for space in self._wants}
-                count = prefix.resumable({s: o.whole for s, o in outlooks.items()}, len(self._keys))
+                count = resumable({s: o.whole for s, o in outlooks.items()}, len(self._keys))
                 hoped = {space: o.whole | o.growing for space, o in outlooks.items()}
-                if count == prefix.resumable(hoped, len(self._keys)):
+                if count == resumable(hoped, len(self._keys)):
                     self._pins.push(pins.pop_all())
                     return count, outlooks
             self._all_have_offered()

@@ -25,12 +25,7 @@ from kvd.peer.reader.source import OwnLease, Remote, Source
 from kvd.peer.server.port import Port
 from kvd.peer.tickets import Issuer, lease_ended, parse_ticket
 from kvd.protocol import wire
-from kvd.store import eviction
-from kvd.store.index import prefix
-from kvd.store.index.keys import pack_keys
-from kvd.store.leases import Lease, Leases
-from kvd.store.store import Store
-from kvd.store.writes import Writers
+from kvd.store import Lease, Leases, Store, Use, Writers, pack_keys
 from kvd.v1 import kvd_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -122,7 +117,7 @@ class Cluster:
         async with pull:
             await pull.hear_all()
             await self._fetch(pull)
-            return self._leases.grant(model, wants, keys, kind=eviction.HANDOFF)
+            return self._leases.grant(model, wants, keys, kind=Use.HANDOFF)
 
     def _source(self, ticket: str) -> Source:
         address = parse_ticket(ticket).address
@@ -138,7 +133,7 @@ class Cluster:
         return Remote(self._dialer, address, ticket, self._timeout)
 
     async def _pull_hinted(self, model: Model, wants: Wants, keys: np.ndarray) -> Lease:
-        local = prefix.lookup(self._store, wants, keys)[0] if self._directory else len(keys)
+        local = self._store.prefix_length(wants, keys) if self._directory else len(keys)
         sources = await self._hinted(wants, keys) if local < len(keys) else []
         if not sources:
             return self._leases.grant(model, wants, keys, partial=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kvd.errors import PullFailed
 from kvd.peer.addresses import Address, parse_address
-from kvd.store.leases import Lease, Leases
+from kvd.store import Lease, Leases
 
 _FORMAT = re.compile(r"kvd1\.([0-9a-f]{32})(?:@(.{1,60}))?")
 

@@ -1,1 +1,38 @@
-"""The pool and its books. No I/O but the pool's memory. Only the event loop calls it."""
+"""The pool and its index. Other packages use the names here, and no module behind them.
+
+The store does no I/O but to the pool's memory, and only the event loop calls it.
+"""
+
+from kvd.store.eviction import Use
+from kvd.store.holds import Hold
+from kvd.store.index.index import Run
+from kvd.store.index.keys import first_occurrences, pack_keys
+from kvd.store.index.prefix import kept, resumable
+from kvd.store.index.tables import GRANULE, MAX_CAPACITY
+from kvd.store.leases import DEFAULT_TTL, Lease, Leases
+from kvd.store.pool import LEAST_INDEX_BYTES, Pool
+from kvd.store.pool_header import PoolHeader
+from kvd.store.store import Store
+from kvd.store.writes import Slots, Write, Writers
+
+__all__ = [
+    "DEFAULT_TTL",
+    "GRANULE",
+    "LEAST_INDEX_BYTES",
+    "MAX_CAPACITY",
+    "Hold",
+    "Lease",
+    "Leases",
+    "Pool",
+    "PoolHeader",
+    "Run",
+    "Slots",
+    "Store",
+    "Use",
+    "Write",
+    "Writers",
+    "first_occurrences",
+    "kept",
+    "pack_keys",
+    "resumable",
+]

@@ -10,11 +10,12 @@ import numpy as np
 from kvd.errors import InvalidRequest, PoolFull
 from kvd.geometry.model import Model, Space
 from kvd.geometry.shard import Wants
-from kvd.store import eviction
+from kvd.store.eviction import Use
+from kvd.store.holds import Hold
 from kvd.store.index import charges, prefix
 from kvd.store.index.keys import first_occurrences
 from kvd.store.index.tables import GRANULE, granules
-from kvd.store.store import Hold, Store
+from kvd.store.store import Store
 
 DEFAULT_TTL = 30.0
 MAX_TTL = 86400.0
@@ -40,9 +41,9 @@ class Leases:
     """Leased blocks take at most `limit` bytes, so that a dead reader cannot fill the pool."""
 
     def __init__(self, store: Store, limit: int) -> None:
-        self._store = store
+        self._store, self._index = store, store._index
         self._limit = limit
-        store.tables.state["lease_limit"] = limit // GRANULE
+        self._index.tables.state["lease_limit"] = limit // GRANULE
         self._promises: dict[Space, dict[int, set[Hold]]] = {}  # by granules a block
         self._timers: dict[bytes, asyncio.TimerHandle] = {}
         self.live: dict[bytes, Lease] = {}
@@ -50,7 +51,7 @@ class Leases:
 
     @property
     def leased_bytes(self) -> int:
-        return int(self._store.tables.state[0]["leased"]) * GRANULE
+        return int(self._index.tables.state[0]["leased"]) * GRANULE
 
     def grant(
         self,
@@ -59,7 +60,7 @@ class Leases:
         keys: np.ndarray,
         ttl: float = DEFAULT_TTL,
         pending: bool = False,
-        kind: int = eviction.LEASE,
+        kind: Use = Use.LEASE,
         partial: bool = False,
     ) -> Lease:
         """Lease the blocks that a lookup counts; with `pending`, those of all the keys.
@@ -70,7 +71,7 @@ class Leases:
         if not 0 < ttl <= MAX_TTL:
             raise InvalidRequest(f"ttl is {ttl}; give seconds above 0 and up to {MAX_TTL:.0f}")
         store = self._store
-        found, rows = prefix.lookup(store, wants, keys)
+        found, rows = prefix.lookup(self._index, wants, keys)
         lease = Lease(model, wants, found, ttl, pending, {})
         total = self._total_with(lease, keys, rows)
         if len(self.live) >= MAX_LEASES or (total > self._limit and not partial):
@@ -86,7 +87,7 @@ class Leases:
             self._let_go(lease)
             raise
         for hold in lease.holds.values():
-            store.use(hold.rows, eviction.HANDOFF if pending else kind, growth)
+            store.use(hold.rows, Use.HANDOFF if pending else kind, growth)
         self.live[lease.id] = lease
         self.renew(lease.id)
         return lease
@@ -119,12 +120,12 @@ class Leases:
             kept = prefix.kept(space, len(keys) if lease.pending else lease.count)
             first = first_occurrences(keys[kept])
             held = rows[space][kept] if first is None else rows[space][kept][first]
-            more += charges.cost(self._store.tables, held, self._promise(lease, space))
+            more += charges.cost(self._index.tables, held, self._promise(lease, space))
         return self.leased_bytes + more * GRANULE
 
     def _most_that_fit(self, lease: Lease, keys: np.ndarray, rows: _Rows) -> int:
         """The count at which the model can resume with the most blocks under the cap."""
-        whole = {s: prefix.whole_blocks(self._store, s, rows[s], lease.wants[s]) for s in rows}
+        whole = {s: self._store.whole(s, rows[s], lease.wants[s]) for s in rows}
 
         def too_many(most: int) -> bool:
             shorter = replace(lease, count=prefix.resumable(whole, most))
@@ -141,13 +142,13 @@ class Leases:
         else:
             hold = self._store.hold(space, rows[kept])
         lease.holds[space] = hold
-        charges.add(self._store.tables, hold.rows, 1, promise)
+        charges.add(self._index.tables, hold.rows, 1, promise)
         return len(hold.rows) == len(rows[kept])
 
     def _let_go(self, lease: Lease) -> None:
         for space, hold in lease.holds.items():
             promise = self._promise(lease, space)
-            charges.take_off(self._store.tables, hold.rows, promise)
+            charges.take_off(self._index.tables, hold.rows, promise)
             if promise:
                 self._withdraw(hold, promise)
             hold.release()
@@ -155,7 +156,7 @@ class Leases:
 
     def _withdraw(self, hold: Hold, promise: int) -> None:
         """Forget a promise. Where it was a block's largest, the smaller ones count again."""
-        tables, by_size = self._store.tables, self._promises[hold.space]
+        tables, by_size = self._index.tables, self._promises[hold.space]
         by_size[promise].remove(hold)
         if not by_size[promise]:
             del by_size[promise]

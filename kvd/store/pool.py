@@ -2,7 +2,7 @@
 
     header | catalog, two copies | block names | extents | slots
 
-That is a new pool's order; `parts.py` says where they lie. The tables get memory only as they grow.
+That is a new pool's order: see `pool_layout.py`. The tables get memory only as they grow.
 """
 
 import ctypes
@@ -11,26 +11,15 @@ import mmap
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from kvd.store.index.tables import EXTENT, MARKS, NAME
+from kvd.store.pool_header import HEADER
 from kvd.store.pool_layout import CATALOGS_END, HUGE_PAGE, Parts, usual_parts, whole_pages
 from kvd.system.mapping import MADV_POPULATE_WRITE, advise
 
-# Raise this with any change to what lies in the file, and add a migration.
-POOL_FORMAT = 2
-MAGIC = b"kvd pool"
-HEADER = np.dtype(
-    [
-        ("magic", "S8"),
-        ("format", "<u8"),
-        ("capacity", "<u8"),
-        ("boot_id", "S40"),
-        ("catalog", "<u8"),  # which copy is current
-        ("marks", MARKS),
-    ]
-)
 CATALOG_BYTES = (CATALOGS_END - 4096) // 2
 LEAST_INDEX_BYTES = 6 * HUGE_PAGE  # the header, the catalog, and a page of each table
 
@@ -44,8 +33,8 @@ def _map(size: int, fd: int | None) -> np.ndarray:
     alignment = HUGE_PAGE
     if fd is not None:
         size, alignment = max(size, os.fstat(fd).st_size), max(HUGE_PAGE, os.fstatvfs(fd).f_bsize)
-    room = np.frombuffer(mmap.mmap(-1, size + alignment, mmap.MAP_PRIVATE | _MAP_NORESERVE), "u1")
-    memory = room[-room.ctypes.data % alignment :][:size]
+    mapped = np.frombuffer(mmap.mmap(-1, size + alignment, mmap.MAP_PRIVATE | _MAP_NORESERVE), "u1")
+    memory = mapped[-mapped.ctypes.data % alignment :][:size]
     if fd is not None:
         address, length = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(size)
         access = mmap.PROT_READ | mmap.PROT_WRITE
@@ -54,6 +43,16 @@ def _map(size: int, fd: int | None) -> np.ndarray:
         if call(address, length, access, flags, fd, ctypes.c_long(0)) == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return memory
+
+
+class IndexMemory(NamedTuple):
+    """The parts of a pool in which the index lies."""
+
+    header: np.ndarray  # HEADER [1]
+    catalogs: np.ndarray  # uint8 [copy, byte]
+    marks: np.ndarray  # MARKS [1]
+    names: np.ndarray  # NAME [block]
+    extents: np.ndarray  # EXTENT [extent]
 
 
 class Pool:
@@ -85,11 +84,13 @@ class Pool:
         for advice in (mmap.MADV_DONTDUMP, mmap.MADV_DONTFORK):
             advise(self._base, len(memory), advice)
         self._back(0, CATALOGS_END)
-        self.header = np.frombuffer(memory, HEADER, 1)
-        self.catalogs = memory[4096 : 4096 + 2 * CATALOG_BYTES].reshape(2, -1)
-        self.names = np.frombuffer(memory, NAME, rows, self._names_at)
-        self.extents = np.frombuffer(memory, EXTENT, rows, self._extents_at)
-        self.marks = np.frombuffer(memory, MARKS, 1, HEADER.itemsize - MARKS.itemsize)
+        self._index_memory = IndexMemory(
+            np.frombuffer(memory, HEADER, 1),
+            memory[4096 : 4096 + 2 * CATALOG_BYTES].reshape(2, -1),
+            np.frombuffer(memory, MARKS, 1, HEADER.itemsize - MARKS.itemsize),
+            np.frombuffer(memory, NAME, rows, self._names_at),
+            np.frombuffer(memory, EXTENT, rows, self._extents_at),
+        )
 
     def fault_in(self, zone: int, progress: Callable[[int], None], fresh: bool) -> None:
         """Give a zone's slots their memory now: a first touch is ten times slower than a copy.
@@ -110,9 +111,9 @@ class Pool:
                 self._memory[offset : offset + size : mmap.PAGESIZE] |= 0
             progress(start + size)
 
-    def grow(self, table: np.ndarray, have: int, want: int) -> int:
+    def _grow(self, table: np.ndarray, have: int, want: int) -> int:
         """Put memory behind rows `have` to `want` of a table. Returns the rows that have it."""
-        start = self._names_at if table is self.names else self._extents_at
+        start = self._names_at if table is self._index_memory.names else self._extents_at
         size = whole_pages(min(want, len(table)) * table.itemsize)
         backed = whole_pages(have * table.itemsize)
         with suppress(OSError):

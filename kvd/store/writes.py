@@ -10,9 +10,11 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.geometry.piece import Frame, layers_to_word
 from kvd.geometry.region import Region
+from kvd.store.holds import Hold
 from kvd.store.index import blocks, reservation
+from kvd.store.index.index import Index
 from kvd.store.index.tables import GRANULE, granules
-from kvd.store.store import Hold, Store
+from kvd.store.store import Store
 
 
 class Slots(NamedTuple):
@@ -39,7 +41,7 @@ class Write:
         regions: Sequence[Region],
         active: Iterable["Write"],
     ) -> None:
-        self._store = store
+        self._store, self._index = store, store._index
         self._active = active
         self._keys = keys
         self.hold = hold
@@ -47,7 +49,7 @@ class Write:
         self.ended = asyncio.Event()
         self.copying = False  # it has its slots, and will end without waiting for anyone
         self._private: list[Slots] = []
-        blocks.start_writing(store.tables, hold.rows)
+        blocks.start_writing(self._index.tables, hold.rows)
 
     @property
     def count(self) -> int:
@@ -67,23 +69,23 @@ class Write:
         Private slots are for a writer that may not stop when it is told to: they are new, and
         can go into quarantine. The slots returned end at `count`. They are mostly on `numa_node`.
         """
-        store, frames = self._store, [frame for frame, _ in parts]
+        index, pool, frames = self._index, self._store.pool, [frame for frame, _ in parts]
         extents = np.zeros((stop - start, len(parts)), np.int64)
         slots = [Slots(start, *part, length, extents[:, i]) for i, part in enumerate(parts)]
         if private:
             self._private += slots
-        fits = sum(frame.size for frame in frames) <= store.pool.capacity
-        nodes, done = store.pool.nodes, start
+        fits = sum(frame.size for frame in frames) <= pool.capacity
+        nodes, done = pool.nodes, start
         zone = nodes.index(numa_node) if numa_node in nodes else reservation.ANY_ZONE
         while done < min(stop, self.count):
             reason = reservation.FULL
             if fits:
-                store.catalog.add(self.hold.space, frames)
-                store.expect_rows(extents[done - start :].size)
-                sizes = np.array([(store.catalog.find(f), granules(f.size)) for f in frames])
+                index.catalog.add(self.hold.space, frames)
+                index.expect_rows(extents[done - start :].size)
+                sizes = np.array([(index.catalog.find(f), granules(f.size)) for f in frames])
                 rows, out = self.hold.rows[done:stop], extents[done - start :]
                 more, reason = reservation.reserve(
-                    store.tables, store.policy, rows, sizes, length, private, zone, out
+                    index.tables, index.policy, rows, sizes, length, private, zone, out
                 )
                 done += more
             if not fits or reason == reservation.CAPPED:
@@ -104,7 +106,7 @@ class Write:
         for slots in written:
             rows = self.hold.rows[slots.start : slots.start + len(slots.extents)]
             word = np.uint64(layers_to_word(slots.frame.region.layers, slots.layers))
-            blocks.commit(self._store.tables, rows, slots.extents[: len(rows)].copy(), word)
+            blocks.commit(self._index.tables, rows, slots.extents[: len(rows)].copy(), word)
         if written:
             first = min(slots.start for slots in written)
             last = min(max(slots.start + len(slots.extents) for slots in written), self.count)
@@ -113,51 +115,51 @@ class Write:
 
     def quarantine(self) -> "Quarantine":
         """Keep the private slots that are not committed out of use, past this write's end."""
-        return Quarantine(self._store, self._take_private())
+        return Quarantine(self._index, self._take_private())
 
     def end(self) -> None:
         self._free_private()
-        blocks.stop_writing(self._store.tables, self.hold.rows)
+        blocks.stop_writing(self._index.tables, self.hold.rows)
         self.ended.set()
 
     def _take_private(self, first: int = 0) -> np.ndarray:
         """Part with the private slots that are not committed, from the key `first` on."""
         taken = [np.zeros(0, np.int64)]
         for slots in self._private:
-            owners = self._store.pool.extents["block"][slots.extents]
+            owners = self._index.tables.extents["block"][slots.extents]
             places = np.flatnonzero((slots.extents != 0) & (owners == 0))
             places = places[slots.start + places >= first]
             taken.append(slots.extents[places])
-            reservation.disown(self._store.tables, self.hold.rows[slots.start + places], taken[-1])
+            reservation.disown(self._index.tables, self.hold.rows[slots.start + places], taken[-1])
             slots.extents[places] = 0
         return np.concatenate(taken)
 
     def _free_private(self, first: int = 0) -> None:
         if self._private:
-            reservation.free_all(self._store.tables, self._take_private(first))
+            reservation.free_all(self._index.tables, self._take_private(first))
 
     def _shorten(self, count: int) -> None:
         self._free_private(count)
-        blocks.stop_writing(self._store.tables, self.hold.rows[count:])
+        blocks.stop_writing(self._index.tables, self.hold.rows[count:])
         self.hold.shorten(count)
 
 
 class Quarantine:
     """Slots that a late write may still reach. Call `lift` once that is impossible."""
 
-    def __init__(self, store: Store, extents: np.ndarray) -> None:
-        self._store = store
+    def __init__(self, index: Index, extents: np.ndarray) -> None:
+        self._index = index
         self._extents = extents
-        frames, counts = np.unique(store.pool.extents["frame"][extents], return_counts=True)
+        frames, counts = np.unique(index.tables.extents["frame"][extents], return_counts=True)
         self.size = sum(
-            count * granules(store.catalog.frames[frame].size) * GRANULE
+            count * granules(index.catalog.frames[frame].size) * GRANULE
             for frame, count in zip(frames.tolist(), counts.tolist(), strict=True)
         )
-        store.quarantined += self.size
+        index.quarantined += self.size
 
     def lift(self) -> None:
-        reservation.free_all(self._store.tables, self._extents)
-        self._store.quarantined -= self.size
+        reservation.free_all(self._index.tables, self._extents)
+        self._index.quarantined -= self.size
         self._extents, self.size = self._extents[:0], 0
 
 
@@ -200,13 +202,15 @@ class Writers:
         write.copying = True
 
     def _rival(self, hold: Hold, regions: Sequence[Region]) -> Write | None:
-        suspects = [
+        overlapping = [
             write
             for write in self._active
             if write.hold.space == hold.space
             and any(not (a & b).empty for a in regions for b in write.regions)
         ]
-        if not suspects:
+        if not overlapping:
             return None
-        busy = hold.rows[self._store.tables.blocks["writers"][hold.rows] != 0]
-        return next((w for w in suspects if len(busy) and np.isin(busy, w.hold.rows).any()), None)
+        busy = hold.rows[self._store._index.tables.blocks["writers"][hold.rows] != 0]
+        return next(
+            (w for w in overlapping if len(busy) and np.isin(busy, w.hold.rows).any()), None
+        )

@@ -14,8 +14,7 @@ from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.geometry.layout import dense_tensor, layout_of
 from kvd.geometry.model import space_of
 from kvd.geometry.request import request_of
-from kvd.store.index.keys import pack_keys
-from kvd.store.writes import Writers
+from kvd.store import Writers, pack_keys
 
 LAYERS = (0, 1)
 # Two with slots of one size, which damage could swap, and one whose slots leave holes.

@@ -14,11 +14,7 @@ from kvd.daemon.rpc.service import Service
 from kvd.daemon.workers.transfers import Transfers
 from kvd.geometry.shard import wants_of
 from kvd.protocol import wire
-from kvd.store.index.keys import pack_keys
-from kvd.store.leases import Leases
-from kvd.store.pool import Pool
-from kvd.store.store import Store
-from kvd.store.writes import Writers
+from kvd.store import Leases, Pool, Store, Writers, pack_keys
 from kvd.v1 import kvd_pb2 as pb
 
 BLOCK = 4096

@@ -7,12 +7,7 @@ import kvd
 from kvd.geometry.model import space_of
 from kvd.geometry.piece import frames_of
 from kvd.geometry.shard import want_of, wants_of
-from kvd.store.index import prefix
-from kvd.store.index.keys import pack_keys
-from kvd.store.leases import Leases
-from kvd.store.pool import Pool
-from kvd.store.store import Store
-from kvd.store.writes import Writers
+from kvd.store import Leases, Pool, Store, Writers, pack_keys
 
 KIB, MIB = 1 << 10, 1 << 20
 WHOLE = (0, 1)
@@ -81,7 +76,7 @@ class Rig:
         return self.run(grant())
 
     def lookup(self, model, keys, tp=WHOLE):
-        return prefix.lookup(self.store, wants_of(model, (kvd.Shard(tp=tp),)), pack_keys(keys))[0]
+        return self.store.prefix_length(wants_of(model, (kvd.Shard(tp=tp),)), pack_keys(keys))
 
     def remove(self, model, keys):
         return self.run(self.store.remove(wants_of(model, ()), pack_keys(keys)))

@@ -15,11 +15,7 @@ from kvd.geometry.model import space_of
 from kvd.geometry.piece import Frame
 from kvd.geometry.region import Region
 from kvd.geometry.shard import wants_of
-from kvd.store.index.keys import pack_keys
-from kvd.store.leases import Leases
-from kvd.store.pool import Pool
-from kvd.store.store import Store
-from kvd.store.writes import Writers
+from kvd.store import Leases, Pool, Store, Writers, pack_keys
 
 KIB = 1024
 

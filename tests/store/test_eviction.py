@@ -7,7 +7,6 @@ from contextlib import suppress
 import pytest
 
 import kvd
-from kvd.store import eviction
 from tests.store.eviction_rig import MODEL, Rig, chain, model_of
 
 
@@ -200,6 +199,6 @@ def test_evicted_blocks_are_counted_by_their_age_in_seconds(monkeypatch):
     for seconds, count in ((0, 16), (5, 6), (100, 10)):
         monkeypatch.setattr(time, "monotonic_ns", lambda at=start + seconds * 10**9: at)
         rig.put(chain(count))
-    buckets, total = eviction.evicted_ages(rig.store.policy)
+    buckets, total = rig.store.evicted_ages()
     assert [dict(buckets)[bound] for bound in ("4", "8", "64", "128", "+Inf")] == [0, 6, 6, 16, 16]
     assert total == pytest.approx(6 * 5 + 10 * 100)

@@ -7,10 +7,7 @@ import torch
 
 import kvd
 from kvd.geometry.model import space_of
-from kvd.store.index.keys import pack_keys
-from kvd.store.pool import Pool
-from kvd.store.store import Store
-from kvd.store.writes import Writers
+from kvd.store import Pool, Store, Writers, pack_keys
 from tests import oracle
 from tests.peer.nodes import Blocks, Node
 from tests.store.test_books import frame_of, model_of

@@ -14,10 +14,7 @@ from kvd.geometry.model import space_of
 from kvd.geometry.piece import Frame
 from kvd.geometry.region import Region
 from kvd.geometry.request import request_of
-from kvd.store.index.keys import pack_keys
-from kvd.store.pool import Pool
-from kvd.store.store import Store
-from kvd.store.writes import Writers
+from kvd.store import Pool, Store, Writers, pack_keys
 
 MIB = 1 << 20
 NODES = (3, 5)
@@ -90,8 +87,8 @@ def test_no_slot_has_two_owners_and_all_holes_merge(seed):
         )
         if rng.random() < 0.05:
             asyncio.run(rig.store.clear(None))
-        extents = rig.store.pool.extents[: rig.store.pool.marks["extents"][0]]
-        frames = rig.store.catalog.frames
+        extents = (tables := rig.store._index.tables).extents[: tables.marks["extents"][0]]
+        frames = rig.store._index.catalog.frames
         spans = sorted(
             (2048 * int(e["start"]), frames[e["frame"]].size) for e in extents if e["filled"]
         )

@@ -17,7 +17,6 @@ from kvd.daemon.node import Node
 from kvd.daemon.observe.health import Health
 from kvd.daemon.rpc.status import VERSION
 from kvd.daemon.workers.fd_socket import FdServer
-from kvd.store.eviction import evicted_ages
 from kvd.system.units import plain
 
 _MAX_MODELS = 20
@@ -76,7 +75,7 @@ class NodeCollector(Collector):
         yield HistogramMetricFamily(
             "kvd_evicted_age_seconds",
             "Time from a block's last use to its eviction.",
-            *evicted_ages(store.policy),
+            *store.evicted_ages(),
         )
         yield _labelled("kvd_build_info", "The daemon's version.", "version", {VERSION: 1})
         yield _labelled("kvd_pool_state_bytes", "The pool's bytes, by state.", "state", states)

@@ -18,7 +18,7 @@ from kvd.geometry.model import space_of
 from kvd.geometry.request import Request, request_of
 from kvd.geometry.shard import want_of
 from kvd.protocol import wire
-from kvd.store.index.keys import pack_keys
+from kvd.store import pack_keys
 from kvd.v1 import kvd_pb2 as pb
 
 _MAX_DATA_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from kvd import errors
+from kvd import errors, store
 from kvd.daemon.node import Node
 from kvd.daemon.observe import metrics
 from kvd.daemon.rpc.inline import InlineCalls
@@ -19,9 +19,6 @@ from kvd.daemon.workers.fd_socket import FdServer
 from kvd.geometry.model import Model
 from kvd.geometry.shard import Wants, wants_of
 from kvd.protocol import wire
-from kvd.store import eviction, leases
-from kvd.store.index import prefix
-from kvd.store.index.keys import pack_keys
 from kvd.v1 import kvd_pb2 as pb
 from kvd.v1.kvd_pb2_grpc import KvdServicer, add_KvdServicer_to_server
 
@@ -63,7 +60,7 @@ def _reported(op: str, error: Exception) -> errors.Error:
 
 def _blocks_from(message: pb.Blocks) -> tuple[Model, Wants, np.ndarray]:
     model = wire.model_from(message.model)
-    return model, wants_of(model, wire.shards_from(message)), pack_keys(message.keys)
+    return model, wants_of(model, wire.shards_from(message)), store.pack_keys(message.keys)
 
 
 class Service(KvdServicer):
@@ -141,17 +138,14 @@ class Service(KvdServicer):
     @_unary
     async def Lookup(self, request: pb.Blocks) -> pb.LookupReply:
         model, wants, keys = _blocks_from(request)
-        count, rows = prefix.lookup(self._node.store, wants, keys)
-        growth = self._node.store.expect(wants, keys, count)
-        for space, found in rows.items():
-            self._node.store.use(found[prefix.kept(space, count)], eviction.LOOKUP, growth)
+        count = self._node.store.lookup(wants, keys)
         _count_tokens(model, count, len(keys))
         return pb.LookupReply(count=count)
 
     @_unary
     async def Lease(self, request: pb.LeaseRequest) -> pb.LeaseReply:
         model, wants, keys = _blocks_from(request.blocks)
-        ttl = request.ttl if request.HasField("ttl") else leases.DEFAULT_TTL
+        ttl = request.ttl if request.HasField("ttl") else store.DEFAULT_TTL
         lease = self._node.leases.grant(model, wants, keys, ttl, request.pending)
         if not request.pending:
             _count_tokens(model, lease.count, len(keys))
@@ -177,7 +171,7 @@ class Service(KvdServicer):
 
     @_unary
     async def Remove(self, request: pb.RemoveRequest) -> pb.RemoveReply:
-        model, keys = wire.model_from(request.model), pack_keys(request.keys)
+        model, keys = wire.model_from(request.model), store.pack_keys(request.keys)
         blocks = await self._node.store.remove(wants_of(model, ()), keys)
         log.info("removed %d blocks of %r", blocks, model.name)
         return pb.RemoveReply(blocks=blocks)
@@ -192,7 +186,7 @@ class Service(KvdServicer):
         log.info("cleared %d blocks", blocks)
         return pb.ClearReply(blocks=blocks)
 
-    def _lease_reply(self, lease: leases.Lease) -> pb.LeaseReply:
+    def _lease_reply(self, lease: store.Lease) -> pb.LeaseReply:
         return pb.LeaseReply(count=lease.count, ticket=self._node.cluster.ticket(lease))
 
 

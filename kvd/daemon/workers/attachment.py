@@ -17,8 +17,7 @@ from kvd.geometry.layout import Layout, Tensor, layout_of
 from kvd.geometry.model import Space, dtype_name, space_of
 from kvd.geometry.request import request_of
 from kvd.protocol import wire
-from kvd.store.index.keys import pack_keys
-from kvd.store.store import Hold
+from kvd.store import Hold, pack_keys
 from kvd.v1 import kvd_pb2 as pb
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from kvd.copy.cuda.mover import PROBE_BYTES, GpuMover
 from kvd.copy.cuda.settings import CudaSettings
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.geometry import limits
-from kvd.store.pool import Pool
+from kvd.store import Pool
 from kvd.system import mapping
 from kvd.v1 import kvd_pb2 as pb
 

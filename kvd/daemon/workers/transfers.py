@@ -14,10 +14,7 @@ from kvd.geometry.piece import Frame, Shape, cover, cut
 from kvd.geometry.plan import Move, plan_of
 from kvd.geometry.request import Request
 from kvd.geometry.slots import frames_for
-from kvd.store import eviction
-from kvd.store.index.keys import first_occurrences
-from kvd.store.store import Hold, Run, Store
-from kvd.store.writes import Slots, Write, Writers
+from kvd.store import Hold, Run, Slots, Store, Use, Write, Writers, first_occurrences
 
 
 class Endpoint(NamedTuple):
@@ -47,7 +44,7 @@ class Transfers:
             keys, request = keys[first], Request(request.want, request.pages[first], length)
         async with self._writers.write(layout.space, keys, [request.want.region]) as write:
             if chain is None:
-                self._store.use(write.hold.rows, eviction.PUT)
+                self._store.use(write.hold.rows, Use.PUT)
             async with self._writers.turn(write):
                 slots = await self._reserve(write, worker, request, len(keys))
             moves = list(self._put_moves(layout, request, slots))
@@ -77,7 +74,7 @@ class Transfers:
             loaded = run.stop
         with store.hold(layout.space, rows[:loaded]) as hold:
             if chain is None:
-                store.use(hold.rows, eviction.GET)
+                store.use(hold.rows, Use.GET)
             else:
                 chain.append(store.hold(layout.space, hold.rows))
             await worker.mover.run(moves, to_pool=False)
@@ -88,7 +85,7 @@ class Transfers:
     def end_chain(self, chain: list[Hold], to_pool: bool) -> None:
         if chain:
             rows = np.concatenate([hold.rows for hold in chain])
-            self._store.use(rows, eviction.PUT if to_pool else eviction.GET)
+            self._store.use(rows, Use.PUT if to_pool else Use.GET)
         while chain:
             chain.pop().release()
 

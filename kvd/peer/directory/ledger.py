@@ -15,7 +15,7 @@ from kvd.geometry.shard import Want
 from kvd.peer.directory.hints import Changes, changes_of, joined
 from kvd.peer.directory.script import WHOLE, names_of
 from kvd.peer.directory.server import partitions_of
-from kvd.store.store import Store
+from kvd.store import Store
 
 WINDOW = 1 << 17  # rows that can be looked through in about a millisecond
 
@@ -49,7 +49,7 @@ class Ledger:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        rows = len(store.pool.names)
+        rows = len(store._index.tables.names)
         self._names = np.zeros(rows, np.uint64)  # 0: nothing is published
         self._parts = np.zeros(rows, np.uint16)
         self._changed = _Marks(rows)  # these may differ from their hints
@@ -60,7 +60,7 @@ class Ledger:
 
     @property
     def used(self) -> int:
-        return int(self._store.pool.marks[0]["blocks"])
+        return int(self._store._index.tables.marks[0]["blocks"])
 
     @property
     def backlog(self) -> int:
@@ -102,7 +102,7 @@ class Ledger:
 
     def _spaces(self, rows: np.ndarray | slice) -> np.ndarray:
         """The number of each row's space; 0 if it has no slot."""
-        tables = self._store.tables
+        tables = self._store._index.tables
         return np.where(tables.blocks["first"][rows], tables.names["space"][rows], 0)
 
     def _describe(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -110,8 +110,8 @@ class Ledger:
         store, numbers = self._store, self._spaces(rows)
         names, parts = np.zeros(len(rows), np.uint64), np.zeros(len(rows), np.uint16)
         for number in set(numbers.tolist()) - {0}:
-            space, places = store.catalog.spaces[number], np.flatnonzero(numbers == number)
-            stored = store.pool.names[rows[places]]
+            space, places = store._index.catalog.spaces[number], np.flatnonzero(numbers == number)
+            stored = store._index.tables.names[rows[places]]
             names[places] = names_of(space, np.column_stack([stored["key"], stored["key_size"]]))
             for run in store.survey(rows[places]):
                 if run.shape:

@@ -12,7 +12,7 @@ from kvd.peer.directory.hints import Changes, Member, joined
 from kvd.peer.directory.io_thread import Link
 from kvd.peer.directory.ledger import WINDOW, Ledger
 from kvd.peer.directory.server import Server
-from kvd.store.store import Store
+from kvd.store import Store
 
 _LEASE_SECONDS = 10  # a node that is silent for longer is not offered to readers
 _PAUSE_SECONDS = 0.05  # between batches, in which the ranks and layers of a put gather

@@ -9,7 +9,7 @@ from kvd.peer.directory.choice import choose
 from kvd.peer.directory.hints import Hints, read_hints
 from kvd.peer.directory.script import WHOLE, names_of
 from kvd.peer.directory.server import Server
-from kvd.store.index.prefix import kept, resumable
+from kvd.store import kept, resumable
 
 _FEW = 64  # so many blocks are read at once, without probing first
 _MOST = 8192  # of more blocks than this, an even sample is read

@@ -16,8 +16,7 @@ from kvd.peer.directory.io_thread import Link
 from kvd.peer.directory.publisher import Publisher
 from kvd.peer.directory.search import search
 from kvd.peer.directory.settings import DirectorySettings, endpoint_of, redacted
-from kvd.store.index import prefix
-from kvd.store.store import Store
+from kvd.store import Store, resumable
 
 log = logging.getLogger(__name__)
 
@@ -73,14 +72,14 @@ class Directory:
         """
         store = self._store
         rows = {space: store.find(space, keys) for space in wants}
-        complete = {s: prefix.whole_blocks(store, s, rows[s], wants[s]) for s in wants}
-        if prefix.resumable(complete, len(keys)) == len(keys):
+        complete = {s: store.whole(s, rows[s], wants[s]) for s in wants}
+        if resumable(complete, len(keys)) == len(keys):
             return []
         server = self._link.server
         if not (self._up and server):
             metrics.LOOKUPS.labels("skipped").inc()
             return []
-        begun = {space: store.tables.blocks["first"][rows[space]] != 0 for space in wants}
+        begun = {space: store.begun(rows[space]) for space in wants}
 
         async def in_turn() -> list[str]:
             async with self._turns:

@@ -24,7 +24,7 @@ from kvd.peer.nixl.engine import Batches, Engine, Link, Transfer
 from kvd.peer.nixl.gather import Gatherer
 from kvd.peer.nixl.lane import Lane
 from kvd.peer.nixl.ucx import Ucx, rdma_devices
-from kvd.store.pool import Pool
+from kvd.store import Pool
 
 _PROOF_LASTS = 2.0  # seconds; less than UCX takes to give up on a dropped link
 # A NIXL agent has one connection to a peer, and one thread that receives. On two cores, two agents

@@ -18,8 +18,7 @@ from kvd.peer.nixl.agents import Agent
 from kvd.peer.reader.dialer import Dialer
 from kvd.peer.server.offer import Offer
 from kvd.protocol import wire
-from kvd.store.leases import Lease
-from kvd.store.store import Store
+from kvd.store import Lease, Store
 from kvd.v1 import peer_pb2 as pb
 from kvd.v1.peer_pb2_grpc import PeerStub
 

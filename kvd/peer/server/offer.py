@@ -10,8 +10,7 @@ from kvd.errors import PullFailed
 from kvd.fetch.inventory import Inventory, hold_found, take_inventory
 from kvd.geometry.model import Model, Space
 from kvd.peer.tickets import lease_ended
-from kvd.store.leases import Lease
-from kvd.store.store import Store
+from kvd.store import Lease, Store
 
 
 class Offer:

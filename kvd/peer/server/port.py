@@ -16,8 +16,7 @@ from kvd.peer.server.session import Session
 from kvd.peer.settings import MAX_TIMEOUT, MIN_TIMEOUT
 from kvd.peer.tickets import Issuer, lease_ended
 from kvd.protocol import wire
-from kvd.store.leases import Lease
-from kvd.store.store import Store
+from kvd.store import Lease, Store
 from kvd.v1 import kvd_pb2, peer_pb2_grpc
 from kvd.v1 import peer_pb2 as pb
 

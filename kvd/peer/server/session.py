@@ -19,10 +19,7 @@ from kvd.peer.nixl.agents import Agents
 from kvd.peer.nixl.descriptors import Copy, batches_of
 from kvd.peer.server.offer import Offer
 from kvd.protocol import wire
-from kvd.store import eviction
-from kvd.store.index import prefix
-from kvd.store.leases import Lease
-from kvd.store.store import Store
+from kvd.store import Lease, Store, Use, kept
 from kvd.v1 import peer_pb2 as pb
 
 
@@ -49,9 +46,9 @@ class Session:
                     self._serve_writes(offer, version),
                 )
             finally:
-                kind = eviction.HANDOFF if lease else eviction.PULL
+                kind = Use.HANDOFF if lease else Use.PULL
                 for space, sent in self._sent.items():
-                    self._store.use(offer.rows[space][prefix.kept(space, sent)], kind)
+                    self._store.use(offer.rows[space][kept(space, sent)], kind)
 
     async def _listen(self) -> None:
         while message := await self._line.receive():

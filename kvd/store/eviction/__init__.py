@@ -24,12 +24,12 @@ from kvd.store.eviction.policy import (
     growth_of,
     new_policy,
 )
-from kvd.store.eviction.uses import GET, HANDOFF, LEASE, LOOKUP, PULL, PUT
+from kvd.store.eviction.uses import Use
 from kvd.store.index import hash_table
 from kvd.store.index.tables import Tables
 from kvd.system.native import compiled, i64
 
-__all__ = ["GET", "HANDOFF", "LEASE", "LOOKUP", "PULL", "PUT", "Policy", "expect", "new_policy"]
+__all__ = ["Policy", "Use", "expect", "new_policy"]
 
 UNKNOWN = -1  # a request's growth, where `expect` has not told it
 

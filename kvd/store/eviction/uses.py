@@ -4,13 +4,26 @@ A request looks up, leases, and then gets and puts, once for each rank and layer
 that order begins a new use.
 """
 
+from enum import IntEnum
+
 import numpy as np
 
 from kvd.store.eviction.policy import EPOCHS_PER_POOL, age_of
 from kvd.system.native import compiled, i64
 
-# What a request did with a chain of blocks.
-LOOKUP, LEASE, PULL, PUT, GET, HANDOFF = range(6)
+
+class Use(IntEnum):
+    """What a request did with a chain of blocks."""
+
+    LOOKUP = 0
+    LEASE = 1
+    PULL = 2
+    PUT = 3
+    GET = 4
+    HANDOFF = 5
+
+
+_LOOKUP, _LEASE, _PULL, _PUT, _GET, _HANDOFF = map(int, Use)  # for compiled code
 
 # How far a block's use has come. OFFERED is written and leased, but not read yet.
 ADMITTED, WRITTEN, _OFFERED, _LOOKED_UP, _LEASED, _MOVED = range(6)
@@ -21,7 +34,7 @@ _LONG = EPOCHS_PER_POOL // 4  # after this, a touch is taken for another request
 @compiled
 def is_question(kind: int) -> bool:
     """Whether the request names its chain from the first block on, and moves nothing."""
-    return kind <= PULL
+    return kind <= _PULL
 
 
 @compiled
@@ -29,11 +42,11 @@ def step(state: np.record, row: np.record, kind: int, leases: int) -> bool:
     """Note a touch of a block that has so many leases. Returns whether it begins a new use."""
     before, asks = i64(row.step), is_question(kind)
     late = age_of(state, row) >= _LONG or (state.epoch - i64(row.began)) & 0xFF >= _LONG
-    after = _LOOKED_UP if kind == LOOKUP else _LEASED if asks else _MOVED
+    after = _LOOKED_UP if kind == _LOOKUP else _LEASED if asks else _MOVED
     if before <= _OFFERED:
         # The first read, if it comes soon or under the writer's lease, is a hand-off.
-        new = before != ADMITTED and late and kind != HANDOFF and leases <= (kind == LEASE)
-        if not new and kind in (PUT, HANDOFF):
+        new = before != ADMITTED and late and kind != _HANDOFF and leases <= (kind == _LEASE)
+        if not new and kind in (_PUT, _HANDOFF):
             after = max(before, WRITTEN)
         elif not new and after == _LEASED and before != _OFFERED:
             after = _OFFERED

@@ -16,7 +16,7 @@ from kvd.geometry.piece import PIECE_LAYERS, Frame
 from kvd.geometry.region import Region
 from kvd.geometry.shard import Packing
 from kvd.store.index.tables import MAX_IDS, Tables
-from kvd.store.pool import CATALOG_BYTES, Pool
+from kvd.store.pool import CATALOG_BYTES, IndexMemory
 
 T = TypeVar("T")
 _Members = OrderedDict[int, list[int]]  # the frames of each space, the least recently used first
@@ -60,8 +60,10 @@ class Catalog:
     `evict` drops the blocks in some rows.
     """
 
-    def __init__(self, pool: Pool, tables: Tables, evict: Callable[[np.ndarray], None]) -> None:
-        self._pool = pool
+    def __init__(
+        self, memory: IndexMemory, tables: Tables, evict: Callable[[np.ndarray], None]
+    ) -> None:
+        self._memory = memory
         self._tables = tables
         self._evict = evict
         self._kept: dict[Space, int] = {}
@@ -102,7 +104,7 @@ class Catalog:
 
     def load(self) -> None:
         """Raises ValueError if the pool's copy is damaged."""
-        copy = self._pool.catalogs[int(self._pool.header["catalog"][0]) % 2]
+        copy = self._memory.catalogs[int(self._memory.header["catalog"][0]) % 2]
         size, checksum = _PREFIX.unpack_from(copy)
         data = copy[_PREFIX.size : _PREFIX.size + size].tobytes()
         if zlib.crc32(data) != checksum:
@@ -188,8 +190,8 @@ class Catalog:
 
     def _save(self) -> None:
         # The other copy is written whole before it becomes current, so a crash leaves one good.
-        other = 1 - int(self._pool.header["catalog"][0]) % 2
-        copy, end = self._pool.catalogs[other].data, _PREFIX.size
+        other = 1 - int(self._memory.header["catalog"][0]) % 2
+        copy, end = self._memory.catalogs[other].data, _PREFIX.size
         for part in (_OPEN, self._spaces.text, _MIDDLE, self._frames.text, _CLOSE):
             copy[end : end + len(part)] = part
             end += len(part)
@@ -197,9 +199,9 @@ class Catalog:
         start, checksum = self._summed or (_PREFIX.size, 0)
         self._summed = end - len(_CLOSE), zlib.crc32(copy[start : end - len(_CLOSE)], checksum)
         _PREFIX.pack_into(copy, 0, end - _PREFIX.size, zlib.crc32(_CLOSE, self._summed[1]))
-        self._pool.header["catalog"] = other
+        self._memory.header["catalog"] = other
         # Numbers are reused, so damage to the header must not bring the old copy back.
-        self._pool.catalogs[1 - other][: _PREFIX.size] = 0
+        self._memory.catalogs[1 - other][: _PREFIX.size] = 0
 
 
 def _fullness(load: np.ndarray) -> float:

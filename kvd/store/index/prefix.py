@@ -7,15 +7,15 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.geometry.piece import is_whole
 from kvd.geometry.shard import Want, Wants
-from kvd.store.store import Store
+from kvd.store.index.index import Index
 
 
 def whole_blocks(
-    store: Store, space: Space, rows: np.ndarray, wants: tuple[Want, ...]
+    index: Index, space: Space, rows: np.ndarray, wants: tuple[Want, ...]
 ) -> np.ndarray:
     """For each row, whether its pieces cover all that is wanted."""
     whole = np.zeros(len(rows), np.bool_)
-    for run in store.survey(rows):
+    for run in index.survey(rows):
         whole[run.start : run.stop] = is_whole(space, run.shape, wants)
     return whole
 
@@ -38,10 +38,10 @@ def resumable(whole: Mapping[Space, np.ndarray], keys: int) -> int:
     return int(np.flatnonzero(good)[-1])
 
 
-def lookup(store: Store, wants: Wants, keys: np.ndarray) -> tuple[int, dict[Space, np.ndarray]]:
+def lookup(index: Index, wants: Wants, keys: np.ndarray) -> tuple[int, dict[Space, np.ndarray]]:
     """The count, and each group's rows for all the keys."""
-    rows = {space: store.find(space, keys) for space in wants}
-    whole = {space: whole_blocks(store, space, rows[space], wants[space]) for space in wants}
+    rows = {space: index.find(space, keys) for space in wants}
+    whole = {space: whole_blocks(index, space, rows[space], wants[space]) for space in wants}
     return resumable(whole, len(keys)), rows
 
 

@@ -11,10 +11,7 @@ from kvd.geometry.piece import frames_of
 from kvd.geometry.shard import want_of, wants_of
 from kvd.peer.directory.service import Directory
 from kvd.peer.directory.settings import DirectorySettings
-from kvd.store.index.keys import pack_keys
-from kvd.store.pool import Pool
-from kvd.store.store import Store
-from kvd.store.writes import Writers
+from kvd.store import Pool, Store, Writers, pack_keys
 
 SHAPE = {"layers": 8, "kv_heads": 2, "head_dim": 1, "dtype": "uint8"}  # a block takes 2 KiB
 WHOLE = kvd.Shard()

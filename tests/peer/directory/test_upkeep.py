@@ -4,7 +4,7 @@ import asyncio
 import random
 
 from kvd.geometry.model import space_of
-from kvd.store.index.keys import pack_keys
+from kvd.store import pack_keys
 from tests.peer.directory.nodes import chain, in_fleet, small_model, until
 
 MODEL = small_model("upkeep")
@@ -58,7 +58,7 @@ def test_hints_match_the_pool_after_churn(server):
                 await source.put(MODEL, rng.sample(keys, 200))
             await asyncio.sleep(rng.choice([0, 0.06]))
         await fleet.settle(source)
-        names = source.store.pool.names
+        names = source.store._index.tables.names
         stored = {row["key"].tobytes().rstrip(b"\0") for row in names[:2000] if row["space"]}
         assert len(stored) == 600
         await until(lambda: records(server) == 600, "a hint for each block")

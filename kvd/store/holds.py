@@ -1,0 +1,45 @@
+"""Pins on blocks, which keep their slots from being used again."""
+
+import time
+
+import numpy as np
+
+from kvd.geometry.model import Space
+from kvd.store import eviction
+from kvd.store.index import blocks
+from kvd.store.index.index import Index
+
+
+class Hold:
+    """Pinned blocks: none of their slots is reused until `release`. A row of 0 is no block."""
+
+    def __init__(self, index: Index, space: Space, rows: np.ndarray) -> None:
+        self._index = index
+        self.space = space
+        self.rows = rows
+        self._released = False
+        index.catalog.keep(space, 1)
+
+    def pin(self, start: int, rows: np.ndarray) -> None:
+        """Pin more blocks, in the places from `start` on. Those must have had no block."""
+        blocks.pin(self._index.tables, rows)
+        self.rows[start : start + len(rows)] = rows
+
+    def shorten(self, count: int) -> None:
+        """Let go of all but the first `count` blocks."""
+        tables, policy, rows = self._index.tables, self._index.policy, self.rows[count:]
+        blocks.unpin(tables, policy, rows)
+        eviction.release(tables, policy, rows, time.monotonic_ns())
+        self.rows = self.rows[:count]
+
+    def release(self) -> None:
+        if not self._released:
+            self._released = True
+            self.shorten(0)
+            self._index.catalog.keep(self.space, -1)
+
+    def __enter__(self) -> "Hold":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

@@ -1,0 +1,100 @@
+"""The index of one pool, put together: its tables, its catalog and its eviction policy."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvd.geometry.model import Space
+from kvd.geometry.piece import Piece, Shape, word_to_layers
+from kvd.store import eviction
+from kvd.store.index import blocks, hash_table
+from kvd.store.index.catalog import Catalog
+from kvd.store.index.recovery import recover
+from kvd.store.index.tables import GRANULE, new_tables
+from kvd.store.pool import Pool
+
+
+class Run(NamedTuple):
+    """Keys `start` to `stop` of a request, whose blocks all have one shape."""
+
+    start: int
+    stop: int
+    shape: Shape
+    extents: np.ndarray  # [key, piece of the shape]
+
+
+class Index:
+    """Recovers what the pool holds, and finds blocks in it. Raises ValueError if it is damaged."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, memory = pool, pool._index_memory
+        self.tables = new_tables(memory.marks, memory.names, memory.extents, pool.zones)
+        self.policy = eviction.new_policy(len(memory.names))
+        self.catalog = Catalog(memory, self.tables, self._evict)
+        self.quarantined = 0  # bytes of reserved slots that a late write may still reach
+        self.state = self.tables.state[0]
+        self.state["capacity"] = self.state["lease_limit"] = pool.capacity // GRANULE
+        self.state["zone_size"] = pool.zone_size // GRANULE
+        self._spare_rows = 0
+        if max(memory.marks[0].item()) > len(memory.names):
+            raise ValueError("the index is longer than its tables")
+        self.catalog.load()
+        for number, space in self.catalog.spaces.items():
+            eviction.prepare(self.policy, number, space)
+        self.expect_rows(int(memory.marks[0]["extents"]) + 1)
+        recover(self.tables, self.policy, self.catalog)
+
+    def find(self, space: Space, keys: np.ndarray) -> np.ndarray:
+        """The row of each packed key, or 0."""
+        rows = np.zeros(len(keys), np.int64)
+        if number := self.catalog.find(space):
+            self.catalog.touch(number)
+            hash_table.find_all(self.tables, number, keys, rows)
+        return rows
+
+    def pin_or_create(self, space: Space, keys: np.ndarray) -> np.ndarray:
+        """Pin a row for each key, an empty one if need be. If rows run out, it returns fewer."""
+        self.catalog.add(space)
+        self.expect_rows(len(keys))
+        rows = np.zeros(len(keys), np.int64)
+        number = self.catalog.find(space)
+        self.catalog.touch(number)
+        eviction.prepare(self.policy, number, space)
+        return rows[: blocks.pin_or_create(self.tables, self.policy, number, keys, rows)]
+
+    def survey(self, rows: np.ndarray) -> list[Run]:
+        """The committed pieces of these blocks, in runs that look alike."""
+        ends = np.empty((len(rows), 2), np.int64)
+        extents = np.empty(8 * len(rows), np.int64)
+        while (count := blocks.survey(self.tables, rows, ends, extents)) < 0:
+            extents = np.empty(4 * len(extents), np.int64)
+        runs, start, listed = [], 0, 0
+        for stop, width in ends[:count].tolist():
+            own = extents[listed : listed + (stop - start) * width].reshape(stop - start, width)
+            runs.append(Run(start, stop, tuple(map(self._piece, own[0].tolist())), own))
+            start, listed = stop, listed + own.size
+        return runs
+
+    def expect_rows(self, count: int) -> None:
+        """Make sure that both tables can grow by `count` rows."""
+        self._spare_rows -= count
+        if self._spare_rows > 0:
+            return
+        tables, state, spare = self.tables, self.state, []
+        for table, limit, used in zip(
+            (tables.names, tables.extents),
+            ("block_limit", "extent_limit"),
+            tables.marks[0].item(),
+            strict=True,
+        ):
+            state[limit] = self._pool._grow(table, int(state[limit]), used + count + 4096)
+            spare.append(int(state[limit]) - used - count)
+        self._spare_rows = min(spare)
+
+    def _evict(self, rows: np.ndarray) -> None:
+        self.state["evictions"] += blocks.remove(self.tables, self.policy, rows)
+
+    def _piece(self, extent: int) -> Piece:
+        filled, _, _, number, length, *_ = self.tables.extents[extent].item()
+        frame = self.catalog.frames[number]
+        return Piece(frame, word_to_layers(frame.region.layers, filled), length)
