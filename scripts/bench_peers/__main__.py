@@ -50,7 +50,7 @@ def main() -> int:
             continue
         measured = {name: measured[name] for name in _PARTS if name in measured}
         record.write_text(json.dumps(measured, indent=1) + "\n")
-        _publish(measured, markdown)
+        publish(measured, markdown)
     if failed:
         raise BenchFailed(f"no new figures for {', '.join(failed)}; see above")
     print(f"the table is in {markdown}")
@@ -81,7 +81,8 @@ def _results_of(*command: str) -> list[Result]:
     return [Result(*(found[field] for field in Result._fields)) for found in json.loads(output)]
 
 
-def _publish(measured: dict[str, Any], markdown: Path) -> None:
+def publish(measured: dict[str, Any], markdown: Path) -> None:
+    """Writes the page's section and its chart."""
     results = {
         part: [Result(**fields) for fields in found["results"]] for part, found in measured.items()
     }

@@ -8,7 +8,8 @@ from scripts.bench_peers.errors import BenchFailed
 from scripts.bench_peers.targets import Row, Target, rows
 
 _BEGIN, _END = "<!-- bench -->", "<!-- /bench -->"
-_COLUMNS = ["Work", "kvd", "Beside", "Its figure", "Ratio"]
+_COLUMNS = ["Work", "kvd", "Beside", "Ratio"]
+_PEER_PARTS = ("stores", "pulls", "handoff")
 _SET_UPS = Path(__file__).with_name("set-ups.md")
 
 
@@ -17,14 +18,14 @@ def section(results: Mapping[str, Sequence[Result]], setting: str) -> str:
     judged = [row for row in table if row.judged]
     missed = sum(not row.met for row in judged if row.result)
     unmeasured = sum(not row.result for row in judged)
-    summary = f"Targets met: {len(judged) - missed - unmeasured} of {len(judged)}."
+    summary = f"Our own targets met: {len(judged) - missed - unmeasured} of {len(judged)}."
     summary += f" **Missed: {missed}.**" if missed else ""
     summary += f" **Not measured: {unmeasured}.**" if unmeasured else ""
     paragraphs = [
         "![kvd's speed as a multiple of each peer's](performance.svg)",
         setting,
-        f"{summary} A ratio is kvd's figure divided by the other, from the same run.",
-        _table([*_COLUMNS, "Target", "Met"], map(_cells, table)),
+        " ".join([*_losses(results), summary, "A ratio is kvd's figure divided by the other."]),
+        _table([*_COLUMNS, "Target"], map(_cells, table)),
         _SET_UPS.read_text().strip(),
     ]
     shown = {row.result for row in table}
@@ -49,14 +50,26 @@ def ratio(value: float, target: Target) -> str:
     return f"{value:.{4 if misleads else 2}f}x"
 
 
+def _losses(results: Mapping[str, Sequence[Result]]) -> list[str]:
+    """A sentence for each result in which a peer is faster, whether or not it has a target."""
+    return [
+        f'**kvd is slower in "{result.name}" than {result.baseline_name}.**'
+        for part in _PEER_PARTS
+        for result in results.get(part, ())
+        if (result.ratio < 1 if result.unit == "GB/s" else result.ratio > 1)
+    ]
+
+
 def _cells(row: Row) -> list[str]:
     target = row.target
-    bound = f"at least {target.at_least:g}x" if target.at_least else f"at most {target.at_most:g}x"
+    bound = f"≥{target.at_least:g}x" if target.at_least else f"≤{target.at_most:g}x"
+    if not row.judged:
+        bound = "none"
     if not row.result:
         name, beside = (pattern.replace("*", "...") for pattern in target[1:3])
-        return [name, "", beside, "", "", bound if row.judged else "none", "**not measured**"]
-    verdict = [bound, "yes" if row.met else "**missed**"] if row.judged else ["none", ""]
-    return [*_figures(row.result)[:-1], ratio(row.result.ratio, target), *verdict]
+        return [name, "", beside, "", f"{bound}, **not measured**"]
+    verdict = bound if row.met else f"{bound}, **missed**"
+    return [*_figures(row.result)[:-1], ratio(row.result.ratio, target), verdict]
 
 
 def _figures(result: Result) -> list[str]:
@@ -64,10 +77,9 @@ def _figures(result: Result) -> list[str]:
         f"{value:,.0f} {result.unit}" if value >= 100 else f"{value:.3g} {result.unit}"
         for value in (result.value, result.baseline)
     )
-    return [result.name, own, result.baseline_name, other, f"{result.ratio:.2f}x"]
+    return [result.name, own, f"{result.baseline_name}: {other}", f"{result.ratio:.2f}x"]
 
 
 def _table(columns: list[str], cells: Iterable[list[str]]) -> str:
-    return "\n".join(
-        f"| {' | '.join(line)} |" for line in [columns, ["---"] * len(columns), *cells]
-    )
+    header, *body = (f"| {' | '.join(line)} |" for line in [columns, *cells])
+    return "\n".join([header, "|---" * len(columns) + "|", *body])

@@ -51,6 +51,8 @@ def _contest(own: Commands, name: str, ask: Callable[[str], Any], permute: bool)
     speed = speeds(timers, SIZE)
     require_right_bytes(name, ask("check"))
     how = "with the permute" if permute else "without the permute"
+    if permute and name == "Mooncake Store":
+        name += " and our NumPy permute"  # it has none of its own
     return [
         Result(f"{op} {how}", speed[op], name, speed[f"peer's {op}"], "GB/s")
         for op in ("put", "get")

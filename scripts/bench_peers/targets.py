@@ -35,12 +35,12 @@ class Row(NamedTuple):
 TARGETS = [
     Target("copies", "put, NHD to HND", "memcpy on * threads", at_least=0.8),
     Target("copies", "get, HND to NHD", "memcpy on * threads", at_least=0.8),
+    Target("stores", "* without the permute", "*"),
     # Twice the faster of the two is twice each.
     Target("stores", "put with the permute", "Mooncake Store*", at_least=2),
     Target("stores", "put with the permute", "LMCache*", at_least=2),
     Target("stores", "get with the permute", "Mooncake Store*", at_least=2),
     Target("stores", "get with the permute", "LMCache*", at_least=2),
-    Target("stores", "* without the permute", "*"),
     Target("pulls", "pull over TCP, 32 KiB pieces", "Mooncake*", at_least=1.5),
     Target("pulls", "pull over TCP, 256 KiB pieces", "Mooncake*", at_least=1.5),
     Target("pulls", "pull over TCP, 2 MiB pieces", "Mooncake*", at_least=1.5),

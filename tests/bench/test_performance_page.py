@@ -1,5 +1,7 @@
-"""What `make bench` writes, from made-up figures."""
+"""What `make bench` writes, from made-up figures and from the recorded ones."""
 
+import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 
 from kvd.bench.report import Result
 from scripts.bench_peers import chart, page, targets
+from scripts.bench_peers.__main__ import publish
 from scripts.bench_peers.errors import BenchFailed
 
 PULL = "pull over TCP, 32 KiB pieces"
@@ -27,30 +30,47 @@ def pulls(speed, name=PULL):
 @pytest.mark.parametrize(
     ("speed", "ratio", "verdict"),
     [
-        (4.0, "2.00x", "yes"),
-        (3.0, "1.50x", "yes"),
-        (2.998, "1.4990x", "**missed**"),
-        (1.0, "0.50x", "**missed**"),
+        (4.0, "2.00x", ""),
+        (3.0, "1.50x", ""),
+        (2.998, "1.4990x", ", **missed**"),
+        (1.0, "0.50x", ", **missed**"),
     ],
 )
 def test_a_speed_must_reach_its_target(speed, ratio, verdict):
     text = page.section(pulls(speed), "")
-    assert cells(text, PULL)[2:] == ["Mooncake & co", "2 GB/s", ratio, "at least 1.5x", verdict]
-    assert ("**Missed: 1.**" in text) == (verdict != "yes")
+    assert cells(text, PULL)[2:] == ["Mooncake & co: 2 GB/s", ratio, f"≥1.5x{verdict}"]
+    assert ("**Missed: 1.**" in text) == bool(verdict)
+    assert ("kvd is slower" in text) == (speed < 2)
 
 
-@pytest.mark.parametrize(("took", "verdict"), [(1000, "yes"), (1200, "**missed**")])
+@pytest.mark.parametrize(("took", "verdict"), [(1000, ""), (1200, ", **missed**")])
 def test_a_time_must_stay_under_its_target(took, verdict):
     text = page.section({"latency": [Result(LOOKUP, took, "an empty call", 200, "us")]}, "")
     assert cells(text, LOOKUP)[1] == f"{took:,} us"
-    assert cells(text, LOOKUP)[-2:] == ["at most 5x", verdict]
+    assert cells(text, LOOKUP)[-1] == f"≤5x{verdict}"
+
+
+@pytest.mark.parametrize(("took", "slower"), [(190, False), (210, True)])
+def test_the_headline_names_a_loss_that_has_no_target(took, slower):
+    name, peer = "vLLM hand-off, two daemons", "NixlConnector, shared memory"
+    text = page.section({"handoff": [Result(name, took, peer, 200, "ms")]}, "")
+    assert cells(text, name)[-1] == "none"
+    assert (f'**kvd is slower in "{name}" than {peer}.**' in text) == slower
+
+
+def test_the_page_shows_the_recorded_figures(tmp_path):
+    docs = Path(__file__).parents[2] / "docs"
+    written = Path(shutil.copy(docs / "performance.md", tmp_path))
+    publish(json.loads((docs / "performance.json").read_text()), written)
+    for name in "performance.md", "performance.svg":
+        assert (docs / name).read_text() == (tmp_path / name).read_text()
 
 
 def test_a_renamed_result_is_kept_and_its_target_is_not_counted_as_met():
     text = page.section(pulls(4.0, "renamed"), "")
-    assert "Targets met: 0 of" in text
-    assert cells(text, PULL)[-1] == "**not measured**"
-    assert cells(text, "renamed") == ["renamed", "4 GB/s", "Mooncake & co", "2 GB/s", "2.00x"]
+    assert "targets met: 0 of" in text
+    assert cells(text, PULL)[-1] == "≥1.5x, **not measured**"
+    assert cells(text, "renamed") == ["renamed", "4 GB/s", "Mooncake & co: 2 GB/s", "2.00x"]
 
 
 def test_only_the_text_between_the_markers_changes(tmp_path):
