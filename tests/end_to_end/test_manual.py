@@ -40,13 +40,36 @@ def test_the_grpcurl_calls(daemon):
     assert subprocess.check_output(["sh", "-ec", commands], env=env, text=True) == output
 
 
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.S | re.M)
+
+
+def anchors(page):
+    """As GitHub makes them of the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def resolves(page, link):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_make_targets_exist(page):
+def test_links_paths_and_make_targets_exist(page):
     text = page.read_text()
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))
+    assert [link for link in links if not resolves(page, link)] == []
+    paths = re.findall(r"(?<![\w/.-])(?:kvd|tests|scripts|deploy|proto|examples)/[\w/.*-]*", text)
+    assert [path for path in paths if not any(ROOT.glob(path.rstrip("./")))] == []
     targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M)
     assert set(re.findall(r"(?:`|^)make ([a-z-]+)", text, re.M)) <= set(targets)
+
+
+def test_the_readme_links_to_every_page():
+    index = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in index] == []
 
 
 def test_the_stated_limits_are_the_real_ones():
