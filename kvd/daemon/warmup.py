@@ -20,4 +20,5 @@ async def warm_up() -> None:
     leases.release(leases.grant(model, wants_of(model, ()), keys).id)
     store.expect([space], keys, 0)
     store.hold(space, np.zeros(1, np.int64)).release()
+    store.blocks_in(np.zeros(1, np.int64))
     await store.clear(None)

@@ -3,6 +3,7 @@
 The store does no I/O but to the pool's memory, and only the event loop calls it.
 """
 
+from kvd.store.events import Batch, EventKind, EventsLost, Listener
 from kvd.store.eviction import Use
 from kvd.store.holds import Hold
 from kvd.store.index.index import Run
@@ -20,9 +21,13 @@ __all__ = [
     "GRANULE",
     "LEAST_INDEX_BYTES",
     "MAX_CAPACITY",
+    "Batch",
+    "EventKind",
+    "EventsLost",
     "Hold",
     "Lease",
     "Leases",
+    "Listener",
     "Pool",
     "PoolHeader",
     "Run",

@@ -10,6 +10,7 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.geometry.shard import Want, Wants
 from kvd.store import eviction
+from kvd.store.events import Batch, EventKind, EventStream, Listener
 from kvd.store.eviction import Use
 from kvd.store.holds import Hold
 from kvd.store.index import blocks, prefix
@@ -40,10 +41,25 @@ class Store:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self._index = Index(pool)
-        # Each is called with the space and the packed keys of a write that has been committed.
-        self.on_commit: list[Callable[[Space, np.ndarray], None]] = []
-        # And these with the keys of blocks that are about to be removed by name.
-        self.on_remove: list[Callable[[Space, np.ndarray], None]] = []
+        self._events = EventStream(self._index)
+        self.max_rows = len(self._index.tables.names)
+
+    @property
+    def used_rows(self) -> int:
+        """Every block's row is below this. It grows up to `max_rows`."""
+        return self._index.used_rows
+
+    def listen(self, wake: Callable[[], None]) -> Listener:
+        """Follow the store's events from now on.
+
+        `wake` is called when there are new ones. That is in the middle of a put, so it should
+        only set a flag or a timer, and must not raise.
+        """
+        return self._events.listen(wake)
+
+    def blocks_in(self, rows: np.ndarray) -> list[Batch]:
+        """The blocks in these rows that have a committed piece, as a scan would tell them."""
+        return self._events.blocks_in(rows)
 
     def lookup(self, wants: Wants, keys: np.ndarray) -> int:
         """Answer a client's lookup: `prefix_length`, and the blocks found count as used."""
@@ -89,7 +105,9 @@ class Store:
 
     def hold_or_create(self, space: Space, keys: np.ndarray) -> Hold:
         """Pin a row for each key, an empty one if need be. If rows run out, the hold is shorter."""
-        return Hold(self._index, space, self._index.pin_or_create(space, keys))
+        hold = Hold(self._index, space, self._index.pin_or_create(space, keys))
+        self._events.announce()
+        return hold
 
     def expect(self, spaces: Iterable[Space], keys: np.ndarray, count: int) -> int:
         """Tell the eviction policy that a request found `count` keys. Returns `use`'s `growth`."""
@@ -105,13 +123,11 @@ class Store:
 
     async def remove(self, spaces: Iterable[Space], keys: np.ndarray) -> int:
         """Drop the blocks of these keys, even leased ones. Returns how many there were."""
-        index, count = self._index, 0
+        count = 0
         for space in spaces:
             for start in range(0, len(keys), _REMOVAL_ROWS):
-                some = keys[start : start + _REMOVAL_ROWS]
-                for listener in self.on_remove:
-                    listener(space, some)
-                count += blocks.remove(index.tables, index.policy, index.find(space, some))
+                rows = self.find(space, keys[start : start + _REMOVAL_ROWS])
+                count += self._remove(rows, EventKind.REMOVED)
                 await asyncio.sleep(0)
         return count
 
@@ -119,12 +135,12 @@ class Store:
         """Drop a model's blocks, or all. Returns how many there were."""
         tables, policy, catalog = self._index.tables, self._index.policy, self._index.catalog
         spaces = [s for s in catalog.spaces.values() if model_name in (None, s.model_name)]
-        count, used = 0, int(tables.marks[0]["blocks"])
+        count, used = 0, self.used_rows
         for start in range(1, used, _REMOVAL_ROWS):
             marked = np.zeros(MAX_IDS, np.bool_)
             marked[[number for space in spaces if (number := catalog.find(space))]] = True
             numbers = tables.names["space"][start : min(start + _REMOVAL_ROWS, used)]
-            count += blocks.remove(tables, policy, start + np.flatnonzero(marked[numbers]))
+            count += self._remove(start + np.flatnonzero(marked[numbers]), EventKind.CLEARED)
             await asyncio.sleep(0)
         if model_name is None:
             eviction.unlearn(policy)
@@ -151,3 +167,8 @@ class Store:
     def evicted_ages(self) -> tuple[list[tuple[str, int]], float]:
         """Seconds from a block's last touch to its eviction: cumulative buckets, and the sum."""
         return eviction.evicted_ages(self._index.policy)
+
+    def _remove(self, rows: np.ndarray, kind: EventKind) -> int:
+        count = blocks.remove(self._index.tables, self._index.policy, rows, int(kind))
+        self._events.announce()
+        return count

@@ -36,14 +36,12 @@ class Write:
     def __init__(
         self,
         store: Store,
-        keys: np.ndarray,
         hold: Hold,
         regions: Sequence[Region],
         active: Iterable["Write"],
     ) -> None:
-        self._store, self._index = store, store._index
+        self._pool, self._index, self._events = store.pool, store._index, store._events
         self._active = active
-        self._keys = keys
         self.hold = hold
         self.regions = regions
         self.ended = asyncio.Event()
@@ -69,7 +67,7 @@ class Write:
         Private slots are for a writer that may not stop when it is told to: they are new, and
         can go into quarantine. The slots returned end at `count`. They are mostly on `numa_node`.
         """
-        index, pool, frames = self._index, self._store.pool, [frame for frame, _ in parts]
+        index, pool, frames = self._index, self._pool, [frame for frame, _ in parts]
         extents = np.zeros((stop - start, len(parts)), np.int64)
         slots = [Slots(start, *part, length, extents[:, i]) for i, part in enumerate(parts)]
         if private:
@@ -88,6 +86,7 @@ class Write:
                     index.tables, index.policy, rows, sizes, length, private, zone, out
                 )
                 done += more
+                self._events.announce()
             if not fits or reason == reservation.CAPPED:
                 self._shorten(done)
             elif reason == reservation.FULL:
@@ -107,11 +106,7 @@ class Write:
             rows = self.hold.rows[slots.start : slots.start + len(slots.extents)]
             word = np.uint64(layers_to_word(slots.frame.region.layers, slots.layers))
             blocks.commit(self._index.tables, rows, slots.extents[: len(rows)].copy(), word)
-        if written:
-            first = min(slots.start for slots in written)
-            last = min(max(slots.start + len(slots.extents) for slots in written), self.count)
-            for listener in self._store.on_commit:
-                listener(self.hold.space, self._keys[first:last])
+        self._events.announce()
 
     def quarantine(self) -> "Quarantine":
         """Keep the private slots that are not committed out of use, past this write's end."""
@@ -183,7 +178,7 @@ class Writers:
         with self._store.hold_or_create(space, keys) as hold:
             while rival := self._rival(hold, regions):
                 await rival.ended.wait()
-            write = Write(self._store, keys, hold, regions, self._active)
+            write = Write(self._store, hold, regions, self._active)
             self._active[write] = None
             try:
                 yield write

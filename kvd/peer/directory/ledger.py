@@ -1,10 +1,11 @@
 """What this node has told the directory about each row of the store, and what it has yet to tell.
 
-The store reports no evictions. An evicted block's row is soon used again, and the name that was
-published for that row is then withdrawn; `tick` finds the rows that stay empty.
+The store's events mark rows as changed. What a marked row holds is read only when its turn comes,
+so the many commits of one block make one hint.
 """
 
 import hashlib
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -15,7 +16,7 @@ from kvd.geometry.shard import Want
 from kvd.peer.directory.hints import Changes, changes_of, joined
 from kvd.peer.directory.script import WHOLE, names_of
 from kvd.peer.directory.server import partitions_of
-from kvd.store import Store
+from kvd.store import EventsLost, Store
 
 WINDOW = 1 << 17  # rows that can be looked through in about a millisecond
 
@@ -45,41 +46,52 @@ class _Marks:
 
 
 class Ledger:
-    """Every method is brief, and belongs on the store's loop."""
+    """The hint that is published for each row. `wake` is called when there are events to follow.
 
-    def __init__(self, store: Store) -> None:
+    Every method is brief, and belongs on the store's loop.
+    """
+
+    def __init__(self, store: Store, wake: Callable[[], None]) -> None:
         self._store = store
-        rows = len(store._index.tables.names)
+        self._listener = store.listen(wake)
+        rows = store.max_rows
         self._names = np.zeros(rows, np.uint64)  # 0: nothing is published
         self._parts = np.zeros(rows, np.uint16)
         self._changed = _Marks(rows)  # these may differ from their hints
         self._owed = _Marks(rows)  # these are to be published even if they do not
         self._owed.rows[: self.used] = True
         self._renewed = 0.0
-        self._inspected = 0
 
     @property
     def used(self) -> int:
-        return int(self._store._index.tables.marks[0]["blocks"])
+        return self._store.used_rows
 
     @property
     def backlog(self) -> int:
+        """About how many blocks wait to be published."""
         used = self.used
-        return sum(int(np.count_nonzero(m.rows[:used])) for m in (self._changed, self._owed))
+        marked = sum(int(np.count_nonzero(m.rows[:used])) for m in (self._changed, self._owed))
+        return marked + self._listener.unread
 
-    def changed(self, space: Space, keys: np.ndarray) -> None:
-        self._changed.rows[self._store.find(space, keys)] = True
+    def follow(self) -> bool:
+        """Mark the rows of some of the store's events. Returns whether more are unread."""
+        try:
+            for batch in self._listener.read():
+                self._changed.rows[batch.rows] = True
+        except EventsLost:
+            self._changed.rows[: self.used] = True
+        return self._listener.unread > 0
+
+    def close(self) -> None:
+        self._listener.close()
 
     def tick(self, share: float) -> None:
-        """Renew that share of the hints, in turn, and look through a window for emptied rows."""
+        """Renew that share of the hints, in turn."""
         used = self.used
         start, stop = self._renewed, self._renewed + min(share, 1) * used
         self._owed.rows[int(start) : min(int(stop), used)] = True
         self._owed.rows[: max(int(stop) - used, 0)] = True
         self._renewed = stop % used
-        rows = slice(self._inspected, min(self._inspected + WINDOW, used))
-        self._changed.rows[rows] |= (self._names[rows] != 0) & (self._spaces(rows) == 0)
-        self._inspected = rows.stop % used
 
     def lost(self, start: int, partitions: np.ndarray) -> None:
         """Owe the hints in the partitions marked true again, for the window from row `start`."""
@@ -92,33 +104,21 @@ class Ledger:
         owed = not len(rows)
         if owed and not len(rows := self._owed.take(most, self.used)):
             return None
-        names, parts = self._describe(rows)
-        old = self._names[rows]
+        old, old_parts = self._names[rows], self._parts[rows]
+        self._update(rows)
+        names, parts = self._names[rows], self._parts[rows]
         gone = (old != 0) & (old != names)
-        new = (names != 0) & (owed | (old != names) | (self._parts[rows] != parts))
-        self._names[rows], self._parts[rows] = names, parts
+        new = (names != 0) & (owed | (old != names) | (old_parts != parts))
         withdrawn = changes_of(old[gone], WHOLE, rows[gone], False)
         return joined([withdrawn, changes_of(names[new], parts[new], rows[new], True)])
 
-    def _spaces(self, rows: np.ndarray | slice) -> np.ndarray:
-        """The number of each row's space; 0 if it has no slot."""
-        tables = self._store._index.tables
-        return np.where(tables.blocks["first"][rows], tables.names["space"][rows], 0)
-
-    def _describe(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The name and part of each row's block. The name is 0 if nothing of it is committed."""
-        store, numbers = self._store, self._spaces(rows)
-        names, parts = np.zeros(len(rows), np.uint64), np.zeros(len(rows), np.uint16)
-        for number in set(numbers.tolist()) - {0}:
-            space, places = store._index.catalog.spaces[number], np.flatnonzero(numbers == number)
-            stored = store._index.tables.names[rows[places]]
-            names[places] = names_of(space, np.column_stack([stored["key"], stored["key_size"]]))
-            for run in store.survey(rows[places]):
-                if run.shape:
-                    parts[places[run.start : run.stop]] = _part(space, run.shape)
-                else:
-                    names[places[run.start : run.stop]] = 0
-        return names, parts
+    def _update(self, rows: np.ndarray) -> None:
+        """Note the name and the part of the block that each row has now."""
+        self._names[rows] = self._parts[rows] = 0
+        for batch in self._store.blocks_in(rows):
+            self._names[batch.rows] = names_of(batch.space, batch.keys)
+            for run in self._store.survey(batch.rows):
+                self._parts[batch.rows[run.start : run.stop]] = _part(batch.space, run.shape)
 
 
 @lru_cache(4096)

@@ -6,7 +6,6 @@ import time
 
 import numpy as np
 
-from kvd.geometry.model import Space
 from kvd.peer.directory import metrics
 from kvd.peer.directory.hints import Changes, Member, joined
 from kvd.peer.directory.io_thread import Link
@@ -17,6 +16,7 @@ from kvd.store import Store
 _LEASE_SECONDS = 10  # a node that is silent for longer is not offered to readers
 _PAUSE_SECONDS = 0.05  # between batches, in which the ranks and layers of a put gather
 _CLUSTER_PAUSE_SECONDS = 0.2  # there, even a small batch costs a call in most partitions
+_FOLLOW_SECONDS = 0.005  # from an event to its reading, however slow the server is
 _STEP_ROWS = 256  # between two breaths of the event loop
 _BATCH_STEPS = 8
 # A batch that takes longer met a crowded server: after a wipe, all nodes fill it at once.
@@ -27,15 +27,14 @@ class Publisher:
     """It sets `work` when there is something to send."""
 
     def __init__(self, store: Store, address: str, ttl: int, work: asyncio.Event) -> None:
-        self._ledger = Ledger(store)
+        self._ledger = Ledger(store, self._wake)
+        self._timer: asyncio.TimerHandle | None = None
         self._ttl = ttl
         self._work = work
         self._unsent: Changes | None = None
         self._steps = _BATCH_STEPS
         self._ticked = time.monotonic()
         self.member = Member(address, math.ceil(min(_LEASE_SECONDS, ttl)), ttl)
-        store.on_commit.append(self._changed)
-        store.on_remove.append(self._changed)
         metrics.BACKLOG.set_function(lambda: self._ledger.backlog)
 
     async def send(self, link: Link, server: Server, heartbeat: bool, seconds: float) -> float:
@@ -63,8 +62,19 @@ class Publisher:
         thin = server.partitions > 1 and 0 < len(batch.names) < _STEP_ROWS * steps
         return _CLUSTER_PAUSE_SECONDS if thin else _PAUSE_SECONDS
 
-    def _changed(self, space: Space, keys: np.ndarray) -> None:
-        self._ledger.changed(space, keys)
+    def close(self) -> None:
+        """Stop listening to the store."""
+        self._ledger.close()
+        if self._timer:
+            self._timer.cancel()
+
+    def _wake(self) -> None:
+        if not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_FOLLOW_SECONDS, self._follow)
+
+    def _follow(self) -> None:
+        more = self._ledger.follow()
+        self._timer = asyncio.get_running_loop().call_later(0, self._follow) if more else None
         self._work.set()
 
     async def _gather(self) -> Changes:

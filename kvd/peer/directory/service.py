@@ -62,6 +62,8 @@ class Directory:
         if self._publisher and self._up and (server := self._link.server):
             with contextlib.suppress(Exception):
                 await self._link.run(self._publisher.member.leave(server), _BRIEF_SECONDS)
+        if self._publisher:
+            self._publisher.close()
         self._up = False
         await self._link.close()
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from kvd.errors import PullFailed
 from kvd.fetch.inventory import Inventory, hold_found, take_inventory
 from kvd.geometry.model import Model, Space
 from kvd.peer.tickets import lease_ended
-from kvd.store import Lease, Store
+from kvd.store import Batch, EventKind, EventsLost, Lease, Listener, Store
 
 
 class Offer:
@@ -26,7 +26,6 @@ class Offer:
         self._lease = lease
         self._keys = keys
         self._exit = ExitStack()
-        self._awaited: dict[Space, set[int]] | None = None  # the first words of growing keys
         self._changed = asyncio.Event()
         self.rows: dict[Space, np.ndarray] = {}  # 0 for a block that is not offered
 
@@ -48,38 +47,36 @@ class Offer:
         lease = self._lease
         expected = lease.wants if lease and lease.pending else {}
         if lease and expected:
-            self._store.on_commit.append(self._on_commit)
-            self._exit.callback(self._store.on_commit.remove, self._on_commit)
-            self._store.on_remove.append(self._on_remove)
-            self._exit.callback(self._store.on_remove.remove, self._on_remove)
+            listener = self._exit.enter_context(closing(self._store.listen(self._changed.set)))
             watch = asyncio.ensure_future(lease.ended.wait())
             watch.add_done_callback(lambda _: self._changed.set())
             self._exit.callback(watch.cancel)
         while True:
             ended = lease and lease.ended.is_set()
-            self._changed.clear()
-            self._awaited = None
             found = {
                 space: await take_inventory(self._store, space, rows, expected.get(space, ()))
                 for space, rows in self.rows.items()
             }
-            self._awaited = {
-                space: set(self._keys[found[space].growing, 0].tolist()) for space in found
-            }
-            if ended and any(self._awaited.values()):
+            awaited = {s: set(self.rows[s][found[s].growing].tolist()) for s in found}
+            if ended and any(awaited.values()):
                 raise lease_ended()
             yield found
-            if not any(self._awaited.values()):
+            if not any(awaited.values()):
                 return
-            await self._changed.wait()
+            await self._wait_for_change(listener, awaited)
 
-    def _on_remove(self, space: Space, _: np.ndarray) -> None:
-        if space in self.rows:
-            self._changed.set()
+    async def _wait_for_change(self, listener: Listener, awaited: dict[Space, set[int]]) -> None:
+        """Wait for a commit to an awaited row, a removal, or the lease's end."""
 
-    def _on_commit(self, space: Space, keys: np.ndarray) -> None:
-        awaited = self._awaited
-        if awaited is None or (
-            space in awaited and not awaited[space].isdisjoint(keys[:, 0].tolist())
-        ):
-            self._changed.set()
+        def matters(batch: Batch) -> bool:
+            return batch.space in awaited and (
+                bool(batch.kinds.max() >= EventKind.REMOVED)
+                or not awaited[batch.space].isdisjoint(batch.rows.tolist())
+            )
+
+        with suppress(EventsLost):
+            while self._lease and not self._lease.ended.is_set():
+                self._changed.clear()
+                if any(map(matters, listener.read())):
+                    return
+                await (asyncio.sleep(0) if listener.unread else self._changed.wait())

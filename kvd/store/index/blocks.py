@@ -4,7 +4,7 @@ import numpy as np
 
 from kvd.store import eviction
 from kvd.store.eviction import Policy
-from kvd.store.index import allocator, checksums, hash_table
+from kvd.store.index import allocator, checksums, event_ring, hash_table
 from kvd.store.index.tables import Tables, size_of
 from kvd.system.native import compiled, i64
 
@@ -46,7 +46,9 @@ def unpin(t: Tables, policy: Policy, rows: np.ndarray) -> None:
 def drop(t: Tables, policy: Policy, block: int, evicted: bool) -> int:
     """Remove an unpinned block. Returns a hole that it left, or 0."""
     eviction.forget(t, policy, block, evicted)
-    t.state[0].evictions += evicted
+    if evicted:
+        t.state[0].evictions += 1
+        event_ring.append(t, block, i64(event_ring.EVICTED))
     forsake(t, block)
     hole, extent = i64(0), i64(t.blocks[block].first)
     while extent:
@@ -136,6 +138,7 @@ def commit(t: Tables, rows: np.ndarray, extents: np.ndarray, word: np.uint64) ->
             state.stored += size
             count_piece(t, rows[i], size)
         checksums.fill(t, extents[i], word)
+        event_ring.append(t, rows[i], i64(event_ring.STORED))
 
 
 @compiled
@@ -175,10 +178,10 @@ def stop_writing(t: Tables, rows: np.ndarray) -> None:
 
 
 @compiled
-def remove(t: Tables, policy: Policy, rows: np.ndarray) -> int:
+def remove(t: Tables, policy: Policy, rows: np.ndarray, kind: int) -> int:
     """Make blocks unreachable, with what is being written to them. Returns how many had bytes.
 
-    A pinned block's memory follows with its last pin.
+    A pinned block's memory follows with its last pin. `kind` is that of the events.
     """
     count = 0
     for block in rows:
@@ -186,10 +189,22 @@ def remove(t: Tables, policy: Policy, rows: np.ndarray) -> int:
         # A row with no piece and no writer belongs to a pending lease, and holds nothing old.
         if t.names[block].space and (row.first or row.writers):
             count += stored_size(t, block) > 0
+            event_ring.append(t, block, kind)
             if row.pins:
                 forsake(t, block)
             else:
                 drop(t, policy, block, False)
+    return count
+
+
+@compiled
+def describe_stored(t: Tables, rows: np.ndarray, events: np.ndarray) -> int:
+    """Fill in an event for each block that has a committed piece. Returns how many."""
+    count = 0
+    for block in rows:
+        if t.names[block].space and stored_size(t, block):
+            event_ring.describe(t, block, i64(event_ring.STORED), events[count])
+            count += 1
     return count
 
 

@@ -66,6 +66,8 @@ class Catalog:
         self._memory = memory
         self._tables = tables
         self._evict = evict
+        # It is given the spaces that are about to lose their numbers.
+        self.on_retire: Callable[[Mapping[int, Space]], None] = lambda _: None
         self._kept: dict[Space, int] = {}
         self._spaces: _Section[Space] = _Section()
         self._frames: _Section[Frame] = _Section()
@@ -141,6 +143,8 @@ class Catalog:
         members = self._members_among(kept, {*used, *frames})
         if _fullness(more + self._load(members)) > _EVICT_ABOVE:
             members = self._evict_oldest(members, kept, frames, more)
+        if retired := {n: space for n, space in self.spaces.items() if n not in members}:
+            self.on_retire(retired)
         self._spaces.retain(members)
         self._frames.retain(itertools.chain(*members.values()))
         self._members, self._summed = members, None

@@ -7,7 +7,7 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.geometry.piece import Piece, Shape, word_to_layers
 from kvd.store import eviction
-from kvd.store.index import blocks, hash_table
+from kvd.store.index import blocks, event_ring, hash_table
 from kvd.store.index.catalog import Catalog
 from kvd.store.index.recovery import recover
 from kvd.store.index.tables import GRANULE, new_tables
@@ -43,6 +43,11 @@ class Index:
             eviction.prepare(self.policy, number, space)
         self.expect_rows(int(memory.marks[0]["extents"]) + 1)
         recover(self.tables, self.policy, self.catalog)
+
+    @property
+    def used_rows(self) -> int:
+        """Every block's row is below this."""
+        return int(self.tables.marks[0]["blocks"])
 
     def find(self, space: Space, keys: np.ndarray) -> np.ndarray:
         """The row of each packed key, or 0."""
@@ -92,7 +97,7 @@ class Index:
         self._spare_rows = min(spare)
 
     def _evict(self, rows: np.ndarray) -> None:
-        self.state["evictions"] += blocks.remove(self.tables, self.policy, rows)
+        self.state["evictions"] += blocks.remove(self.tables, self.policy, rows, event_ring.EVICTED)
 
     def _piece(self, extent: int) -> Piece:
         filled, _, _, number, length, *_ = self.tables.extents[extent].item()

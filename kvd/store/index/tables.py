@@ -66,12 +66,16 @@ STATE = np.dtype(
             "making",  # the size for which room is being made, over several calls
             "enough",  # and the free granules at which the policy's victims have had their turn
             "allocated",  # granules, since the start: the clock of eviction
+            "listeners",  # with none, no event is recorded
+            "events",  # recorded so far
             "zone_size",  # in granules. A zone is the part of the pool that is on one NUMA node.
         )
     ]
 )
 USAGE = np.dtype([("blocks", "i8"), ("granules", "i8")])
 BINS = 256
+EVENT = np.dtype([("key", "u8", 5), ("space", "i8"), ("row", "u4"), ("kind", "u4")])
+RING_EVENTS = 1 << 17  # 7 MiB
 
 
 class Tables(NamedTuple):
@@ -85,6 +89,7 @@ class Tables(NamedTuple):
     straddlers: np.ndarray  # uint32 [zone]: the hole that reaches into it from below
     frame_slots: np.ndarray  # int64 [frame]: slots that have this frame
     usage: np.ndarray  # USAGE [space]: what is stored
+    events: np.ndarray  # EVENT: a ring
 
 
 def granules(size: int) -> int:
@@ -105,6 +110,7 @@ def new_tables(marks: np.ndarray, names: np.ndarray, extents: np.ndarray, zones:
         np.zeros(zones, np.uint32),
         np.zeros(MAX_IDS, np.int64),
         np.zeros(MAX_IDS, USAGE),
+        np.zeros(RING_EVENTS, EVENT),
     )
 
 
