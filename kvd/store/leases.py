@@ -27,6 +27,8 @@ _Rows = dict[Space, np.ndarray]  # of all the keys of a request
 
 @dataclass(eq=False)
 class Lease:
+    """A hold on the first `count` blocks of a chain; if `pending`, on those to come as well."""
+
     model: Model
     wants: Wants
     count: int
@@ -38,7 +40,7 @@ class Lease:
 
 
 class Leases:
-    """Leased blocks take at most `limit` bytes, so that a dead reader cannot fill the pool."""
+    """The live leases. They hold at most `limit` bytes, so a dead reader cannot fill the pool."""
 
     def __init__(self, store: Store, limit: int) -> None:
         self._store, self._index = store, store._index
@@ -93,7 +95,7 @@ class Leases:
         return lease
 
     def renew(self, lease_id: bytes) -> bool:
-        """False if the lease has ended."""
+        """Start a lease's time again. Returns False if it has ended."""
         if lease := self.live.get(lease_id):
             if timer := self._timers.get(lease_id):
                 timer.cancel()
@@ -134,7 +136,7 @@ class Leases:
         return prefix.resumable(whole, bisect_left(range(lease.count), True, 1, key=too_many) - 1)
 
     def _hold(self, lease: Lease, space: Space, keys: np.ndarray, rows: np.ndarray) -> bool:
-        """False if the index has no row for some key."""
+        """Pin and charge a lease's blocks of one space. False if some key gets no row."""
         kept = prefix.kept(space, len(keys) if lease.pending else lease.count)
         if promise := self._promise(lease, space):
             hold = self._store.hold_or_create(space, keys[kept])

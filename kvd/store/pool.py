@@ -29,7 +29,7 @@ _MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
 
 
 def _map(size: int, fd: int | None) -> np.ndarray:
-    """Aligned to a huge page, which the kernel does not see to for every kind of memory."""
+    """Map a file, or anonymous memory, at a huge page: the kernel does not align every kind."""
     alignment = HUGE_PAGE
     if fd is not None:
         size, alignment = max(size, os.fstat(fd).st_size), max(HUGE_PAGE, os.fstatvfs(fd).f_bsize)
@@ -123,7 +123,7 @@ class Pool:
         return min(backed // table.itemsize, len(table))
 
     def _ask_for_huge_pages(self, offset: int, size: int) -> None:
-        """Most hosts give shared memory none at a fault, but do make one around a small page."""
+        """Collapse small pages into huge ones: most hosts give shared memory none at a fault."""
         for huge in range(offset // HUGE_PAGE, (offset + size) // HUGE_PAGE):
             # The small page decides the NUMA node, and interleaving goes by its number in the
             # file. This one's number counts up with `huge`, modulo any likely count of nodes.

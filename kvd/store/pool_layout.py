@@ -1,6 +1,6 @@
 """Where the tables and the slots lie in the pool's file, and the header's record of that.
 
-The header has room for two records, and the one with the header's capacity holds. So one aligned
+The header holds two records, and the one with the header's capacity counts. So one aligned
 store of the capacity changes a pool's size and the places of all its parts.
 """
 
@@ -55,7 +55,7 @@ class Parts(NamedTuple):
 
 
 def usual_parts(capacity: int) -> Parts:
-    """Those of a new pool, and of all in format 1. There are rows for the smallest slots."""
+    """The parts of a new pool, and of all in format 1. There are rows for the smallest slots."""
     rows = capacity // GRANULE + 2 * MAX_KEYS
     extents = CATALOGS_END + whole_pages(rows * NAME.itemsize)
     return Parts(

@@ -66,6 +66,7 @@ class Write:
 
         Private slots are for a writer that may not stop when it is told to: they are new, and
         can go into quarantine. The slots returned end at `count`. They are mostly on `numa_node`.
+        A piece that is written layer by layer takes its whole slot at once, so it costs one row.
         """
         index, pool, frames = self._index, self._pool, [frame for frame, _ in parts]
         extents = np.zeros((stop - start, len(parts)), np.int64)
@@ -101,7 +102,7 @@ class Write:
         return [part._replace(extents=part.extents[: max(done - start, 0)]) for part in slots]
 
     def commit(self, written: Sequence[Slots]) -> None:
-        """The bytes are in these slots: readers may see them."""
+        """Let readers see these slots, whose bytes are now there."""
         for slots in written:
             rows = self.hold.rows[slots.start : slots.start + len(slots.extents)]
             word = np.uint64(layers_to_word(slots.frame.region.layers, slots.layers))
@@ -113,6 +114,7 @@ class Write:
         return Quarantine(self._index, self._take_private())
 
     def end(self) -> None:
+        """Free what was not committed, and let rival writes start."""
         self._free_private()
         blocks.stop_writing(self._index.tables, self.hold.rows)
         self.ended.set()
@@ -188,7 +190,7 @@ class Writers:
 
     @asynccontextmanager
     async def turn(self, write: Write) -> AsyncIterator[None]:
-        """A local put reserves within this, and copies after it.
+        """Take turns at reserving: a local put reserves within this, and copies after it.
 
         So a burst larger than the pool goes through in order, where all at once would fail.
         """

@@ -111,7 +111,7 @@ def test_a_hole_behind_many_that_are_a_little_smaller_is_found():
 @pytest.fixture
 def small_catalog(monkeypatch):
     """Room for about 40 of these names, in place of 2,663."""
-    monkeypatch.setattr(catalog, "_ROOM", 64 * KIB)
+    monkeypatch.setattr(catalog, "_CAPACITY", 64 * KIB)
 
 
 def named(number):

@@ -23,7 +23,7 @@ class Changes(NamedTuple):
 
 
 class Hints(NamedTuple):
-    """Node `holders[i]` of `addresses` holds part `parts[i]` of the block `names[places[i]]`."""
+    """Who holds what: `addresses[holders[i]]` has part `parts[i]` of `names[places[i]]`."""
 
     places: np.ndarray
     holders: np.ndarray
@@ -122,7 +122,7 @@ def _checked(reply: Any, keys: int) -> tuple[np.ndarray, list[str]]:
 
 @lru_cache(4096)
 def _address(text: bytes) -> str:
-    """Empty unless it is IP:PORT. One bad entry must not hide the other nodes."""
+    """A roster's address, or "" unless it is IP:PORT: a bad one must not hide the other nodes."""
     try:
         return str(parse_address(text.decode()))
     except ValueError:

@@ -18,8 +18,11 @@ _T = TypeVar("_T")
 _CLOSE_SECONDS = 0.5
 
 
-class Link:
-    """Call it from the daemon's loop. `server` is None while there is no connection."""
+class IoThread:
+    """A thread with its own loop, and its connection to the server, if it has one.
+
+    Call it from the daemon's loop.
+    """
 
     def __init__(self, settings: DirectorySettings) -> None:
         self._settings = settings

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvd.peer.directory import metrics
 from kvd.peer.directory.hints import Changes, Member, joined
-from kvd.peer.directory.io_thread import Link
+from kvd.peer.directory.io_thread import IoThread
 from kvd.peer.directory.ledger import WINDOW, Ledger
 from kvd.peer.directory.server import Server
 from kvd.store import Store
@@ -17,14 +17,14 @@ _LEASE_SECONDS = 10  # a node that is silent for longer is not offered to reader
 _PAUSE_SECONDS = 0.05  # between batches, in which the ranks and layers of a put gather
 _CLUSTER_PAUSE_SECONDS = 0.2  # there, even a small batch costs a call in most partitions
 _FOLLOW_SECONDS = 0.005  # from an event to its reading, however slow the server is
-_STEP_ROWS = 256  # between two breaths of the event loop
+_STEP_ROWS = 256  # between two turns of the event loop
 _BATCH_STEPS = 8
 # A batch that takes longer met a crowded server: after a wipe, all nodes fill it at once.
 _SLOW_SECONDS = 0.25
 
 
 class Publisher:
-    """It sets `work` when there is something to send."""
+    """Keeps this node's hints in step with its store. It sets `work` when it has some to send."""
 
     def __init__(self, store: Store, address: str, ttl: int, work: asyncio.Event) -> None:
         self._ledger = Ledger(store, self._wake)
@@ -37,7 +37,7 @@ class Publisher:
         self.member = Member(address, math.ceil(min(_LEASE_SECONDS, ttl)), ttl)
         metrics.BACKLOG.set_function(lambda: self._ledger.backlog)
 
-    async def send(self, link: Link, server: Server, heartbeat: bool, seconds: float) -> float:
+    async def send(self, io: IoThread, server: Server, heartbeat: bool, seconds: float) -> float:
         """Send one batch, and return the seconds to wait. If it fails, the next call repeats it."""
         if heartbeat:
             before, self._ticked = self._ticked, time.monotonic()
@@ -51,7 +51,7 @@ class Publisher:
             self._unsent = None
             return _PAUSE_SECONDS
         started, steps = time.monotonic(), self._steps
-        await link.run(self.member.publish(server, batch, heartbeat), seconds)
+        await io.run(self.member.publish(server, batch, heartbeat), seconds)
         slow = time.monotonic() - started > _SLOW_SECONDS
         self._unsent, self._steps = None, 1 if slow else min(2 * steps, _BATCH_STEPS)
         added = int(batch.records["add"].sum())

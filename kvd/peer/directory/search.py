@@ -20,8 +20,9 @@ Masks = Mapping[Space, np.ndarray]  # a bool for each key of the chain
 async def search(
     server: Server, keys: np.ndarray, complete: Masks, begun: Masks, own_address: str
 ) -> list[str]:
-    """This node has all that it wants of the `complete` blocks, and some of the `begun` ones.
+    """The addresses of the nodes to ask for a chain, best first.
 
+    This node has all that it wants of the `complete` blocks, and some of the `begun` ones.
     The server's work follows the length of the hit, not of the prompt: a few probes find where
     the cluster's prefix has surely ended, and only the blocks before that are read.
     """
@@ -71,7 +72,7 @@ def _probes(places: np.ndarray) -> np.ndarray:
 
 
 def _sample(places: np.ndarray, most: int, dense: bool) -> np.ndarray:
-    """A group with gaps gives its last blocks instead: an even sample would miss what it holds."""
+    """At most `most` places, evenly spaced; for a group with gaps the last, which it may hold."""
     if len(places) <= most or not dense:
         return places[-most:]
     return places[np.linspace(0, len(places) - 1, most).astype(np.int64)]

@@ -23,6 +23,8 @@ Call = tuple[int, np.ndarray, Sequence[Any]]  # a partition, names in it, and th
 
 
 class Server:
+    """A connection to one server, or to a cluster."""
+
     def __init__(self, client: Any, partitions: int) -> None:
         self._client = client
         self.partitions = partitions
@@ -30,7 +32,7 @@ class Server:
 
     @classmethod
     async def connect(cls, endpoint: dict[str, Any]) -> "Server":
-        """The server says whether it is part of a cluster. Callers set the time limits."""
+        """Connect to a server, or to the cluster that it is part of. Callers limit the time."""
         options = {**endpoint, "protocol": 2, "retry": Retry(NoBackoff(), 0)}
         client: Any = Redis(**options)
         try:

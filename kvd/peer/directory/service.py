@@ -12,7 +12,7 @@ from redis.exceptions import AuthenticationError
 from kvd.geometry.shard import Wants
 from kvd.peer.directory import metrics
 from kvd.peer.directory.hints import ping
-from kvd.peer.directory.io_thread import Link
+from kvd.peer.directory.io_thread import IoThread
 from kvd.peer.directory.publisher import Publisher
 from kvd.peer.directory.search import search
 from kvd.peer.directory.settings import DirectorySettings, endpoint_of, redacted
@@ -29,7 +29,10 @@ _LOOKUPS_AT_ONCE = 16
 
 
 class Directory:
-    """`address` is where other nodes reach this one. If it is empty, this node only reads."""
+    """Publishes this node's blocks, and locates those of others.
+
+    `address` is where other nodes reach this one. If it is empty, this node only reads.
+    """
 
     def __init__(self, settings: DirectorySettings, store: Store, address: str) -> None:
         endpoint_of(settings)  # a bad setting stops the daemon, unlike a directory that is down
@@ -37,20 +40,20 @@ class Directory:
         self._store = store
         self._address = address
         self._name = redacted(settings.directory)
-        self._link = Link(settings)
+        self._io = IoThread(settings)
         self._work = asyncio.Event()
         self._tried = asyncio.Event()
         self._turns = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
         self._up = False
-        self._complaint = ""
+        self._last_error = ""
         self._task: asyncio.Task[None] | None = None
         self._publisher = (
             Publisher(store, address, settings.directory_ttl, self._work) if address else None
         )
 
     async def start(self) -> None:
-        """It works whether or not the directory is there."""
-        self._task = asyncio.create_task(self._keep_in_touch())
+        """Start to connect and publish. It returns soon, even if the server is down."""
+        self._task = asyncio.create_task(self._run())
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._tried.wait(), _BRIEF_SECONDS)
 
@@ -59,13 +62,13 @@ class Directory:
         while self._task and not self._task.done():
             self._task.cancel()  # again if need be: before Python 3.12, wait_for can swallow one
             await asyncio.wait([self._task], timeout=0.05)
-        if self._publisher and self._up and (server := self._link.server):
+        if self._publisher and self._up and (server := self._io.server):
             with contextlib.suppress(Exception):
-                await self._link.run(self._publisher.member.leave(server), _BRIEF_SECONDS)
+                await self._io.run(self._publisher.member.leave(server), _BRIEF_SECONDS)
         if self._publisher:
             self._publisher.close()
         self._up = False
-        await self._link.close()
+        await self._io.close()
 
     async def locate(self, wants: Wants, keys: np.ndarray) -> list[str]:
         """Addresses of other nodes that may lengthen this node's prefix of a chain, best first.
@@ -77,7 +80,7 @@ class Directory:
         complete = {s: store.whole(s, rows[s], wants[s]) for s in wants}
         if resumable(complete, len(keys)) == len(keys):
             return []
-        server = self._link.server
+        server = self._io.server
         if not (self._up and server):
             metrics.LOOKUPS.labels("skipped").inc()
             return []
@@ -89,7 +92,7 @@ class Directory:
 
         started = time.monotonic()
         try:
-            sources = await self._link.run(in_turn(), self._settings.directory_timeout)
+            sources = await self._io.run(in_turn(), self._settings.directory_timeout)
         except Exception as error:
             metrics.LOOKUPS.labels("failed").inc()
             if self._up:
@@ -100,7 +103,7 @@ class Directory:
         metrics.LOOKUPS.labels("found" if sources else "none").inc()
         return sources
 
-    async def _keep_in_touch(self) -> None:
+    async def _run(self) -> None:
         """Publish, send heartbeats, and connect again after a failure."""
         period = min(_HEARTBEAT_SECONDS, self._settings.directory_ttl / 8)
         due, retry = 0.0, _RETRY_SECONDS[0]
@@ -113,7 +116,7 @@ class Directory:
                 pause = await self._exchange(heartbeat)
             except Exception as error:
                 self._failed(error)
-                await self._link.disconnect()
+                await self._io.disconnect()
                 await asyncio.sleep(retry * random.uniform(0.5, 1))
                 retry = min(2 * retry, _RETRY_SECONDS[1])
                 continue
@@ -124,28 +127,28 @@ class Directory:
                 await asyncio.wait_for(self._work.wait(), due - time.monotonic())
 
     async def _exchange(self, heartbeat: bool) -> float:
-        """Returns the seconds to wait before the next one."""
-        link, seconds = self._link, _PATIENCE_SECONDS + self._settings.directory_timeout
-        server = link.server or await link.connect(seconds)
+        """Send one batch or ping. Returns the seconds to wait before the next."""
+        io, seconds = self._io, _PATIENCE_SECONDS + self._settings.directory_timeout
+        server = io.server or await io.connect(seconds)
         pause = 0.0
         if self._publisher:
-            pause = await self._publisher.send(link, server, heartbeat, seconds)
+            pause = await self._publisher.send(io, server, heartbeat, seconds)
         elif heartbeat:
-            await link.run(ping(server), seconds)
+            await io.run(ping(server), seconds)
         if heartbeat and not self._up:
             log.info("using the directory at %s", self._name)
-            self._up, self._complaint = True, ""
+            self._up, self._last_error = True, ""
             metrics.UP.set(1)
             self._tried.set()
         return pause
 
     def _failed(self, error: Exception) -> None:
-        """Lookups leave the directory alone until a heartbeat gets through."""
+        """Mark the directory as down: lookups leave it alone until a heartbeat gets through."""
         self._up = False
         metrics.UP.set(0)
         self._tried.set()
-        if type(error).__name__ != self._complaint:
-            self._complaint = type(error).__name__
+        if type(error).__name__ != self._last_error:
+            self._last_error = type(error).__name__
             log.warning(
                 "no hits from other nodes until the directory at %s works: %s",
                 self._name,

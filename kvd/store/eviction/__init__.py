@@ -1,6 +1,6 @@
-"""Chooses which block goes when room is needed: the chain's end that promises the fewest hits.
+"""Chooses which block goes when the pool is full: the chain's end that promises the fewest hits.
 
-The rest of the store knows this module and none behind it. docs/eviction.md explains the policy.
+The rest of the store knows this module and none behind it.
 """
 
 import itertools
@@ -35,12 +35,13 @@ UNKNOWN = -1  # a request's growth, where `expect` has not told it
 
 
 def prepare(policy: Policy, number: int, space: Space) -> None:
-    """Blocks of this space are about to be admitted, and others evicted for them."""
+    """Get ready to admit blocks of this space, and to evict others for them."""
     policy.state["chained"][0, number] = not (space.group.window or space.group.state)
     policy.state["now"][0] = max(policy.state["now"][0], time.monotonic_ns())
 
 
 def unlearn(policy: Policy) -> None:
+    """Forget what the traffic so far has shown."""
     policy.state["reused"] = policy.state["waited"] = 0
 
 
@@ -53,7 +54,7 @@ def evicted_ages(policy: Policy) -> tuple[list[tuple[str, int]], float]:
 
 @compiled
 def admit(t: Tables, policy: Policy, block: int) -> None:
-    """A block has got a row. If it has no piece yet, it must be pinned, and later released."""
+    """Start to track a new row. If it has no piece yet, it must be pinned, and later released."""
     state, rows = policy.state[0], policy.rows
     row = rows[block]
     ghosts.fault_in(state, policy.ghosts, block)
@@ -77,7 +78,7 @@ def admit(t: Tables, policy: Policy, block: int) -> None:
 
 @compiled
 def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, now: int) -> None:
-    """A request touched these blocks, in this order. A 0 is a block that is not there."""
+    """Record a request's touch of these blocks, in order. A 0 is a block that is not there."""
     state, rows = policy.state[0], policy.rows
     _catch_up(t, policy, now)
     if len(chain) and state.chained[t.names[chain[0]].space]:
@@ -104,7 +105,7 @@ def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, no
 
 @compiled
 def release(t: Tables, policy: Policy, chain: np.ndarray, now: int) -> None:
-    """These blocks have lost a pin. A block starts to age when it loses its last."""
+    """Queue those of these blocks that have lost their last pin. They age from now."""
     state, rows = policy.state[0], policy.rows
     _catch_up(t, policy, now)
     orphans = len(chain) > 0 and queues.is_orphan(rows, chain[0])
@@ -134,7 +135,7 @@ def victim(t: Tables, policy: Policy) -> int:
 
 @compiled
 def forget(t: Tables, policy: Policy, block: int, evicted: bool) -> None:
-    """A block is about to lose its row."""
+    """Stop tracking a block, before it loses its row. An evicted one leaves a ghost."""
     state, rows = policy.state[0], policy.rows
     row, age = rows[block], age_of(state, rows[block])
     if evicted:
@@ -152,14 +153,14 @@ def forget(t: Tables, policy: Policy, block: int, evicted: bool) -> None:
 
 @compiled
 def _catch_up(t: Tables, policy: Policy, now: int) -> None:
-    state, books = policy.state[0], t.state[0]
+    state, totals = policy.state[0], t.state[0]
     state.now = max(state.now, now)
-    due = books.allocated * EPOCHS_PER_POOL // books.capacity
+    due = totals.allocated * EPOCHS_PER_POOL // totals.capacity
     if state.epoch < due:
         while state.epoch < due:
-            queues.make_way(state, policy.rows)
-            hit_density.end_epoch(state, books.names)
-        hit_density.appraise(state, books.names)
+            queues.merge_oldest(state, policy.rows)
+            hit_density.end_epoch(state, totals.names)
+        hit_density.estimate(state, totals.names)
 
 
 @compiled

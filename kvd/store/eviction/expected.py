@@ -14,7 +14,7 @@ _NOTE, _FOLLOWS = 5, 8
 
 @compiled
 def note(t: Tables, policy: Policy, space: int, keys: np.ndarray, count: int) -> int:
-    """A request found `count` of these keys. Returns its growth."""
+    """Note the keys that a request missed, which found `count`. Returns its growth."""
     state, known = policy.state[0], count
     while known < len(keys) and (
         ghosts.find(state, policy.ghosts, _hash(space, keys[known]), False)[0]

@@ -19,8 +19,8 @@ def fault_in(state: np.record, ghosts: np.ndarray, block: int) -> None:
 
 @compiled
 def fit(state: np.record, ghosts: np.ndarray, blocks: int) -> None:
-    """Follow the number of blocks in the pool. A change of size loses the ghosts."""
-    # In a small pool, reuse comes after more pools' worth of writes, and ghosts cost nothing.
+    """Size the table to the number of blocks in the pool. A change of size loses the ghosts."""
+    # In a small pool, reuse comes after more fills of the pool, and ghosts cost nothing.
     count = max(blocks * GHOSTS_PER_BLOCK, min(12 * blocks, 1 << 15))
     buckets = min(count // GHOST_WAYS + 1, len(ghosts))
     if not state.ghost_buckets // 4 <= buckets <= state.ghost_buckets * 3 // 2:
@@ -29,7 +29,7 @@ def fit(state: np.record, ghosts: np.ndarray, blocks: int) -> None:
 
 @compiled
 def add(state: np.record, ghosts: np.ndarray, hashed: int, row: np.record, age: int) -> None:
-    """The oldest ghost of the bucket gives way."""
+    """Remember an evicted block, in place of the oldest ghost of its bucket."""
     bucket, way, oldest = _bucket(state, hashed), 0, -1
     for i in range(GHOST_WAYS):
         ghost = i64(ghosts[bucket, i])

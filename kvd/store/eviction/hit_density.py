@@ -1,4 +1,4 @@
-"""Learns what a block is worth: the hits that keeping it would bring, for the time that it stays.
+"""Learns a block's hit density: the hits that keeping it would bring, for the time that it stays.
 
 For each class and age it counts how many blocks waited, and how many of them were asked for again.
 Evicted blocks count too, so what is learnt does not depend on what was kept.
@@ -12,7 +12,7 @@ from kvd.system.native import compiled
 _EDGES = np.array(AGE_EDGES)
 _BIN_OF = np.repeat(np.arange(AGE_BINS), np.diff(AGE_EDGES))
 
-# Until the traffic shows otherwise, blocks that were reused are worth more, and all fade with age.
+# Until the traffic shows otherwise, blocks that were reused count for more, and all fade with age.
 _LEVEL_ODDS = (1.0, 8.0, 16.0, 16.0, 16.0)
 _FADING = 0.1 / (EPOCHS_PER_POOL + _EDGES[:-1])
 
@@ -34,7 +34,7 @@ def leave_cohort(state: np.record, kind: int, age: int) -> None:
 
 @compiled
 def end_epoch(state: np.record, blocks: int) -> None:
-    # The counts fade over 32 pools' worth of writes, or more if that would be too few blocks.
+    # The counts fade over 32 fills of the pool, or more if that would be too few blocks.
     decay = 1 - 1 / (EPOCHS_PER_POOL * max(32, 65536 // max(blocks, 1)))
     for kind in range(LEVELS * GROWTHS):
         for i in range(AGE_BINS):
@@ -48,11 +48,11 @@ def end_epoch(state: np.record, blocks: int) -> None:
 
 
 @compiled
-def appraise(state: np.record, blocks: int) -> None:
-    """Fill in `state.worth`, for a pool that holds this many blocks."""
+def estimate(state: np.record, blocks: int) -> None:
+    """Fill in `state.density`, for a pool that holds this many blocks."""
     # The newest eighth of the pool goes last. In a small pool that is hardly a prompt, so more.
     protected = min(max(96 * EPOCHS_PER_POOL // max(blocks, 1), 4), 12)
-    doubt = max(blocks / 64, 64.0)  # the reuses that it takes to outweigh an assumption
+    prior = max(blocks / 64, 64.0)  # the reuses that it takes to outweigh an assumption
     reused, waited, scratch = state.reused, state.waited, state.scratch
     pooled, by_level, by_class = scratch[0], scratch[1], scratch[2]
     level_reused, level_waited = scratch[3], scratch[4]
@@ -64,9 +64,9 @@ def appraise(state: np.record, blocks: int) -> None:
             exposure += waited[kind, i] * _LEVEL_ODDS[kind // GROWTHS]
         # An age that few blocks have reached must not look better than the one before for that.
         assumed = _FADING[i] if _EDGES[i] <= protected else min(_FADING[i], pooled[i - 1])
-        pooled[i] = (hits + doubt) / (exposure + doubt / assumed)
+        pooled[i] = (hits + prior) / (exposure + prior / assumed)
         evidence += hits if _EDGES[i] >= protected else 0.0
-    plain = evidence < (32 if blocks < _SMALL_POOL else 4) * doubt
+    plain = evidence < (32 if blocks < _SMALL_POOL else 4) * prior
     for level in range(LEVELS):
         kinds = range(level * GROWTHS, (level + 1) * GROWTHS)
         for i in range(AGE_BINS):
@@ -75,41 +75,41 @@ def appraise(state: np.record, blocks: int) -> None:
                 level_reused[i] += reused[kind, i]
                 level_waited[i] += waited[kind, i]
             by_class[i] = pooled[i] * _LEVEL_ODDS[level]
-        _refine(by_class, level_reused, level_waited, doubt, by_level)
+        _refine(by_class, level_reused, level_waited, prior, by_level)
         for i in range(0 if level else AGE_BINS):
             # Blocks that were used once get no benefit of the doubt, so a scan flushes nothing.
-            by_level[i] *= (level_reused[i] + doubt / 256) / (level_reused[i] + doubt / 4)
+            by_level[i] *= (level_reused[i] + prior / 256) / (level_reused[i] + prior / 4)
         for kind in kinds:
             if not plain:
-                _refine(by_level, reused[kind], waited[kind], doubt, by_class)
-            worth = state.worth[kind]
-            _best_yield(by_level if plain else by_class, worth)
+                _refine(by_level, reused[kind], waited[kind], prior, by_class)
+            density = state.density[kind]
+            _best_density(by_level if plain else by_class, density)
             for age in range(HORIZON):
                 if age < protected:
-                    worth[age] = _PROTECTED
+                    density[age] = _PROTECTED
                 elif plain:
                     # With little to go on: the old go before the new, the unread before the read.
-                    worth[age] = min(worth[age], worth[age - 1])
+                    density[age] = min(density[age], density[age - 1])
                     if level:
-                        worth[age] = max(worth[age], state.worth[kind - GROWTHS, age])
+                        density[age] = max(density[age], state.density[kind - GROWTHS, age])
 
 
 @compiled
 def _refine(
-    assumed: np.ndarray, reused: np.ndarray, waited: np.ndarray, doubt: float, rates: np.ndarray
+    assumed: np.ndarray, reused: np.ndarray, waited: np.ndarray, prior: float, rates: np.ndarray
 ) -> None:
     """Rates of reuse by age: the assumed ones, first scaled and then bent to what was seen."""
-    seen, foreseen = doubt, doubt
+    seen, foreseen = prior, prior
     for i in range(1, AGE_BINS):  # touches at age 0 are mostly one request's
         seen += reused[i]
         foreseen += waited[i] * assumed[i]
-    weight = 16 * doubt
+    weight = 16 * prior
     for i in range(AGE_BINS):
         rates[i] = (reused[i] + weight) / (waited[i] + weight / (assumed[i] * seen / foreseen))
 
 
 @compiled
-def _best_yield(rates: np.ndarray, worth: np.ndarray) -> None:
+def _best_density(rates: np.ndarray, density: np.ndarray) -> None:
     """For each age, the hits per epoch of keeping a block until the age that gives the most."""
     for start in range(AGE_BINS):
         left, hits, stay, best = 1.0, 0.0, 0.0, 0.0
@@ -118,4 +118,4 @@ def _best_yield(rates: np.ndarray, worth: np.ndarray) -> None:
             hits, stay, left = hits + reused, stay + reused / rates[i], left - reused
             best = max(best, hits / stay)
         for age in range(_EDGES[start], _EDGES[start + 1]):
-            worth[age] = best
+            density[age] = best

@@ -53,7 +53,7 @@ STATE = np.dtype(
         ("cohorts", "i8", (CLASSES, HORIZON)),  # blocks, there or evicted, by their epoch
         ("reused", "f8", (CLASSES, AGE_BINS)),
         ("waited", "f8", (CLASSES, AGE_BINS)),  # in blocks times epochs
-        ("worth", "f8", (CLASSES, HORIZON)),
+        ("density", "f8", (CLASSES, HORIZON)),  # hits per epoch to come, by class and age
         ("scratch", "f8", (5, AGE_BINS)),
         ("evicted_ages", "i8", SECONDS_BINS),
         ("evicted_seconds", "f8"),
@@ -64,6 +64,8 @@ QUEUES = CLASSES * HORIZON + 2
 
 
 class Policy(NamedTuple):
+    """Every array of the policy, as one argument for compiled code."""
+
     state: np.ndarray  # STATE [1]
     rows: np.ndarray  # ROW [block], then the head of each queue
     ghosts: np.ndarray  # uint32 [bucket, way]
@@ -72,7 +74,7 @@ class Policy(NamedTuple):
 
 
 def new_policy(blocks: int) -> Policy:
-    """Zeroed memory costs nothing until it is touched."""
+    """The tables for so many rows. Zeroed memory costs nothing until it is touched."""
     policy = Policy(
         np.zeros(1, STATE),
         np.zeros(blocks + QUEUES, ROW),
@@ -98,5 +100,5 @@ def growth_of(new_blocks: int) -> int:
 
 @compiled
 def age_of(state: np.record, row: np.record) -> int:
-    """In epochs, since the block's last touch."""
+    """The epochs since a block's last touch."""
     return min((state.epoch - i64(row.epoch)) & 0xFFFF, HORIZON - 1)

@@ -61,7 +61,7 @@ def make_orphan(state: np.record, rows: np.ndarray, block: int) -> None:
 
 @compiled
 def set_parent(state: np.record, rows: np.ndarray, block: int, parent: int) -> None:
-    """0 is none. The caller sees to it that no ring forms."""
+    """Give a block a parent, or with 0 none. The caller sees to it that no ring forms."""
     former = parent_of(rows, block)
     rows[block].parent, rows[block].parent_generation = parent, rows[parent].generation
     if former and rows[former].children:
@@ -79,7 +79,7 @@ def set_parent(state: np.record, rows: np.ndarray, block: int, parent: int) -> N
 
 @compiled
 def first(state: np.record, rows: np.ndarray) -> int:
-    """The queued block of least worth, and among equals the least recently touched, or 0."""
+    """The queued block of least hit density, among equals the least recently touched, or 0."""
     block, least = _front(rows, len(rows) - _ORPHANS), np.inf
     if block:
         return block
@@ -88,15 +88,15 @@ def first(state: np.record, rows: np.ndarray) -> int:
         if age == HORIZON or (age >= 0 and not _front(rows, _head(state, rows, kind, age))):
             age = state.first[kind] = _first_age(state, rows, kind)
         if age >= 0:
-            front, worth = _front(rows, _head(state, rows, kind, age)), state.worth[kind, age]
-            if worth < least or (worth == least and rows[front].touched < rows[block].touched):
-                block, least = front, worth
+            front, density = _front(rows, _head(state, rows, kind, age)), state.density[kind, age]
+            if density < least or (density == least and rows[front].touched < rows[block].touched):
+                block, least = front, density
     return block or _front(rows, len(rows) - _PARENTS)
 
 
 @compiled
-def make_way(state: np.record, rows: np.ndarray) -> None:
-    """The next epoch takes over the oldest queues, so their blocks join the second oldest."""
+def merge_oldest(state: np.record, rows: np.ndarray) -> None:
+    """Move the oldest queues' blocks to the second oldest: the next epoch takes those queues."""
     for kind in range(CLASSES):
         oldest = _head(state, rows, kind, HORIZON - 1)
         front = _front(rows, oldest)
@@ -113,8 +113,8 @@ def make_way(state: np.record, rows: np.ndarray) -> None:
 def _first_age(state: np.record, rows: np.ndarray, kind: int) -> int:
     found, least = -1, np.inf
     for age in range(HORIZON - 1, -1, -1):
-        if state.worth[kind, age] < least and _front(rows, _head(state, rows, kind, age)):
-            found, least = age, state.worth[kind, age]
+        if state.density[kind, age] < least and _front(rows, _head(state, rows, kind, age)):
+            found, least = age, state.density[kind, age]
     return found
 
 

@@ -1,4 +1,7 @@
-"""Cuts the pool into slots of any size. Holes merge, and are listed by zone and size class."""
+"""Cuts the pool into slots of any size. Holes merge, and are listed by zone and size class.
+
+A slot is contiguous, so a piece is one run for DMA and the network.
+"""
 
 from kvd.store.index import checksums
 from kvd.store.index.tables import BINS, Tables, size_of
@@ -178,7 +181,7 @@ def _find(t: Tables, zone: int, size: int) -> int:
 
 @compiled
 def _size_class(size: int) -> int:
-    """Eight classes for each doubling."""
+    """The bin of a hole of this size. There are eight for each doubling."""
     doublings = 0
     while size >= 16:
         size >>= 1

@@ -34,6 +34,7 @@ def pin_or_create(t: Tables, policy: Policy, space: int, keys: np.ndarray, rows:
 
 @compiled
 def unpin(t: Tables, policy: Policy, rows: np.ndarray) -> None:
+    """Take a pin off each block. With its last, one that is empty or was removed is dropped."""
     for i in range(len(rows) - 1, -1, -1):
         if rows[i]:
             row = t.blocks[rows[i]]
@@ -49,7 +50,7 @@ def drop(t: Tables, policy: Policy, block: int, evicted: bool) -> int:
     if evicted:
         t.state[0].evictions += 1
         event_ring.append(t, block, i64(event_ring.EVICTED))
-    forsake(t, block)
+    unindex(t, block)
     hole, extent = i64(0), i64(t.blocks[block].first)
     while extent:
         following = i64(t.extents[extent].next)
@@ -61,7 +62,7 @@ def drop(t: Tables, policy: Policy, block: int, evicted: bool) -> int:
 
 
 @compiled
-def forsake(t: Tables, block: int) -> None:
+def unindex(t: Tables, block: int) -> None:
     """Take a block out of the index and the usage figures. Its memory stays as it is."""
     space, size = t.names[block].space, stored_size(t, block)
     if space and size:
@@ -72,13 +73,14 @@ def forsake(t: Tables, block: int) -> None:
 
 @compiled
 def evict_one(t: Tables, policy: Policy) -> int:
-    """Returns a hole that the victim left, or 0 if every block is pinned."""
+    """Evict the policy's victim. Returns a hole that it left, or 0 if every block is pinned."""
     block = eviction.victim(t, policy)
     return drop(t, policy, block, True) if block else 0
 
 
 @compiled
 def stored_size(t: Tables, block: int) -> int:
+    """The granules of a block's committed pieces."""
     size, extent = 0, i64(t.blocks[block].first)
     while extent:
         if t.extents[extent].filled:
@@ -111,7 +113,7 @@ def may_grow(t: Tables, block: int, more: int) -> bool:
 
 @compiled
 def link(t: Tables, block: int, extent: int) -> None:
-    """Pieces are kept in the order of their frames, so that like blocks look alike."""
+    """Add a slot to its block, in the order of their frames, so that like blocks look alike."""
     slot = t.extents[extent]
     slot.block = block
     previous, following = i64(0), i64(t.blocks[block].first)
@@ -143,7 +145,7 @@ def commit(t: Tables, rows: np.ndarray, extents: np.ndarray, word: np.uint64) ->
 
 @compiled
 def count_piece(t: Tables, block: int, size: int) -> None:
-    """Call it just before the piece is first marked as filled."""
+    """Add a piece to the usage figures, just before it is first marked as filled."""
     space = t.names[block].space
     if space:
         t.usage[space].blocks += not stored_size(t, block)
@@ -158,7 +160,7 @@ def start_writing(t: Tables, rows: np.ndarray) -> None:
 
 @compiled
 def stop_writing(t: Tables, rows: np.ndarray) -> None:
-    """The last writer of a block frees the slots in which nothing was committed."""
+    """Take a writer off each block. The last frees the slots in which nothing was committed."""
     for block in rows:
         row = t.blocks[block]
         row.writers -= 1
@@ -191,7 +193,7 @@ def remove(t: Tables, policy: Policy, rows: np.ndarray, kind: int) -> int:
             count += stored_size(t, block) > 0
             event_ring.append(t, block, kind)
             if row.pins:
-                forsake(t, block)
+                unindex(t, block)
             else:
                 drop(t, policy, block, False)
     return count

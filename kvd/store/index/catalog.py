@@ -23,7 +23,7 @@ _Members = OrderedDict[int, list[int]]  # the frames of each space, the least re
 
 _PREFIX = struct.Struct("<II")  # the size and CRC-32 of the JSON that follows
 _OPEN, _MIDDLE, _CLOSE = b'{"spaces":{', b'},"frames":{', b"}}"
-_ROOM = CATALOG_BYTES - _PREFIX.size - len(_OPEN + _MIDDLE + _CLOSE)
+_CAPACITY = CATALOG_BYTES - _PREFIX.size - len(_OPEN + _MIDDLE + _CLOSE)
 _NUMBERS_BYTES = len('"65535":[65535,],')  # the most that an entry takes beside its fields
 # As shares of a full catalog. Entries go in batches, since each batch rewrites all the others.
 _FIRST_SWEEP, _EVICT_ABOVE, _EVICT_DOWN_TO = 1 / 64, 31 / 32, 15 / 16
@@ -78,7 +78,7 @@ class Catalog:
         self._summed: tuple[int, int] | None = None  # a place in the last copy, and its CRC so far
 
     def find(self, entry: Space | Frame) -> int:
-        """Its number, or 0."""
+        """The number of a space or a frame, or 0."""
         return self._ids.get(entry, 0)
 
     def keep(self, space: Space, users: int) -> None:
@@ -88,6 +88,7 @@ class Catalog:
             del self._kept[space]
 
     def touch(self, space: int) -> None:
+        """Make a space the most recently used."""
         self._members.move_to_end(space)
 
     def add(self, space: Space, frames: Sequence[Frame] = ()) -> None:
@@ -105,7 +106,7 @@ class Catalog:
         self._save()
 
     def load(self) -> None:
-        """Raises ValueError if the pool's copy is damaged."""
+        """Read the catalog from the pool. Raises ValueError if it is damaged."""
         copy = self._memory.catalogs[int(self._memory.header["catalog"][0]) % 2]
         size, checksum = _PREFIX.unpack_from(copy)
         data = copy[_PREFIX.size : _PREFIX.size + size].tobytes()
@@ -210,7 +211,7 @@ class Catalog:
 
 def _fullness(load: np.ndarray) -> float:
     """The share of the catalog that so many bytes and entries take."""
-    return max(load[0] / _ROOM, load[1] / (MAX_IDS - 1))
+    return max(load[0] / _CAPACITY, load[1] / (MAX_IDS - 1))
 
 
 def _fields(entry: Any) -> list[Any]:

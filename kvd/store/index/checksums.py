@@ -1,6 +1,7 @@
 """A checksum that ties a committed piece to its key and its place, so that damage shows at start.
 
-A piece's layers and its seal cannot change in one store. In between, the seal leaves them out.
+A piece's layers and its checksum cannot change in one store. In between, the checksum leaves the
+layers out.
 """
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from kvd.store.index.tables import EXTENT, Tables
 from kvd.system.native import compiled, fence
 
-_Seal = EXTENT["seal"].type
+_Checksum = EXTENT["checksum"].type
 _ANY_LAYERS = np.uint64(0)
 
 
@@ -16,33 +17,36 @@ _ANY_LAYERS = np.uint64(0)
 def fill(t: Tables, extent: int, word: np.uint64) -> None:
     """Commit the layers in `word`. The process may die after any of these stores."""
     slot, identity = t.extents[extent], _identity(t, extent)
-    slot.seal = _seal(identity, _ANY_LAYERS)
+    slot.checksum = _checksum(identity, _ANY_LAYERS)
     fence()
     slot.filled |= word
     fence()
-    slot.seal = _seal(identity, slot.filled)
+    slot.checksum = _checksum(identity, slot.filled)
 
 
 @compiled
 def empty(t: Tables, extent: int) -> None:
-    """From here on, no later process takes the slot for a piece."""
+    """Mark a slot as empty: from here on, no later process takes the slot for a piece."""
     slot = t.extents[extent]
     slot.filled = 0
     fence()
-    slot.seal = 0
+    slot.checksum = 0
 
 
 @compiled
 def all_intact(t: Tables, extents: np.ndarray) -> bool:
+    """Whether each of these pieces has the right checksum."""
     for extent in extents:
         slot, identity = t.extents[extent], _identity(t, extent)
-        if slot.seal != _seal(identity, slot.filled) and slot.seal != _seal(identity, _ANY_LAYERS):
+        exact = slot.checksum == _checksum(identity, slot.filled)
+        if not exact and slot.checksum != _checksum(identity, _ANY_LAYERS):
             return False
     return True
 
 
 @compiled
 def _identity(t: Tables, extent: int) -> np.uint64:
+    """A hash of a piece's key, start, frame and length."""
     slot = t.extents[extent]
     name = t.names[slot.block]
     mixed = np.uint64(0)
@@ -53,9 +57,9 @@ def _identity(t: Tables, extent: int) -> np.uint64:
 
 
 @compiled
-def _seal(identity: np.uint64, filled: np.uint64) -> int:
-    """Never 0."""
-    return _Seal(_mix(identity, filled) >> np.uint64(32) | np.uint64(1))
+def _checksum(identity: np.uint64, filled: np.uint64) -> int:
+    """The checksum of a piece with these layers. It is never 0."""
+    return _Checksum(_mix(identity, filled) >> np.uint64(32) | np.uint64(1))
 
 
 @compiled

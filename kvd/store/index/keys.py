@@ -12,7 +12,7 @@ _WIDTH = 32
 
 
 def pack_keys(keys: Sequence[bytes]) -> np.ndarray:
-    """uint64 [key, 5]: 32 bytes, then the key's size. A longer key is held as its SHA-256."""
+    """Pack keys as uint64 [key, 5]: 32 bytes, then the size. A longer key becomes its SHA-256."""
     limits.at_most(len(keys), limits.MAX_KEYS, "keys")
     keys = keys[:]  # a protobuf field makes its items anew at every pass
     sizes = set(map(len, keys))

@@ -39,14 +39,14 @@ def resumable(whole: Mapping[Space, np.ndarray], keys: int) -> int:
 
 
 def lookup(index: Index, wants: Wants, keys: np.ndarray) -> tuple[int, dict[Space, np.ndarray]]:
-    """The count, and each group's rows for all the keys."""
+    """The count of keys at which the model can resume, and each group's rows for all keys."""
     rows = {space: index.find(space, keys) for space in wants}
     whole = {space: whole_blocks(index, space, rows[space], wants[space]) for space in wants}
     return resumable(whole, len(keys)), rows
 
 
 def kept(space: Space, count: int) -> slice:
-    """The blocks worth keeping in order to resume at `count`.
+    """The blocks to keep in order to resume at `count`.
 
     A short last block moves a window back, so a window takes one block more than it needs.
     """

@@ -15,7 +15,7 @@ from kvd.system.native import compiled, i64
 
 
 def recover(t: Tables, policy: Policy, catalog: Catalog) -> None:
-    """Raises ValueError, with the tables untouched, if they contradict themselves."""
+    """Check the tables, and rebuild them. Raises ValueError, before any change, if damaged."""
     sizes, spaces, lengths = (np.zeros(MAX_IDS, np.int64) for _ in range(3))
     for number, frame in catalog.frames.items():
         sizes[number] = granules(frame.size)
@@ -52,7 +52,7 @@ def recover(t: Tables, policy: Policy, catalog: Catalog) -> None:
 def _rebuild(
     t: Tables, policy: Policy, live: np.ndarray, kept: np.ndarray, sizes: np.ndarray
 ) -> bool:
-    """`live` are the pieces to keep, in address order."""
+    """Rebuild the tables around the `live` pieces, in address order. False if rows run out."""
     state, marks = t.state[0], t.marks[0]
     marks.blocks, marks.extents = max(i64(marks.blocks), 1), len(kept)
     state.buckets = 1

@@ -1,4 +1,4 @@
-"""Reserves slots, and evicts to make room for them."""
+"""Reserves slots, and evicts blocks for them when the pool is full."""
 
 import numpy as np
 
@@ -8,14 +8,14 @@ from kvd.store.index import allocator, blocks
 from kvd.store.index.tables import Tables, size_of
 from kvd.system.native import compiled, i64
 
-# A call returns after about this many evictions, so that the event loop can breathe.
+# A call returns after about this many evictions, so that the event loop gets a turn.
 _EVICTIONS_PER_CALL = 1024
 _LATER = -1
 # So that a GPU gets slots on its NUMA node, up to this part of the pool may stand free on others.
 _IDLE_PART = 32
 ANY_ZONE = -1
 
-# Why `reserve` stopped: it is done or out of breath, the pool has no room, or leases have none.
+# Why `reserve` stopped: it is done or has used its turn, the pool is full, or leases are capped.
 PAUSED, FULL, CAPPED = range(3)
 
 
@@ -52,10 +52,10 @@ def reserve(
                 continue
             extent = _in_zone(t, policy, zone, frames, slots, j, budget) if zone != ANY_ZONE else 0
             extent = extent or allocator.allocate(t, frames[j, 1], frames[j, 0])
-            extent = extent or _make_room(t, policy, frames, slots, j, budget)
+            extent = extent or _evict_for(t, policy, frames, slots, j, budget)
             if extent == _LATER:
                 return i, PAUSED
-            t.state[0].making = 0
+            t.state[0].evicting_for = 0
             if not extent:
                 return i, FULL
             t.extents[extent].length = length
@@ -68,7 +68,7 @@ def reserve(
 
 @compiled
 def disown(t: Tables, rows: np.ndarray, extents: np.ndarray) -> None:
-    """These private slots, one for each row, will never join their blocks."""
+    """Stop counting private slots, one for each row, that will never join their blocks."""
     for i in range(len(rows)):
         blocks.resize(t, rows[i], -size_of(t, extents[i]))
 
@@ -82,6 +82,7 @@ def free_all(t: Tables, extents: np.ndarray) -> None:
 
 @compiled
 def _existing(t: Tables, block: int, frame: int, length: int) -> int:
+    """A block's slot with this frame and length, or 0."""
     extent = i64(t.blocks[block].first)
     while extent and (t.extents[extent].frame != frame or t.extents[extent].length != length):
         extent = i64(t.extents[extent].next)
@@ -127,10 +128,10 @@ def _in_zone(
 
 
 @compiled
-def _make_room(
+def _evict_for(
     t: Tables, policy: Policy, frames: np.ndarray, slots: np.ndarray, j: int, budget: int
 ) -> int:
-    """A block's slot `j`, or _LATER once the count of evictions passes `budget`.
+    """Evict until a block's slot `j` fits. Returns it, or _LATER once evictions pass `budget`.
 
     Returns 0, and evicts nothing, unless all the slots that the block lacks will fit.
     """
@@ -147,9 +148,9 @@ def _make_room(
         return allocator.allocate(t, size, frame)
     # The policy's victims come first. Where they lie scattered, evicting until holes happen to meet
     # could empty the pool, so after twice the size it is the neighbours' turn.
-    if state.making != size:
-        state.making, state.enough = size, state.free + 2 * size
-    while victim and state.free < state.enough:
+    if state.evicting_for != size:
+        state.evicting_for, state.free_target = size, state.free + 2 * size
+    while victim and state.free < state.free_target:
         if state.evictions > budget:
             return _LATER
         origin = blocks.drop(t, policy, victim, True)

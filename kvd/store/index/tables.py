@@ -25,7 +25,7 @@ EXTENT = np.dtype(  # a slot or a hole
         ("start", "<u4"),  # in granules
         ("frame", "<u2"),  # 0: a hole
         ("length", "<u2"),  # the block's tokens
-        ("seal", "<u4"),  # a checksum: see seal.py
+        ("checksum", "<u4"),  # see checksums.py
         # The rest is rebuilt at start.
         ("before", "<u4"),
         ("after", "<u4"),
@@ -63,8 +63,8 @@ STATE = np.dtype(
             "unused_block",
             "unused_extent",
             "evictions",
-            "making",  # the size for which room is being made, over several calls
-            "enough",  # and the free granules at which the policy's victims have had their turn
+            "evicting_for",  # the size of slot for which blocks are evicted, over several calls
+            "free_target",  # and the free granules at which the policy's victims have had their turn
             "allocated",  # granules, since the start: the clock of eviction
             "listeners",  # with none, no event is recorded
             "events",  # recorded so far
@@ -79,6 +79,8 @@ RING_EVENTS = 1 << 17  # 7 MiB
 
 
 class Tables(NamedTuple):
+    """Every array of the index, as one argument for compiled code."""
+
     marks: np.ndarray  # MARKS [1]
     names: np.ndarray  # NAME [block]
     extents: np.ndarray  # EXTENT [extent]
@@ -93,12 +95,12 @@ class Tables(NamedTuple):
 
 
 def granules(size: int) -> int:
-    """How many a slot of `size` bytes takes."""
+    """How many granules a slot of `size` bytes takes."""
     return -(-size // GRANULE)
 
 
 def new_tables(marks: np.ndarray, names: np.ndarray, extents: np.ndarray, zones: int) -> Tables:
-    """Around the pool's own tables. Zeroed memory costs nothing until it is touched."""
+    """Empty tables, around those in the pool. Zeroed memory costs nothing until it is touched."""
     return Tables(
         marks,
         names,
@@ -116,7 +118,7 @@ def new_tables(marks: np.ndarray, names: np.ndarray, extents: np.ndarray, zones:
 
 @compiled
 def size_of(t: Tables, extent: int) -> int:
-    """In granules. Extents form a ring in address order, through row 0."""
+    """An extent's granules. Extents form a ring in address order, through row 0."""
     after = t.extents[extent].after
     end = i64(t.extents[after].start) if after else t.state[0].capacity
     return end - i64(t.extents[extent].start)
