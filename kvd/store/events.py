@@ -23,7 +23,7 @@ _READ_EVENTS = 1 << 14  # so that a read takes about a millisecond
 
 
 class EventKind(IntEnum):
-    """What happened to a block. All but the first mean that it has left the pool, whole."""
+    """What happened to a block. All but the first mean that all of it has left the pool."""
 
     STORED = event_ring.STORED  # a put or a pull committed some of it, or a scan found it
     EVICTED = event_ring.EVICTED  # for its memory, its row, or its model's place in the catalog

@@ -63,8 +63,8 @@ STATE = np.dtype(
             "unused_block",
             "unused_extent",
             "evictions",
-            "evicting_for",  # the size of slot for which blocks are evicted, over several calls
-            "free_target",  # and the free granules at which the policy's victims have had their turn
+            "evicting_for",  # the slot size for which blocks are evicted, over several calls
+            "free_target",  # and the free granules at which the policy's victims have done enough
             "allocated",  # granules, since the start: the clock of eviction
             "listeners",  # with none, no event is recorded
             "events",  # recorded so far

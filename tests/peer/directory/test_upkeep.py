@@ -32,7 +32,7 @@ def test_evicted_and_cleared_blocks_are_withdrawn(server):
     in_fleet(server.url, scenario)
 
 
-def test_a_removed_block_is_withdrawn_without_waiting_for_a_sweep(server, monkeypatch):
+def test_a_removed_block_is_withdrawn_without_waiting_for_a_renewal(server, monkeypatch):
     monkeypatch.setattr("kvd.peer.directory.ledger.Ledger.tick", lambda *_: None)
 
     async def scenario(fleet):
@@ -124,5 +124,21 @@ def test_the_directory_holds_neither_keys_nor_names(server):
         for key in keys:
             assert not any(key[i : i + 6] in held for i in range(27))
             assert key[:6].hex().encode() not in held
+
+    in_fleet(server.url, scenario)
+
+
+def test_hints_match_the_pool_after_events_were_lost(server, monkeypatch):
+    monkeypatch.setattr("kvd.store.index.tables.RING_EVENTS", 64)
+
+    async def scenario(fleet):
+        source, reader = await fleet.nodes(2, blocks=300)
+        for keys in (KEYS, chain(300, "next")):
+            await source.put(MODEL, keys)
+            await fleet.settle(source)
+            await reader.finds_each(MODEL, keys[:250], source)
+        await reader.finds(MODEL, KEYS)
+        await source.store.clear(None)
+        await until(lambda: records(server) == 0, "the hints to go")
 
     in_fleet(server.url, scenario)
