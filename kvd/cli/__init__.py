@@ -44,9 +44,7 @@ def main() -> None:
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
     except BrokenPipeError:
-        os._exit(128 + signal.SIGPIPE)
-    if arguments.command in ("serve", "doctor"):
-        # These load NIXL. Where the host has libibverbs, as all with RDMA do, the libnl in NIXL's
-        # wheel crashes in its exit handler.
-        os._exit(code)
+        # Python flushes once more as it ends, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 128 + signal.SIGPIPE
     sys.exit(code)

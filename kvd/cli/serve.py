@@ -7,6 +7,7 @@ import signal
 
 from kvd.errors import Error, InvalidRequest
 from kvd.system import systemd
+from kvd.system.process import exit_now
 from kvd.system.units import plain
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     # Until it serves there is nothing to drain. As a container's PID 1, it needs a handler to end.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: os._exit(0))
+        signal.signal(number, lambda *_: exit_now(0))
     logs.start()
     try:
         settings = loading.load(arguments)

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import os
 import queue
 import threading
 import time
@@ -18,6 +17,7 @@ from kvd.copy.cuda.streams import Stage, Streams
 from kvd.errors import Unavailable
 from kvd.geometry.plan import Move
 from kvd.system.libcuda import Context, CudaError
+from kvd.system.process import exit_now
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 def end_daemon() -> NoReturn:
     """Only a new process gets a new context. Copies may be on their way, so nothing is answered."""
     log.critical("a CUDA context is spoilt; ending, so as to be restarted", exc_info=True)
-    os._exit(1)
+    exit_now(1)
 
 
 class Job:

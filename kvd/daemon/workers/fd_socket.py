@@ -13,6 +13,7 @@ from kvd.daemon.workers.attachment import Attachment
 from kvd.errors import Unavailable
 from kvd.geometry.limits import MAX_TENSORS
 from kvd.protocol import wire
+from kvd.system.process import exit_now
 
 log = logging.getLogger(__name__)
 
@@ -110,5 +111,5 @@ async def _close(connection: socket.socket, attachment: Attachment, patience: fl
         await attachment.close(patience)
     except Exception:
         log.exception("a worker's memory could not be let go; ending, so that it is")
-        os._exit(1)
+        exit_now(1)
     connection.close()

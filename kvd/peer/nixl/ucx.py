@@ -9,6 +9,7 @@ import re
 import secrets
 import socket
 import struct
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ _IDLE_MICROSECONDS = 100_000  # the progress thread's sleep; with NIXL's own 0, 
 @cache
 def bindings() -> Any:
     """NIXL's C++ API. Its Python package is passed over, since that may import torch."""
+    _load_host_libnl()
     problem = "it is not installed"
     for package in ("nixl_cu13", "nixl_cu12", "nixl_rocm"):
         try:
@@ -53,6 +55,16 @@ def bindings() -> Any:
         except ImportError as error:
             problem = str(error)
     raise ImportError(f"nixl cannot be loaded: {problem}; run `pip install nixl`")
+
+
+def _load_host_libnl() -> None:
+    """Load the host's libnl before the copy in NIXL's wheel, or the process crashes as it exits.
+
+    UCX loads the host's RDMA drivers, and they the host's libnl. Loaded that late, it binds to the
+    wheel's copy and replaces entries in its tables, which that copy's exit handler then trips over.
+    """
+    with suppress(OSError):  # a host without it has no such drivers
+        ctypes.CDLL("libnl-route-3.so.200")
 
 
 class Ucx:
