@@ -1,4 +1,4 @@
-"""What a node has of a list of blocks."""
+"""What the pool, or a source, has of a list of blocks."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -11,23 +11,35 @@ from kvd.geometry.piece import Shape, is_whole
 from kvd.geometry.shard import Want
 from kvd.store import Hold, Store
 
-STEP = 2048  # keys between two breaths of the event loop
+STEP = 2048  # keys between two turns of the event loop
 
 
 class Holding(NamedTuple):
+    """What there is of one block."""
+
     shape: Shape = ()
     growing: bool = False  # a pending lease expects more of the block
 
 
 class Inventory(NamedTuple):
-    """Most blocks look alike, so each key has only a number: its place among the holdings."""
+    """A holding for each key. Most look alike, so a key has only its place among `holdings`."""
 
     holdings: list[Holding]
     kinds: np.ndarray  # uint32 [key]
 
     @property
     def growing(self) -> np.ndarray:
+        """For each key, whether more of its block is to come."""
         return np.array([holding.growing for holding in self.holdings], np.bool_)[self.kinds]
+
+    def without(self, positions: Sequence[int]) -> "Inventory":
+        """The same, with nothing for the keys at these positions."""
+        kinds = self.kinds.copy()
+        kinds[np.asarray(positions)] = len(self.holdings)
+        return Inventory([*self.holdings, Holding()], kinds)
+
+
+Inventories = dict[Space, Inventory]
 
 
 async def hold_found(store: Store, space: Space, keys: np.ndarray) -> Hold:
@@ -47,7 +59,7 @@ async def hold_found(store: Store, space: Space, keys: np.ndarray) -> Hold:
 async def take_inventory(
     store: Store, space: Space, rows: np.ndarray, expected: tuple[Want, ...] = ()
 ) -> Inventory:
-    """The rows must be held. Blocks that lack something `expected` are growing."""
+    """What the pool has in these held rows. Blocks that lack something `expected` are growing."""
     numbers = {Holding(): 0}
     kinds = np.zeros(len(rows), np.uint32)
     for start in range(0, len(rows), STEP):
@@ -62,10 +74,10 @@ async def take_inventory(
     return Inventory(list(numbers), kinds)
 
 
-async def stretches(
+async def common_runs(
     inventories: Sequence[Inventory],
 ) -> AsyncIterator[tuple[slice, list[Holding]]]:
-    """Stretches of keys over which no inventory changes, with what each has there."""
+    """Runs of keys over which no inventory changes, with what each has there."""
     kinds = np.stack([inventory.kinds for inventory in inventories])
     changes = np.flatnonzero((kinds[:, 1:] != kinds[:, :-1]).any(axis=0)) + 1
     start = 0

@@ -7,131 +7,153 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvd.errors import no_room
+from kvd.errors import PullFailed, no_room
+from kvd.fetch import metrics
 from kvd.fetch.fetcher import Fetcher, Round
-from kvd.fetch.inventory import STEP, hold_found, stretches, take_inventory
+from kvd.fetch.inventory import STEP, common_runs, hold_found, take_inventory
 from kvd.fetch.selection import fetches_for, joined
+from kvd.fetch.source import Query, Source, TimedOut
+from kvd.fetch.subscription import Subscription
 from kvd.fetch.tasks import stop_all
 from kvd.geometry.model import Model, Space
 from kvd.geometry.piece import length_of
 from kvd.geometry.shard import Wants
-from kvd.peer import metrics
-from kvd.peer.heartbeat_stream import Silence
-from kvd.peer.reader.source import Source
 from kvd.store import Store, kept, resumable
 
 # A failure puts one round's slots in quarantine, and a put of the same blocks waits for one round.
 _ROUND_BYTES = 256 << 20
 
 
-class _Outlook(NamedTuple):
-    """For each key of a group, with what this node and the sources have together."""
+class _Availability(NamedTuple):
+    """What the pool and the sources have together, for each key of one space."""
 
     whole: np.ndarray
     growing: np.ndarray
-    lacking: np.ndarray  # whole, but not here
+    lacking: np.ndarray  # whole, but not in the pool
     length: np.ndarray
 
 
 class Pull:
-    """Until it is left, it pins the blocks that were here and those that it has fetched."""
+    """Brings a prefix into the pool: enter it, wait for all or some offers, then `fetch`.
+
+    List the nearest source first: of pieces that give equally much, the first one is taken.
+    Until the pull is left, it pins the blocks that were here and those that it has fetched.
+    """
 
     def __init__(
         self, store: Store, model: Model, wants: Wants, keys: np.ndarray, sources: Sequence[Source]
     ) -> None:
         self._store = store
-        self._model = model
+        self._query = Query(model, list(wants), keys)
         self._wants = {space: joined(wanted) for space, wanted in wants.items()}
         self._keys = keys
-        self._sources = list(sources)
         self._changed = asyncio.Event()
+        self._all = [Subscription(source, self._changed.set) for source in sources]
+        self._subscriptions = self._all  # those that it goes on with
         self._pins = ExitStack()
         self._tasks: list[asyncio.Task[None]] = []
         self.moved = 0  # bytes
 
     async def __aenter__(self) -> "Pull":
-        arguments = (self._model, list(self._wants), self._keys, self._changed.set)
-        self._tasks = [asyncio.ensure_future(s.follow(*arguments)) for s in self._sources]
+        self._tasks = [asyncio.ensure_future(s.follow(self._query)) for s in self._all]
         return self
 
     async def __aexit__(self, *_: Any) -> None:
+        # A cancelled task keeps its frames, and so its source's sockets.
+        tasks, self._tasks = self._tasks, []
         with self._pins:
-            await stop_all(self._tasks)
+            await stop_all(tasks)
 
-    async def hear_all(self) -> None:
-        """Wait for every source's offer."""
-        while not self._all_have_offered():
-            self._changed.clear()
-            await self._changed.wait()
+    def failure_of(self, source: Source) -> PullFailed | None:
+        """Why one of the sources has failed, if it has."""
+        return next(s.failure for s in self._all if s.source is source)
 
-    async def hear_some(self, patience: float) -> None:
-        """Go on with the sources that make an offer in time."""
-        timer = asyncio.get_running_loop().call_later(patience, self._give_up_on_silent)
+    async def wait_for_all_offers(self) -> None:
+        """Wait for every source's first offer. Raises PullFailed if one fails."""
+        self._check_sources()
+        while not all(s.has_offered for s in self._all):
+            await self._next_change()
+            self._check_sources()
+
+    async def wait_for_some_offers(self, timeout: float) -> None:
+        """Wait for first offers, and go on with only the sources that make one in time."""
+        timer = asyncio.get_running_loop().call_later(timeout, self._give_up_on_silent)
         try:
-            while any(s.offered is None and not s.failure for s in self._sources):
-                self._changed.clear()
-                await self._changed.wait()
+            while not all(s.has_offered or s.failure for s in self._all):
+                await self._next_change()
         finally:
             timer.cancel()
-        self._sources = [source for source in self._sources if not source.failure]
+        self._subscriptions = [s for s in self._all if not s.failure]
 
     async def fetch(self, fetcher: Fetcher) -> None:
-        """Fetch the longest prefix that is to be had. Raises PoolFull if only some of it fits."""
-        count, outlooks = await self._settled()
-        for space, outlook in outlooks.items():
-            needed = space.needed(count)
+        """Fetch the longest prefix that is to be had.
+
+        Raises PoolFull if only some of it fits, and PullFailed if a source that it needs fails.
+        """
+        while not await self._fetch_as_offered(fetcher):
+            pass
+
+    async def _fetch_as_offered(self, fetcher: Fetcher) -> bool:
+        """Fetch in rounds. False if a source has lost a block: the prefix must be found anew."""
+        count, available = await self._settled()
+        for space, availability in available.items():
             # Only a short last block moves a window back.
-            short = count and outlook.length[count - 1] < space.block_tokens
-            start = kept(space, count).start if short else needed.start
-            positions = start + np.flatnonzero(outlook.lacking[start:count])
+            short = count and availability.length[count - 1] < space.block_tokens
+            start = kept(space, count).start if short else space.needed(count).start
+            positions = start + np.flatnonzero(availability.lacking[start:count])
             wants = self._wants[space]
             size = sum(space.bytes_of(want.region) for want in wants)
             step = min(max(_ROUND_BYTES // size, 1), STEP)
             for first in range(0, len(positions), step):
                 some = positions[first : first + step]
-                work = Round(space, list(outlooks).index(space), wants, self._keys[some], some)
-                moved, stored = await fetcher.fetch(work, self._sources, self._pins)
-                self.moved += moved
-                if stored < len(some):
-                    raise no_room(int(some[stored]), count)
+                work = Round(space, wants, self._keys[some], some)
+                outcome = await fetcher.fetch(work, self._subscriptions, self._pins)
+                if outcome is None:
+                    return False
+                self.moved += outcome.moved
+                if outcome.stored < len(some):
+                    raise no_room(int(some[outcome.stored]), count)
+        return True
 
-    async def _settled(self) -> tuple[int, dict[Space, _Outlook]]:
-        """The count, once no block that is still to come could raise it."""
+    async def _settled(self) -> tuple[int, dict[Space, _Availability]]:
+        """The prefix's length, once no block that is still to come could raise it."""
         while True:
             self._changed.clear()
             with ExitStack() as pins:
-                outlooks = {space: await self._outlook(space, pins) for space in self._wants}
-                count = resumable({s: o.whole for s, o in outlooks.items()}, len(self._keys))
-                hoped = {space: o.whole | o.growing for space, o in outlooks.items()}
+                found = {space: await self._availability(space, pins) for space in self._wants}
+                count = resumable({space: a.whole for space, a in found.items()}, len(self._keys))
+                hoped = {space: a.whole | a.growing for space, a in found.items()}
                 if count == resumable(hoped, len(self._keys)):
                     self._pins.push(pins.pop_all())
-                    return count, outlooks
-            self._all_have_offered()
+                    return count, found
+            self._check_sources()
             with metrics.WAITING.labels("blocks").track_inprogress():
                 await self._changed.wait()
 
-    async def _outlook(self, space: Space, pins: ExitStack) -> _Outlook:
-        inventories = [source.offered[space] for source in self._sources if source.offered]
+    async def _availability(self, space: Space, pins: ExitStack) -> _Availability:
+        inventories = [s.offered[space] for s in self._subscriptions]
         hold = pins.enter_context(await hold_found(self._store, space, self._keys))
         inventories.insert(0, await take_inventory(self._store, space, hold.rows))
         whole, growing, lacking = np.zeros((3, len(self._keys)), np.bool_)
-        outlook = _Outlook(whole, growing, lacking, np.zeros(len(self._keys), np.int64))
-        async for keys, holdings in stretches(inventories):
+        length = np.zeros(len(self._keys), np.int64)
+        async for keys, holdings in common_runs(inventories):
             local, *offered = (holding.shape for holding in holdings)
             fetches = fetches_for(space, self._wants[space], local, tuple(offered))
-            outlook.whole[keys] = fetches is not None
-            outlook.growing[keys] = any(holding.growing for holding in holdings)
-            outlook.lacking[keys] = bool(fetches)
-            outlook.length[keys] = max(length_of(holding.shape) for holding in holdings)
-        return outlook
+            whole[keys] = fetches is not None
+            growing[keys] = any(holding.growing for holding in holdings)
+            lacking[keys] = bool(fetches)
+            length[keys] = max(length_of(holding.shape) for holding in holdings)
+        return _Availability(whole, growing, lacking, length)
 
-    def _all_have_offered(self) -> bool:
-        for source in self._sources:
-            if source.failure:
-                raise source.failure
-        return all(source.offered is not None for source in self._sources)
+    async def _next_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+    def _check_sources(self) -> None:
+        for subscription in self._subscriptions:
+            subscription.check()
 
     def _give_up_on_silent(self) -> None:
-        for source in self._sources:
-            if source.offered is None:
-                source.fail(Silence("it did not answer in time"))
+        for s in self._all:
+            if not s.has_offered:
+                s.fail(TimedOut(f"the pull from {s.source.name} failed: it did not answer in time"))

@@ -16,12 +16,13 @@ class Fetch(NamedTuple):
     permute and the joining of heads are left to `get`, which has to copy anyway.
     """
 
-    source: int
+    source: int  # its position among the offers
     piece: Piece
     frame: Frame
 
     @property
     def size(self) -> int:
+        """The bytes that travel for one block."""
         return travelling_bytes(self.frame, self.piece.length)
 
 
@@ -85,6 +86,7 @@ def _complete(
     remote: list[tuple[int, Piece]],
     packing: Packing | None,
 ) -> list[Fetch] | None:
+    """The fetches that complete a want from pieces of one packing, or None if those cannot."""
     have = tuple(piece for piece in have if piece.frame.packing == packing)
     remote = [(source, piece) for source, piece in remote if piece.frame.packing == packing]
     pieces = tuple(piece for _, piece in remote)

@@ -9,19 +9,28 @@ _Job = Coroutine[Any, Any, Any]
 
 async def first_to_end(*jobs: _Job) -> None:
     """Run the jobs until one returns or fails. The others have stopped when this does."""
-    for task in await _run(jobs, asyncio.FIRST_COMPLETED):
-        if not task.cancelled():
-            task.result()
+    _results([t for t in await _run(jobs, asyncio.FIRST_COMPLETED) if not t.cancelled()])
 
 
-async def all_or_none(*jobs: _Job) -> None:
+async def all_or_none(*jobs: _Job) -> list[Any]:
     """Run the jobs until all return or one fails. The others have stopped when this does."""
-    for task in await _run(jobs, asyncio.FIRST_EXCEPTION):
-        task.result()
+    return _results(await _run(jobs, asyncio.FIRST_EXCEPTION)) if jobs else []
+
+
+def _results(ended: list["asyncio.Task[Any]"]) -> list[Any]:
+    """The results of these tasks, or the first error. It empties the list.
+
+    A task refers to its error, and the error to each frame that it has passed. A frame that kept
+    the task would close a reference cycle, and all that the job had, such as a socket, would stay.
+    """
+    try:
+        return [ended.pop(0).result() for _ in range(len(ended))]
+    finally:
+        ended.clear()
 
 
 async def _run(jobs: tuple[_Job, ...], until: str) -> list["asyncio.Task[Any]"]:
-    """Returns those that ended by themselves."""
+    """Run the jobs `until`, stop the rest, and return those that ended by themselves."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=until)

@@ -11,6 +11,7 @@ import numpy as np
 from kvd.errors import PoolFull, PullFailed, Unavailable
 from kvd.fetch.fetcher import Fetcher
 from kvd.fetch.pull import Pull
+from kvd.fetch.source import Source, TimedOut
 from kvd.geometry import limits
 from kvd.geometry.model import Model
 from kvd.geometry.shard import Wants, wants_of
@@ -20,8 +21,9 @@ from kvd.peer.addresses import Address, parse_address
 from kvd.peer.nixl.agents import Agents
 from kvd.peer.nixl.ucx import Ucx
 from kvd.peer.reader.dialer import Dialer
-from kvd.peer.reader.peer_health import Suspects
-from kvd.peer.reader.source import OwnLease, Remote, Source
+from kvd.peer.reader.local_lease import LocalLease
+from kvd.peer.reader.peer_health import PeerHealth
+from kvd.peer.reader.source import PeerSource
 from kvd.peer.server.port import Port
 from kvd.peer.tickets import Issuer, lease_ended, parse_ticket
 from kvd.protocol import wire
@@ -32,8 +34,8 @@ log = logging.getLogger(__name__)
 
 _MAX_TICKETS = 256
 # Seconds. A hint is worth less waiting than a ticket, and a release ends within a client's timeout.
-_HINT_PATIENCE = 1.0
-_RELEASE_PATIENCE = 3.0
+_HINT_TIMEOUT = 1.0
+_RELEASE_TIMEOUT = 3.0
 
 
 class Cluster:
@@ -55,8 +57,8 @@ class Cluster:
         self._issuer = Issuer(leases, access.advertised)
         self._dialer = Dialer(access)
         self._agents = Agents(Ucx(settings.peer_data_ports), store.pool)
-        self._fetcher = Fetcher(store, writers, self._agents, settings.peer_max_pulls)
-        self._suspects = Suspects(lambda address: self._release_at(address, ""))
+        self._fetcher = Fetcher(store, writers, settings.peer_max_pulls)
+        self._health = PeerHealth(lambda address: self._release_at(address, ""))
         self._port: Port | None = None
         self._directory = None
         if settings.directory:
@@ -87,7 +89,7 @@ class Cluster:
             await self._directory.stop()
         if self._port:
             await self._port.stop()
-        await self._suspects.stop()
+        await self._health.stop()
         await self._dialer.stop()
         await self._agents.stop(self._timeout)
 
@@ -115,14 +117,14 @@ class Cluster:
         sources = [self._source(ticket) for ticket in dict.fromkeys(tickets)]
         pull = Pull(self._store, model, wants, keys, sources)
         async with pull:
-            await pull.hear_all()
+            await pull.wait_for_all_offers()
             await self._fetch(pull)
             return self._leases.grant(model, wants, keys, kind=Use.HANDOFF)
 
     def _source(self, ticket: str) -> Source:
         address = parse_ticket(ticket).address
         if lease := self._issuer.lease(ticket):
-            return OwnLease(self._store, lease)
+            return LocalLease(self._store, lease)
         if not address:
             raise PullFailed(
                 "the ticket's lease has ended, or is on another node that has no peer port; "
@@ -130,7 +132,7 @@ class Cluster:
             )
         if address == self._access.advertised:
             raise lease_ended()
-        return Remote(self._dialer, address, ticket, self._timeout)
+        return PeerSource(self._dialer, self._agents, address, ticket, self._timeout)
 
     async def _pull_hinted(self, model: Model, wants: Wants, keys: np.ndarray) -> Lease:
         local = self._store.prefix_length(wants, keys) if self._directory else len(keys)
@@ -139,23 +141,26 @@ class Cluster:
             return self._leases.grant(model, wants, keys, partial=True)
         async with Pull(self._store, model, wants, keys, sources) as pull:
             with suppress(PullFailed, PoolFull):
-                await pull.hear_some(min(self._timeout, _HINT_PATIENCE))
+                await pull.wait_for_some_offers(min(self._timeout, _HINT_TIMEOUT))
                 await self._fetch(pull)
             for source in sources:
-                if source.failure:
+                if failure := pull.failure_of(source):
                     metrics.FALLBACKS.inc()
-                    log.info("%s", source.failure)
-                if source.slow:
-                    self._suspects.add(source.address)
+                    log.info("%s", failure)
+                    # A node that refuses at once costs the next pull nothing.
+                    if isinstance(failure, TimedOut) or source.failed_in_transfer:
+                        self._health.mark_unhealthy(source.address)
             return self._leases.grant(model, wants, keys, partial=True)
 
-    async def _hinted(self, wants: Wants, keys: np.ndarray) -> list[Remote]:
+    async def _hinted(self, wants: Wants, keys: np.ndarray) -> list[PeerSource]:
         sources = []
         for text in await self._directory.locate(wants, keys) if self._directory else ():
             with suppress(ValueError):
                 address = parse_address(text)
-                if address != self._access.advertised and self._suspects.trusts(address):
-                    sources.append(Remote(self._dialer, address, "", self._timeout))
+                if address != self._access.advertised and self._health.is_healthy(address):
+                    sources.append(
+                        PeerSource(self._dialer, self._agents, address, "", self._timeout)
+                    )
         return sources
 
     async def _fetch(self, pull: Pull) -> None:
@@ -167,7 +172,7 @@ class Cluster:
                 self._transferred("pull", "nixl", pull.moved, time.perf_counter() - started)
 
     async def _release_at(self, address: Address, ticket: str) -> None:
-        request, timeout = pb.ReleaseRequest(ticket=ticket), min(self._timeout, _RELEASE_PATIENCE)
+        request, timeout = pb.ReleaseRequest(ticket=ticket), min(self._timeout, _RELEASE_TIMEOUT)
         try:
             await self._dialer.call(address, lambda stub: stub.Release(request, timeout=timeout))
         except PullFailed as error:

@@ -6,15 +6,14 @@ from typing import Any, NoReturn
 
 import grpc
 
-from kvd.errors import PullFailed
+from kvd.fetch.source import TimedOut
 
 
-class Silence(PullFailed):
-    """The other node kept this one waiting."""
+class HeartbeatStream:
+    """Either end of a gRPC stream, which fails if the other end is silent for `timeout`.
 
-
-class Line:
-    """A paused process keeps its connections open, so only its silence gives it away."""
+    A paused process keeps its connections open, so only its silence gives it away.
+    """
 
     def __init__(self, stream: Any, timeout: float) -> None:
         self._stream = stream
@@ -22,7 +21,7 @@ class Line:
         self.timeout = timeout
 
     async def send(self, message: Any) -> None:
-        # `receive` reports a broken stream, with its cause.
+        """Send a message. A broken stream is left for `receive` to report, with its cause."""
         with suppress(Exception):
             async with self._sending:
                 if self._stream:
@@ -34,21 +33,25 @@ class Line:
             try:
                 message = await asyncio.wait_for(self._stream.read(), self.timeout)
             except asyncio.TimeoutError:
-                raise Silence(
+                raise TimedOut(
                     f"the other node was silent for {self.timeout:g} s; check that it runs and "
                     "can be reached, and recompute the blocks"
                 ) from None
+            except grpc.aio.AioRpcError as error:
+                # Before Python 3.12, `wait_for` leaves it in a reference cycle with the call.
+                raise error.with_traceback(None) from None
             if message is grpc.aio.EOF:
                 return None
             if message.WhichOneof("kind"):
                 return message
 
     def hang_up(self) -> None:
-        """The caller's end. A call keeps its connection open for as long as it is referred to."""
+        """Cancel the call, at the caller's end, and let go of it: it keeps its connection open."""
         self._stream.cancel()
         self._stream = None
 
     async def beat(self, heartbeat: Any) -> NoReturn:
+        """Send heartbeats until this is cancelled."""
         while True:
             await asyncio.sleep(self.timeout / 4)
             await self.send(heartbeat)

@@ -1,12 +1,13 @@
 """Geometry to and from the peer protocol. All that is read is checked: another node wrote it."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from kvd.errors import PullFailed
-from kvd.fetch.inventory import Holding, Inventory
+from kvd.fetch.inventory import Holding, Inventories, Inventory
+from kvd.fetch.source import Copy
 from kvd.geometry import limits
 from kvd.geometry.model import Space
 from kvd.geometry.piece import PIECE_LAYERS, Frame, Piece
@@ -22,10 +23,12 @@ _MAX_LANES = 16
 
 
 def malformed(what: str) -> PullFailed:
+    """The error for a message that no kvd would send."""
     return PullFailed(f"the other node sent {what}; check that it is a kvd, and report this")
 
 
 def agree_version(oldest: int, newest: int) -> int:
+    """The newest version that both nodes speak. Raises PullFailed if there is none."""
     version = min(newest, NEWEST_VERSION)
     if version < max(oldest, OLDEST_VERSION):
         raise PullFailed(
@@ -103,7 +106,7 @@ def piece_from(space: Space, message: pb.Piece) -> Piece:
     return piece
 
 
-def offer_message(version: int, inventories: Mapping[Space, Inventory]) -> pb.Offer:
+def offer_message(version: int, inventories: Inventories) -> pb.Offer:
     offer = pb.Offer(version=version)
     for holdings, kinds in inventories.values():
         group = offer.groups.add(kinds=kinds.astype("<u4").tobytes())
@@ -113,7 +116,7 @@ def offer_message(version: int, inventories: Mapping[Space, Inventory]) -> pb.Of
     return offer
 
 
-def offer_from(offer: pb.Offer, spaces: Sequence[Space], keys: int) -> dict[Space, Inventory]:
+def offer_from(offer: pb.Offer, spaces: Sequence[Space], keys: int) -> Inventories:
     agree_version(offer.version, offer.version)
     if len(offer.groups) != len(spaces):
         raise malformed("an offer of other groups")
@@ -130,6 +133,16 @@ def offer_from(offer: pb.Offer, spaces: Sequence[Space], keys: int) -> dict[Spac
         ]
         inventories[space] = Inventory(holdings, kinds)
     return inventories
+
+
+def copy_message(group: int, copy: Copy) -> pb.Write.Copy:
+    return pb.Write.Copy(
+        group=group,
+        piece=piece_message(copy.piece),
+        region=region_message(copy.frame.region),
+        keys=copy.positions.astype("<u4").tobytes(),
+        slots=copy.addresses.astype("<u8").tobytes(),
+    )
 
 
 def lane_messages(metadata: Sequence[bytes]) -> list[pb.Write.Lane]:

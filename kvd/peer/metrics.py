@@ -1,6 +1,6 @@
 """What Prometheus scrapes about other nodes."""
 
-from prometheus_client import Counter, Gauge
+from prometheus_client import Counter
 
 SERVED_BYTES = Counter("kvd_peer_served_bytes", "Bytes written to other nodes' pools.")
 FAILED_READS = Counter(
@@ -9,7 +9,4 @@ FAILED_READS = Counter(
 FALLBACKS = Counter(
     "kvd_pull_fallbacks", "Sources from the directory that failed, and so cost a miss."
 )
-WAITING = Gauge("kvd_pulls_waiting", "Pulls that wait, for pending blocks or a turn.", ["on"])
 AGENTS_RETIRED = Counter("kvd_nixl_agents_retired", "NIXL agents replaced after a failure.")
-for _reason in ("blocks", "turn"):
-    WAITING.labels(_reason)

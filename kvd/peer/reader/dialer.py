@@ -1,7 +1,6 @@
 """Connections to other nodes' peer ports."""
 
 import asyncio
-import gc
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +8,9 @@ from typing import Any
 import grpc
 
 from kvd.errors import PullFailed
+from kvd.fetch.source import TimedOut
 from kvd.peer.access import Access
 from kvd.peer.addresses import Address
-from kvd.peer.heartbeat_stream import Silence
 from kvd.protocol import wire
 from kvd.v1.peer_pb2_grpc import PeerStub
 
@@ -22,24 +21,28 @@ _OPTIONS = [
     ("grpc.enable_retries", 0),
 ]
 _MAX_CHANNELS = 256
-_COLLECT_AFTER = 1.0  # seconds, so that many failures share one collection
 
 
 @dataclass(eq=False)
 class _Channel:
+    """A channel, and how many calls are using it."""
+
     channel: grpc.aio.Channel
     stub: PeerStub
     users: int = 0
 
 
 class Dialer:
-    """A channel is kept only while it works: gRPC would wait ever longer to connect again."""
+    """Makes calls to other nodes, over one kept channel for each.
+
+    A channel is kept only while it works: gRPC would wait ever longer to connect again. A closed
+    one keeps its socket until its last call is freed, so no call may lie in a reference cycle.
+    """
 
     def __init__(self, access: Access) -> None:
         self._access = access
         self._channels: dict[Address, _Channel] = {}  # the least recently used first
         self._closing: set[asyncio.Task[None]] = set()
-        self._collection: asyncio.TimerHandle | None = None
         self._stopped = False
 
     async def call(
@@ -59,7 +62,7 @@ class Dialer:
             try:
                 await job(channel.stub)
                 return
-            except Silence:
+            except TimedOut:
                 self._drop(address, channel)
                 raise
             except grpc.aio.AioRpcError as error:
@@ -95,13 +98,6 @@ class Dialer:
             task = asyncio.ensure_future(channel.channel.close())
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)
-            loop = asyncio.get_running_loop()
-            self._collection = self._collection or loop.call_later(_COLLECT_AFTER, self._collect)
-
-    def _collect(self) -> None:
-        """Failed calls lie in reference cycles, and hold a closed channel's socket until freed."""
-        self._collection = None
-        gc.collect()
 
 
 def _translated(error: grpc.aio.AioRpcError) -> PullFailed:
@@ -109,7 +105,7 @@ def _translated(error: grpc.aio.AioRpcError) -> PullFailed:
         return PullFailed(error.details())
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return PullFailed("it does not speak the peer protocol kvd.v1; run a kvd of a near release")
-    kind = Silence if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED else PullFailed
+    kind = TimedOut if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED else PullFailed
     return kind(
         f"the connection failed ({(error.details() or '')[:250]}); check that the node is up and "
         "that both have the same TLS settings"

@@ -1,4 +1,4 @@
-"""Nodes that kept a pull waiting, which the directory may go on naming for a while."""
+"""Tracks the nodes that kept a pull waiting, which the directory may go on naming for a while."""
 
 import asyncio
 import time
@@ -10,25 +10,28 @@ from kvd.errors import PullFailed
 from kvd.fetch.tasks import stop_all
 from kvd.peer.addresses import Address
 
-_REST = 2.0  # seconds before a suspect is tried again
+_PROBE_AFTER = 2.0  # seconds
 
 
-class Suspects:
-    """No request waits for a suspect: it is cleared by a call in the background."""
+class PeerHealth:
+    """Which nodes are worth asking. An unhealthy one is probed in the background, not by pulls."""
 
     def __init__(self, ping: Callable[[Address], Awaitable[None]]) -> None:
         self._ping = ping
-        self._since: TTLCache[Address, float] = TTLCache(4096, 3600)
+        self._failed_at: TTLCache[Address, float] = TTLCache(4096, 3600)
         self._probes: dict[Address, asyncio.Task[None]] = {}
 
-    def add(self, address: Address) -> None:
-        self._since[address] = time.monotonic()
+    def mark_unhealthy(self, address: Address) -> None:
+        self._failed_at[address] = time.monotonic()
 
-    def trusts(self, address: Address) -> bool:
-        since = self._since.get(address)
-        if since is not None and time.monotonic() - since > _REST and address not in self._probes:
+    def is_healthy(self, address: Address) -> bool:
+        """Whether to ask the node. For an unhealthy one, this starts a probe if one is due."""
+        failed_at = self._failed_at.get(address)
+        if failed_at is None:
+            return True
+        if time.monotonic() - failed_at > _PROBE_AFTER and address not in self._probes:
             self._probes[address] = asyncio.ensure_future(self._probe(address))
-        return since is None
+        return False
 
     async def stop(self) -> None:
         await stop_all(list(self._probes.values()))
@@ -36,8 +39,8 @@ class Suspects:
     async def _probe(self, address: Address) -> None:
         try:
             await self._ping(address)
-            self._since.pop(address, None)
+            self._failed_at.pop(address, None)
         except PullFailed:
-            self.add(address)
+            self.mark_unhealthy(address)
         finally:
             del self._probes[address]

@@ -1,155 +1,143 @@
-"""The reader's view of each node that a pull may take blocks from."""
+"""Another node as a source: the reader's end of the peer protocol."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Sequence
-from contextlib import closing
-
-import numpy as np
+from typing import NoReturn
 
 from kvd.errors import PullFailed
-from kvd.fetch.inventory import Holding, Inventory
+from kvd.fetch.inventory import Inventories
+from kvd.fetch.source import Copy, Query, Source
 from kvd.fetch.tasks import first_to_end
-from kvd.geometry.model import Model, Space
+from kvd.geometry.model import Space
 from kvd.peer import messages
 from kvd.peer.addresses import Address
-from kvd.peer.heartbeat_stream import Line, Silence
-from kvd.peer.nixl.agents import Agent
+from kvd.peer.heartbeat_stream import HeartbeatStream
+from kvd.peer.nixl.agents import Agent, Agents
 from kvd.peer.reader.dialer import Dialer
-from kvd.peer.server.offer import Offer
 from kvd.protocol import wire
-from kvd.store import Lease, Store
 from kvd.v1 import peer_pb2 as pb
 from kvd.v1.peer_pb2_grpc import PeerStub
 
-log = logging.getLogger(__name__)
 
+class PeerSource(Source):
+    """One call to a node's peer port. The node fills slots with NIXL writes to this node's agent.
 
-class Source:
-    """While `follow` runs, `offered` is the node's latest word, or `failure` says why not."""
+    With a ticket it offers that lease's blocks, and with "" any that it has.
+    """
 
-    def __init__(self) -> None:
-        self.offered: dict[Space, Inventory] | None = None
-        self.failure: PullFailed | None = None
-        self._changed: Callable[[], None] = lambda: None
-
-    async def follow(
-        self, model: Model, spaces: Sequence[Space], keys: np.ndarray, changed: Callable[[], None]
+    def __init__(
+        self, dialer: Dialer, agents: Agents, address: Address, ticket: str, timeout: float
     ) -> None:
-        self._changed = changed
-        try:
-            await self._follow(model, spaces, keys)
-        except PullFailed as error:
-            self.fail(error)
-        except Exception as error:
-            log.exception("a pull failed")
-            self.fail(PullFailed(f"the daemon failed ({error!r}); see its log, and report this"))
-
-    def fail(self, error: PullFailed) -> None:
-        self.failure = self.failure or error
-        self._changed()
-
-    async def _follow(self, model: Model, spaces: Sequence[Space], keys: np.ndarray) -> None:
-        raise NotImplementedError
-
-
-class OwnLease(Source):
-    """A lease on this node. Its blocks need not travel, but a pull waits for those to come."""
-
-    def __init__(self, store: Store, lease: Lease) -> None:
-        super().__init__()
-        self._store = store
-        self._lease = lease
-
-    async def _follow(self, model: Model, spaces: Sequence[Space], keys: np.ndarray) -> None:
-        with closing(Offer(self._store, self._lease, model, keys)) as offer:
-            await offer.pin(spaces)
-            async for inventories in offer.inventories():
-                self.offered = {
-                    space: Inventory([Holding((), h.growing) for h in holdings], kinds)
-                    for space, (holdings, kinds) in inventories.items()
-                }
-                self._changed()
-            await asyncio.Future()  # the pins must last
-
-
-class Remote(Source):
-    """`slow` is whether its failure took time, or came in the middle of a transfer."""
-
-    def __init__(self, dialer: Dialer, address: Address, ticket: str, timeout: float) -> None:
-        super().__init__()
+        self.name = str(address)
+        self.address = address
+        self.failed_in_transfer = False
         self._dialer = dialer
+        self._agents = agents
         self._ticket = ticket
         self._timeout = timeout
-        self._replies: asyncio.Queue[pb.FromSource | None] = asyncio.Queue()
-        self._writing = False
-        self.address = address
-        self.slow = False
+        self._spaces: list[Space] = []
+        self._has_offered = False
+        self._filling = False
+        # The node's replies to `fill`, and then why the call has ended.
+        self._replies: asyncio.Queue[pb.FromSource | str] = asyncio.Queue()
+        self._retired: list[Agent] = []  # through which the node may still write
 
-    def fail(self, error: PullFailed) -> None:
-        if not self.failure:
-            self.slow = self._writing or isinstance(error, Silence)
-        super().fail(PullFailed(f"the pull from {self.address} failed: {error}"))
-        self._replies.put_nowait(None)
-
-    async def write(self, agent: Agent, copies: list[pb.Write.Copy], size: int) -> None:
-        """If this does not return, the node may write to the slots for as long as `agent` lives."""
-        self._writing = True
+    async def offer(self, query: Query, report: Callable[[Inventories], None]) -> NoReturn:
+        self._spaces = query.spaces
         try:
-            await self._ask(agent, copies, size)
+            await self._dialer.call(
+                self.address,
+                lambda stub: self._read(stub, query, report),
+                lambda: not self._has_offered,
+            )
+            raise PullFailed("the connection closed; recompute the blocks")
         except PullFailed as error:
-            self.fail(error)
-            raise self.failure or error from None
+            self._replies.put_nowait(str(error))
+            raise self._named(error) from None
+        except Exception as error:
+            self._replies.put_nowait(repr(error))
+            raise
+
+    async def fill(self, copies: Sequence[Copy]) -> Sequence[int]:
+        with self._agents.towards(self.address.host).in_use() as agent:
+            self._filling = True
+            try:
+                await self._request_write(agent, copies)
+            except BaseException as error:
+                agent.retire()
+                self._retired.append(agent)
+                if not isinstance(error, PullFailed):
+                    raise
+                self.failed_in_transfer = True
+                raise self._named(error) from None
+            finally:
+                self._filling = False
+        return ()
+
+    async def fence(self) -> None:
+        """Wait until the agents that failed fills used are destroyed. Nothing else stops writes."""
+        for agent in self._retired:
+            await asyncio.shield(agent.destroyed)
+
+    async def _read(
+        self, stub: PeerStub, query: Query, report: Callable[[Inventories], None]
+    ) -> None:
+        """Make the `Read` call, and listen until it ends."""
+        self._stream = HeartbeatStream(stub.Read(), self._timeout)
+        try:
+            await first_to_end(self._listen(query, report), self._open(query))
         finally:
-            self._writing = False
+            self._stream.hang_up()
 
-    async def _ask(self, agent: Agent, copies: list[pb.Write.Copy], size: int) -> None:
-        write = pb.Write(lanes=messages.lane_messages(await agent.metadata()), copies=copies)
-        await self._line.send(pb.FromReader(write=write))
-        reply = await self._replies.get()
-        if reply and reply.HasField("greeting"):
-            await agent.await_greeting(reply.greeting, self._timeout)
-            await self._line.send(pb.FromReader(greeted=reply.greeting))
-            reply = await self._replies.get()
-        if not reply or reply.written != size:
-            raise self.failure or messages.malformed("another number of bytes than was asked for")
-
-    async def _follow(self, model: Model, spaces: Sequence[Space], keys: np.ndarray) -> None:
+    async def _open(self, query: Query) -> NoReturn:
+        """Send the query, and then heartbeats."""
         request = pb.Open(
             oldest_version=messages.OLDEST_VERSION,
             newest_version=messages.NEWEST_VERSION,
             timeout=self._timeout,
             ticket=self._ticket,
-            model=wire.model_message(model),
-            groups=[space.group_name for space in spaces],
-            keys=keys.tobytes(),
+            model=wire.model_message(query.model),
+            groups=[space.group_name for space in query.spaces],
+            keys=query.keys.tobytes(),
         )
+        await self._stream.send(pb.FromReader(open=request))
+        await self._stream.beat(pb.FromReader())
 
-        async def speak() -> None:
-            await self._line.send(pb.FromReader(open=request))
-            await self._line.beat(pb.FromReader())
-
-        async def converse(stub: PeerStub) -> None:
-            self._line = Line(stub.Read(), self._timeout)
-            try:
-                await first_to_end(self._listen(spaces, len(keys)), speak())
-            finally:
-                self._line.hang_up()
-
-        await self._dialer.call(self.address, converse, lambda: self.offered is None)
-        raise PullFailed("the connection closed; recompute the blocks")
-
-    async def _listen(self, spaces: Sequence[Space], keys: int) -> None:
-        while message := await self._line.receive():
+    async def _listen(self, query: Query, report: Callable[[Inventories], None]) -> None:
+        while message := await self._stream.receive():
             if message.HasField("failure"):
                 raise PullFailed(message.failure[:1000])
             if message.HasField("offer"):
-                offered = messages.offer_from(message.offer, spaces, keys)
+                offered = messages.offer_from(message.offer, query.spaces, len(query.keys))
                 if not self._ticket and any(i.growing.any() for i in offered.values()):
                     raise messages.malformed("a promise of blocks without a lease")
-                self.offered = offered
-                self._changed()
-            elif self._writing and self._replies.empty():
+                self._has_offered = True
+                report(offered)
+            elif self._filling and self._replies.empty():
                 self._replies.put_nowait(message)
             else:
                 raise messages.malformed("an answer to nothing")
+
+    async def _request_write(self, agent: Agent, copies: Sequence[Copy]) -> None:
+        """Ask the node to write to `agent`, and wait until it says that all has landed."""
+        group = self._spaces.index(copies[0].frame.space)
+        write = pb.Write(
+            lanes=messages.lane_messages(await agent.metadata()),
+            copies=[messages.copy_message(group, copy) for copy in copies],
+        )
+        reply = await self._ask(pb.FromReader(write=write))
+        if reply.HasField("greeting"):
+            await agent.await_greeting(reply.greeting, self._timeout)
+            reply = await self._ask(pb.FromReader(greeted=reply.greeting))
+        if reply.written != sum(copy.size for copy in copies):
+            raise messages.malformed("another number of bytes than was asked for")
+
+    async def _ask(self, message: pb.FromReader) -> pb.FromSource:
+        await self._stream.send(message)
+        reply = await self._replies.get()
+        if isinstance(reply, str):
+            raise PullFailed(reply)
+        return reply
+
+    def _named(self, error: PullFailed) -> PullFailed:
+        return type(error)(f"the pull from {self.name} failed: {error}")

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 import numpy as np
 
 from kvd.errors import PullFailed
-from kvd.fetch.inventory import Inventory, hold_found, take_inventory
+from kvd.fetch.inventory import Inventories, hold_found, take_inventory
 from kvd.geometry.model import Model, Space
 from kvd.peer.tickets import lease_ended
 from kvd.store import Batch, EventKind, EventsLost, Lease, Listener, Store
@@ -42,7 +42,7 @@ class Offer:
     def close(self) -> None:
         self._exit.close()
 
-    async def inventories(self) -> AsyncIterator[dict[Space, Inventory]]:
+    async def inventories(self) -> AsyncIterator[Inventories]:
         """What is there now, and again after each put that a pending lease is waiting for."""
         lease = self._lease
         expected = lease.wants if lease and lease.pending else {}

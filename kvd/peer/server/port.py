@@ -10,7 +10,7 @@ from kvd import errors
 from kvd.peer import messages, metrics
 from kvd.peer.access import Access
 from kvd.peer.addresses import Host, parse_address
-from kvd.peer.heartbeat_stream import Line
+from kvd.peer.heartbeat_stream import HeartbeatStream
 from kvd.peer.nixl.agents import Agents
 from kvd.peer.server.session import Session
 from kvd.peer.settings import MAX_TIMEOUT, MIN_TIMEOUT
@@ -68,22 +68,22 @@ class Port(peer_pb2_grpc.PeerServicer):
         await self._server.stop(None)
 
     async def Read(self, _: Any, context: grpc.aio.ServicerContext) -> None:
-        line = Line(context, self._timeout)
+        stream = HeartbeatStream(context, self._timeout)
         try:
             reader = self._admit(context)
-            if not (first := await line.receive()):
+            if not (first := await stream.receive()):
                 return
             request = first.open
             version = messages.agree_version(request.oldest_version, request.newest_version)
             if not MIN_TIMEOUT <= request.timeout <= MAX_TIMEOUT:
                 raise messages.malformed("a time-out that is out of range")
-            line.timeout = request.timeout
-            session = Session(self._store, self._agents, line, reader)
+            stream.timeout = request.timeout
+            session = Session(self._store, self._agents, stream, reader)
             await session.serve(request, version, self._lease(request.ticket))
         except errors.Error as error:
             metrics.FAILED_READS.inc()
             log.info("a pull by %s failed: %s", unquote(context.peer()), wire.status_text(error))
-            await line.send(pb.FromSource(failure=wire.status_text(error)))
+            await stream.send(pb.FromSource(failure=wire.status_text(error)))
 
     async def Release(
         self, request: kvd_pb2.ReleaseRequest, context: grpc.aio.ServicerContext

@@ -13,7 +13,7 @@ from kvd.geometry.model import Space, space_of
 from kvd.geometry.piece import Frame, Piece
 from kvd.peer import messages, metrics
 from kvd.peer.addresses import Host
-from kvd.peer.heartbeat_stream import Line
+from kvd.peer.heartbeat_stream import HeartbeatStream
 from kvd.peer.messages import malformed
 from kvd.peer.nixl.agents import Agents
 from kvd.peer.nixl.descriptors import Copy, batches_of
@@ -24,10 +24,10 @@ from kvd.v1 import peer_pb2 as pb
 
 
 class Session:
-    def __init__(self, store: Store, agents: Agents, line: Line, reader: Host) -> None:
+    def __init__(self, store: Store, agents: Agents, stream: HeartbeatStream, reader: Host) -> None:
         self._store = store
         self._agents = agents
-        self._line = line
+        self._stream = stream
         self._reader = reader
         self._inbox: asyncio.Queue[pb.FromReader] = asyncio.Queue(1)
         self._sent: dict[Space, int] = {}  # how far into the keys the reader has asked
@@ -41,7 +41,7 @@ class Session:
             try:
                 await first_to_end(
                     self._listen(),
-                    self._line.beat(pb.FromSource()),
+                    self._stream.beat(pb.FromSource()),
                     self._make_offers(offer, spaces, version),
                     self._serve_writes(offer, version),
                 )
@@ -51,7 +51,7 @@ class Session:
                     self._store.use(offer.rows[space][kept(space, sent)], kind)
 
     async def _listen(self) -> None:
-        while message := await self._line.receive():
+        while message := await self._stream.receive():
             if self._inbox.full():
                 raise malformed("a request before the last was answered")
             self._inbox.put_nowait(message)
@@ -61,7 +61,7 @@ class Session:
         try:
             async for inventories in offer.inventories():
                 message = messages.offer_message(version, inventories)
-                await self._line.send(pb.FromSource(offer=message))
+                await self._stream.send(pb.FromSource(offer=message))
         except PullFailed:
             # The lease has ended, but a reader that has begun to fetch waits for no more blocks.
             if not self._sent:
@@ -78,7 +78,7 @@ class Session:
             await self._write(metadata, copies, offer)
             size = sum(travelling_bytes(c.target, c.length) * len(c.slots) for c in copies)
             metrics.SERVED_BYTES.inc(size)
-            await self._line.send(pb.FromSource(written=size))
+            await self._stream.send(pb.FromSource(written=size))
 
     async def _write(self, metadata: list[bytes], copies: list[Copy], offer: Offer) -> None:
         def hold() -> ExitStack:
@@ -89,10 +89,12 @@ class Session:
             return pins
 
         with self._agents.towards(self._reader).in_use() as agent:
-            await agent.write(metadata, batches_of(copies), self._confirm, hold, self._line.timeout)
+            await agent.write(
+                metadata, batches_of(copies), self._confirm, hold, self._stream.timeout
+            )
 
     async def _confirm(self, words: str) -> None:
-        await self._line.send(pb.FromSource(greeting=words))
+        await self._stream.send(pb.FromSource(greeting=words))
         if (await self._inbox.get()).greeted != words:
             raise malformed("no answer to a greeting")
 
