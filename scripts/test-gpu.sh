@@ -16,8 +16,14 @@ seconds=470 # for each part
 if [ "${1:-}" = --fetch ]; then
     rm -rf "$packages"
     # All are pure Python. These releases of gRPC's work with any later grpcio and protobuf.
-    exec "$python" -m pip install -q --no-deps --no-compile --target "$packages" \
-        cachetools redis grpcio-health-checking==1.62.3 grpcio-reflection==1.62.3
+    "$python" -m pip install -q --no-deps --no-compile --target "$packages" \
+        cachetools redis webencodings grpcio-health-checking==1.62.3 grpcio-reflection==1.62.3
+    # pydantic is compiled, and the GPU's machine may have another Python than this one.
+    for version in 3.10 3.11 3.12 3.13 3.14; do
+        "$python" -m pip download -q --only-binary :all: --python-version $version \
+            --dest "$packages/wheels" pydantic
+    done
+    exit
 fi
 
 parts=
@@ -37,9 +43,14 @@ done
 mkdir -p "$packages/kvd-0.dist-info"
 sed -n 's/^version = "\(.*\)"/Name: kvd\nVersion: \1/p' pyproject.toml \
     >"$packages/kvd-0.dist-info/METADATA"
-export PYTHONPATH="$PWD:$packages${PYTHONPATH:+:$PYTHONPATH}"
+compiled=$packages/$("$python" -c 'import sys; print(sys.implementation.cache_tag)')
+export PYTHONPATH="$PWD:$packages:$compiled${PYTHONPATH:+:$PYTHONPATH}"
 unset PYTHONDONTWRITEBYTECODE # each part starts many processes
-"$python" -c 'import kvd.daemon.server, pytest, pytest_timeout' || {
+if [ -d "$packages/wheels" ] && ! "$python" -c 'import pydantic' 2>/dev/null; then
+    "$python" -m pip install -q --no-index --find-links "$packages/wheels" --no-compile \
+        --target "$compiled" pydantic
+fi
+"$python" -c 'import kvd.daemon.config.loading, kvd.daemon.server, pytest, pytest_timeout' || {
     echo "That module is missing. Install it, or run \`$0 --fetch\` where there is a network." >&2
     exit 1
 }

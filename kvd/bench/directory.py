@@ -147,7 +147,7 @@ def _without_directory(directory: LocalDirectory, node: _Node, alone: _Node) -> 
 
 async def _crowded(directory: LocalDirectory) -> list[Result]:
     """Some of the buckets, as full as a thousand nodes make them, beside buckets of one hint."""
-    server = await Server.connect(endpoint_of(DirectorySettings(directory.url)))
+    server = await Server.connect(endpoint_of(DirectorySettings(directory=directory.url)))
     member, random = Member("127.0.0.1:1", 3600, 3600), np.random.default_rng(0)
     figures = []
     for share in (1, 512):

@@ -16,7 +16,8 @@ from kvd.geometry.slots import frames_for
 
 _PAGES = np.array([[2, 0]])  # of one key, and no neighbours
 _POOL = Pinned(1 << 60, 1 << 30, CHUNK_BYTES)
-_TERMS = Terms(Settings.cuda_mover, _POOL, np.zeros(1, np.int64))
+_SETTINGS = Settings()
+_TERMS = Terms(_SETTINGS.cuda_mover, _POOL, np.zeros(1, np.int64))
 
 # (writer, reader): the defaults, engines that are set to other layouts, and changes of TP.
 _CASES = [
@@ -56,7 +57,7 @@ def route_of(writer: Geometry, reader: Geometry) -> Route:
 def moves_between(writers: list[Layout], reader: Layout) -> list[tuple[Move, bool]]:
     """The first writer's put of one key, then the reader's get. Each is (move, to_pool)."""
     space, dma_run = reader.space, shortest_direct_run(_TERMS.long_run)
-    frames = [f for layout in writers for f in frames_for(layout, Settings.host_layout, dma_run)]
+    frames = [f for layout in writers for f in frames_for(layout, _SETTINGS.host_layout, dma_run)]
     shape = tuple(Piece(frame, frame.region.layers, space.block_tokens) for frame in frames)
     plans = [(plan_of(writers[0], frames[0], frames[0].region, True), True)]
     for index, part in cover(space, shape, reader.want, space.block_tokens).parts:

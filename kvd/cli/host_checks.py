@@ -14,7 +14,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvd.copy.cuda.survey import describe_gpus
 from kvd.daemon import pool_file, startup
-from kvd.daemon.config import loading
 from kvd.daemon.config.settings import Settings
 from kvd.daemon.numa import Placement
 from kvd.errors import Error
@@ -118,7 +117,7 @@ def _free_path(path: str) -> Finding:
 
 
 def _settings(settings: Settings) -> Finding:
-    loading.check_peers(settings)
+    startup.check_peers(settings)
     nodes = Placement(settings.numa).nodes
     found = f"a pool of {format_size(settings.pool_size)}, {settings.copy_threads} copy threads"
     return Finding(OK, found + (f", NUMA nodes {nodes}" if nodes else ""))

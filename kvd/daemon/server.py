@@ -12,7 +12,6 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import REGISTRY
 
 from kvd.daemon import pool_file, startup
-from kvd.daemon.config import loading
 from kvd.daemon.config.settings import Settings
 from kvd.daemon.node import Node
 from kvd.daemon.numa import Placement
@@ -82,7 +81,7 @@ async def serve(settings: Settings) -> None:
 
 async def _prepare(settings: Settings, health: Health) -> Node:
     """The checks come first, so that a start that is refused leaves a surviving pool as it was."""
-    loading.check_peers(settings)
+    startup.check_peers(settings)
     placement = Placement(settings.numa)
     file = pool_file.claim(settings)
     exporter.start(settings.metrics_listen, health.problem)

@@ -4,9 +4,12 @@ import logging
 import os
 import time
 
+from kvd.daemon.config.settings import Settings
 from kvd.daemon.numa import Placement
 from kvd.daemon.pool_file import PoolFile
 from kvd.errors import InvalidRequest, Unavailable
+from kvd.peer.access import Access
+from kvd.peer.directory.settings import endpoint_of
 from kvd.store import LEAST_INDEX_BYTES, MAX_CAPACITY, Pool, Store
 from kvd.system import limits, systemd
 from kvd.system.units import format_size
@@ -16,6 +19,13 @@ log = logging.getLogger(__name__)
 _HEADROOM = 64 << 20  # what the daemon still needs for itself once it has loaded its code
 _PAGE_TABLE_SHARE = 512
 _LOG_SECONDS = 5.0
+
+
+def check_peers(settings: Settings) -> None:
+    """Refuse now what the cluster would refuse after the pool has been faulted in."""
+    Access(settings)
+    if settings.directory:
+        endpoint_of(settings)
 
 
 def check_room(capacity: int, file: PoolFile | None, placement: Placement) -> None:

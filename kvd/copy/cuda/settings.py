@@ -1,21 +1,12 @@
 """What an operator can set about CUDA workers."""
 
-from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import BaseModel
 
 
-@dataclass(frozen=True)
-class CudaSettings:
-    cuda_mover: str = field(
-        default="auto",
-        metadata={
-            "help": "what moves a GPU's pages; auto takes the kernel only for runs under 32 KiB",
-            "choices": ("auto", "dma", "kernel"),
-        },
-    )
-    cuda_batches: str = field(
-        default="on",
-        metadata={
-            "help": "off makes one call for each copy, for drivers whose batched copies fail",
-            "choices": ("on", "off"),
-        },
-    )
+class CudaSettings(BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=True):
+    cuda_mover: Literal["auto", "dma", "kernel"] = "auto"
+    """`dma` or `kernel` forces one way to move a GPU's pages."""
+    cuda_batches: Literal["on", "off"] = "on"
+    """`off` makes one call for each GPU copy, for drivers whose batched copies crash or hang."""

@@ -1,9 +1,20 @@
-"""What an operator can set. Flags, variables and the file's keys all come from these fields."""
+"""The schema of the daemon's settings.
 
-import math
+A field is a flag, a KVD_ variable, a key of the file and a row in docs/configuration.md. Its
+docstring is its help, and ends the error for a bad value.
+"""
+
 import mmap
 import re
-from dataclasses import dataclass, field
+from contextlib import suppress
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    field_validator,
+)
 
 from kvd.copy.cuda.settings import CudaSettings
 from kvd.peer.directory.settings import DirectorySettings
@@ -23,120 +34,91 @@ def host_and_port(text: str) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
-def _default_pool_size() -> int:
-    # From the total, not from what is free now: a restart must find its pool the same size.
-    return min(4 << 30, limits.memory().total // 4 >> 21 << 21)
-
-
-def _pool_size(text: str) -> int:
-    size = parse_size(text, limits.memory().total)
-    if size < _MIN_POOL:
-        raise ValueError(f"give at least {format_size(_MIN_POOL)}, with its unit, as in 64GiB")
-    return size - size % mmap.PAGESIZE
-
-
-def _threads(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 256:
-        raise ValueError("give a whole number from 1 to 256")
-    return int(text)
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
-
-
-def _share(text: str) -> float:
-    share = _number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    if not 0 < share <= 1:
-        raise ValueError("give a share above 0 and up to 1, such as 0.9 or 90%")
-    return share
-
-
-def _seconds(text: str) -> float:
-    if not 0.1 <= (seconds := _number(text.removesuffix("s"))) <= 86400:
-        raise ValueError("give seconds, from 0.1 to 86400")
-    return seconds
-
-
-def _numa(text: str) -> str:
-    text = re.sub(r"\s*([,-])\s*", r"\1", text.lower())
-    if not re.fullmatch(
-        r"auto|split|interleave|off|\d{1,3}(-\d{1,3})?(,\d{1,3}(-\d{1,3})?)*", text
-    ):
-        raise ValueError("give auto, split, interleave, off, or nodes to bind to, as in 0 or 0,2-3")
-    return text
-
-
-def _metrics_listen(text: str) -> str:
-    if text.lower() in ("auto", "off"):
+def _listen_address(value: Any) -> str:
+    if (text := str(value)).lower() in ("auto", "off"):
         return text.lower()
     host_and_port(text)
     return text
 
 
-@dataclass(frozen=True)
-class Settings(PeerSettings, DirectorySettings, CudaSettings):
-    """A field's metadata has its "help", and may have "choices" or a function to "parse" it."""
+def _pool_size(value: Any) -> int:
+    size = parse_size(str(value), limits.memory().total)
+    if size < _MIN_POOL:
+        raise ValueError(f"give at least {format_size(_MIN_POOL)}, with its unit, as in 64GiB")
+    return size - size % mmap.PAGESIZE
 
-    socket: str = field(
-        default_factory=own_socket, metadata={"help": "the Unix socket on which workers connect"}
+
+def _default_pool_size() -> int:
+    # From the total, not from what is free now: a restart must find its pool the same size.
+    return min(4 << 30, limits.memory().total // 4 >> 21 << 21)
+
+
+def _share(value: Any) -> Any:
+    return float(value[:-1]) / 100 if str(value).endswith("%") else value
+
+
+_Seconds = Annotated[float, BeforeValidator(lambda value: float(str(value).removesuffix("s")))]
+_Numa = Annotated[
+    str,
+    Field(pattern=r"^(auto|split|interleave|off|\d{1,3}(-\d{1,3})?(,\d{1,3}(-\d{1,3})?)*)$"),
+    BeforeValidator(lambda value: re.sub(r"\s*([,-])\s*", r"\1", str(value).lower())),
+]
+
+
+class _DaemonSettings(BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=True):
+    socket: str = Field(default_factory=own_socket)
+    """The Unix socket for workers, open to the daemon's user and group."""
+    pool_size: Annotated[int, BeforeValidator(_pool_size)] = Field(
+        default_factory=_default_pool_size
     )
-    pool_size: int = field(
-        default_factory=_default_pool_size,
-        metadata={
-            "help": "such as 64GiB or 50%; by default 4GiB, or a quarter of memory if that is less",
-            "parse": _pool_size,
-        },
-    )
-    pool_file: str = field(
-        default="",
-        metadata={"help": "a file on tmpfs or hugetlbfs, in which the cache outlives the daemon"},
-    )
-    discard_unfit_pool: bool = field(
-        default=False,
-        metadata={"help": "start empty if the surviving pool has another size or format"},
-    )
-    host_layout: str = field(
-        default="auto",
-        metadata={
-            "help": "how blocks lie in the pool; auto keeps a writer's pages whole where that pays",
-            "choices": ("auto", "HND", "NHD"),
-        },
-    )
-    copy_threads: int = field(
-        default_factory=lambda: min(limits.cpus(), 8),
-        metadata={"help": "by default the CPUs within the quota, up to 8", "parse": _threads},
-    )
-    numa: str = field(
-        default="auto",
-        metadata={
-            "help": "auto, split, interleave, off, or the nodes to bind the pool to",
-            "parse": _numa,
-        },
-    )
-    lease_limit: float = field(
-        default=0.9,
-        metadata={"help": "the share of the pool that leases may hold", "parse": _share},
-    )
-    metrics_listen: str = field(
-        default="auto",
-        metadata={
-            "help": f"HOST:PORT for /metrics and /healthz, or off; auto is {DEFAULT_METRICS_LISTEN}"
-            " if that is free",
-            "parse": _metrics_listen,
-        },
-    )
-    stall_timeout: float = field(
-        default=10.0,
-        metadata={
-            "help": "seconds after which a stuck event loop or copy fails the health check",
-            "parse": _seconds,
-        },
-    )
-    log_level: str = field(
-        default="info",
-        metadata={"help": "the least that is logged", "choices": ("debug", "info", "warning")},
-    )
+    """The bytes for blocks. By default 4 GiB, or a quarter of memory if less."""
+    pool_file: str = ""
+    """A file on tmpfs or hugetlbfs, in which the cache outlives the daemon."""
+    discard_unfit_pool: bool = False
+    """Start empty if the surviving pool has another size or format."""
+    host_layout: Literal["auto", "HND", "NHD"] = "auto"
+    """Blocks' layout: `HND`, `NHD`, or `auto` to keep a writer's pages whole where that pays."""
+    copy_threads: int = Field(default_factory=lambda: min(limits.cpus(), 8), ge=1, le=256)
+    """Threads that copy, from 1 to 256. By default the CPUs within affinity and quota, up to 8."""
+    numa: _Numa = "auto"
+    """The pool's place: `auto`, `split`, `interleave`, `off`, or nodes such as `0,2-3`."""
+    lease_limit: Annotated[float, BeforeValidator(_share)] = Field(default=0.9, gt=0, le=1)
+    """The share of the pool that leases may hold, as in 0.9 or 90%."""
+    metrics_listen: Annotated[str, BeforeValidator(_listen_address)] = "auto"
+    """`[HOST]:PORT` for `/metrics` and `/healthz`, or `off`. `auto` is `127.0.0.1:9477` if free."""
+    stall_timeout: _Seconds = Field(default=10.0, ge=0.1, le=86400)
+    """The seconds after which a stuck daemon is unhealthy."""
+    log_level: Literal["debug", "info", "warning"] = "info"
+    """The least that is logged: `debug`, `info` or `warning`."""
+
+
+class Settings(
+    DirectorySettings, PeerSettings, CudaSettings, _DaemonSettings, frozen=True, allow_inf_nan=False
+):
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any, info: Any) -> Any:
+        """Read a value as people type it: padded, in any case, and a list with commas."""
+        field = cls.model_fields[info.field_name]
+        kind = field.annotation
+        if kind == tuple[str, ...]:
+            items = map(_text, value if isinstance(value, list | tuple) else [value])
+            return filter(None, map(str.strip, ",".join(items).split(",")))
+        text = _text(value)
+        if not text and field.default != "":
+            raise ValueError("it is empty; give a value")
+        if kind is str and not isinstance(value, str):
+            return value  # for the field to refuse: `pool_file = false` names no file
+        if kind in (int, float):
+            with suppress(ValueError):
+                return kind(text)  # Python knows the digits of every script, and pydantic does not
+        return {choice.lower(): choice for choice in get_args(kind)}.get(text.lower(), text)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | int | float):
+        raise ValueError("give one value: text, a number, true or false")
+    text = str(value).strip()
+    if "\ufffd" in text or "\0" in text:
+        raise ValueError("it has bytes that are not text; save the file as UTF-8")
+    return text

@@ -2,33 +2,26 @@
 
 import os
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+from pydantic import BaseModel, Field
 
 from kvd.errors import InvalidRequest
 
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
-@dataclass(frozen=True)
-class DirectorySettings:
-    directory: str = field(
-        default="",
-        repr=False,  # it may hold a password
-        metadata={"help": "redis:// or rediss:// URL of the cluster's directory; off if empty"},
-    )
-    directory_password_file: str = field(
-        default="", metadata={"help": "file that holds the directory's password"}
-    )
-    directory_timeout: float = field(
-        default=1.0, metadata={"help": "seconds after which a pull does without the directory"}
-    )
-    directory_ttl: int = field(
-        default=3600,
-        metadata={"help": "seconds that a hint lasts; it is renewed after half of them"},
-    )
+class DirectorySettings(BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=True):
+    directory: str = Field(default="", repr=False)  # it may hold a password
+    """The directory's `redis://` or `rediss://` URL."""
+    directory_password_file: str = ""
+    """A file with the directory's password."""
+    directory_timeout: float = 1.0
+    """Seconds that a pull waits for the directory."""
+    directory_ttl: int = 3600
+    """Seconds that a hint lasts. It is renewed halfway."""
 
 
 def redacted(url: str) -> str:

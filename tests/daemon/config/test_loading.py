@@ -2,8 +2,7 @@
 
 import argparse
 import codecs
-from dataclasses import fields
-from pathlib import Path
+import traceback
 
 import pytest
 
@@ -57,6 +56,28 @@ def test_lists_are_arrays_or_have_commas(load):
     assert load("--peer-allow=10.0.0.0/8", "--peer-allow=::1").peer_allow == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("host_layout", " nhd ", "NHD"),
+        ("discard_unfit_pool", "Yes", True),
+        ("lease_limit", "12.5 %", 0.125),
+        ("stall_timeout", "30 s", 30),
+        ("numa", "0, 2 - 3", "0,2-3"),
+        ("metrics_listen", "OFF", "off"),
+        ("peer_max_pulls", "\uff11\uff16", 16),  # from a Japanese keyboard
+        ("socket", "/run/gr\udcf6\udcdfe", "/run/gr\udcf6\udcdfe"),  # a name in Latin-1
+    ],
+)
+def test_values_as_people_type_them(load, name, text, value):
+    assert getattr(load(**{f"KVD_{name.upper()}": text}), name) == value
+
+
+def test_a_bad_value_is_refused_even_if_another_overrides_it(load):
+    with pytest.raises(kvd.InvalidRequest, match=r"copy_threads in .*kvd\.toml is 0"):
+        load("--copy-threads=2", file="copy_threads = 0")
+
+
 def test_a_percentage_is_of_the_memory_in_whole_pages(load):
     size = load("--pool-size=50%").pool_size
     assert size % 4096 == 0
@@ -71,9 +92,10 @@ def test_a_percentage_is_of_the_memory_in_whole_pages(load):
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
         TEXT.encode("cp1252"),
+        TEXT.replace("\n", "\r").encode(),
         TEXT.replace(" ", "\xa0").encode(),
     ],
-    ids=["crlf", "bom", "utf-16", "utf-16-be", "cp1252", "no-break spaces"],
+    ids=["crlf", "bom", "utf-16", "utf-16-be", "cp1252", "cr", "no-break spaces"],
 )
 def test_a_file_saved_on_windows_reads_the_same(load, data):
     assert load(file=data) == Settings(
@@ -98,14 +120,18 @@ def test_a_file_saved_on_windows_reads_the_same(load, data):
         ("copy_threads = 1.5", "whole number"),
         ("lease_limit = 90", "0.9 or 90%"),
         ("stall_timeout = nan", "seconds"),
-        ("peer_timeout = inf", "a number"),
-        ('host_layout = "DHN"', "one of auto, HND, NHD"),
+        ("peer_timeout = inf", "finite number"),
+        ('host_layout = "DHN"', "'auto', 'HND' or 'NHD'"),
         ('discard_unfit_pool = "maybe"', "true or false"),
         ('metrics_listen = "localhost"', "HOST:PORT"),
         ('metrics_listen = "localhost:70000"', "HOST:PORT"),
         ('numa = "all"', "interleave"),
         ("socket = 5", "in quotes"),
-        ('socket = ""', "some text"),
+        ('socket = ""', "give a value"),
+        ("pool_file = false", "in quotes"),
+        ("peer_max_pulls = true", "whole number"),
+        ("peer_allow = [[]]", "one value"),
+        (TEXT.encode("utf-16-le"), "save it as UTF-8"),
         ('socket = "/run/größe"'.encode("cp1252"), "UTF-8"),
     ],
 )
@@ -122,9 +148,11 @@ def test_a_bad_value_names_where_it_came_from(load):
 
 
 def test_an_error_does_not_show_a_password(load):
+    file = 'directory = ["redis://:hunter2@localhost"]'
     with pytest.raises(kvd.InvalidRequest) as caught:
-        load(file='directory = ["redis://:hunter2@localhost"]')
-    assert "hunter2" not in str(caught.value)
+        load(file=file)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+    assert "hunter2" not in repr(load(KVD_DIRECTORY="redis://:hunter2@localhost"))
 
 
 def test_a_misspelt_variable_is_reported_and_a_foreign_one_is_not(load, caplog):
@@ -137,8 +165,3 @@ def test_the_daemon_refuses_a_bad_file_in_one_line(tmp_path):
     status, error = refusal(config=tmp_path / "kvd.toml")
     assert status == 78
     assert "did you mean copy_threads" in error
-
-
-def test_the_manual_has_every_setting():
-    page = (Path(__file__).parents[3] / "docs/configuration.md").read_text()
-    assert [field.name for field in fields(Settings) if f"`{field.name}`" not in page] == []

@@ -46,7 +46,9 @@ class Node:
         self.store = store or Store(Pool(blocks * 2048))
         self.address = f"127.0.0.1:{next(_ports)}" if address is None else address
         settings = {f"directory_{k}": v for k, v in ({"timeout": 30.0} | settings).items()}
-        self.directory = Directory(DirectorySettings(url, **settings), self.store, self.address)
+        self.directory = Directory(
+            DirectorySettings(directory=url, **settings), self.store, self.address
+        )
 
     async def put(self, model, keys, shard=WHOLE, group=None):
         space = space_of(model, group)

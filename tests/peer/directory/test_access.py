@@ -68,7 +68,7 @@ def test_a_client_certificate_and_a_user_with_only_the_documented_rights(tmp_pat
             "ACL", "SETUSER", "kvd", "on", f">{PASSWORD}", *rights.split()
         )
         url = server.url.replace("//", "//kvd@") + f"&ssl_certfile={tls[0]}&ssl_keyfile={tls[1]}"
-        in_fleet(url, lambda fleet: share(fleet, password_file=password_file))
+        in_fleet(url, lambda fleet: share(fleet, password_file=str(password_file)))
 
 
 @pytest.mark.parametrize("fault", ["another authority", "another host"])
@@ -86,7 +86,7 @@ def test_a_directory_with_the_wrong_certificate_is_not_used(tmp_path, caplog, fa
 
 def test_a_wrong_password_is_explained_and_a_new_one_is_taken_up(password_file, caplog):
     async def scenario(fleet):
-        await fleet.node(password_file=password_file)
+        await fleet.node(password_file=str(password_file))
         await until(lambda: "directory_password_file" in caplog.text, "a warning")
         password_file.write_text("the new one")
         await until(server.keys, "the node to check in")
@@ -106,7 +106,7 @@ def test_a_password_in_the_url_works_and_is_not_logged(caplog):
 
 def test_a_server_that_quotes_the_password_back_does_not_get_it_logged(password_file, caplog):
     async def scenario(fleet):
-        await fleet.node(url=server.url, password_file=password_file)
+        await fleet.node(url=server.url, password_file=str(password_file))
         await until(lambda: "unknown command" in caplog.text, "a warning")
 
     with Server(rename_command=("AUTH", "")) as server:
@@ -134,7 +134,7 @@ def test_a_server_that_quotes_the_password_back_does_not_get_it_logged(password_
     ],
 )
 def test_a_bad_setting_names_its_cure_and_no_password(url, more, cure):
-    settings = DirectorySettings(url, **more)
+    settings = DirectorySettings(directory=url, **more)
     with pytest.raises(kvd.InvalidRequest, match=cure) as caught:
         endpoint_of(settings)
     assert PASSWORD not in str(caught.value) + repr(settings)
