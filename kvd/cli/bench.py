@@ -45,14 +45,16 @@ def _measure(parts: Sequence[str], as_json: bool) -> None:
     if unknown := set(parts) - set(_ALL):
         raise InvalidRequest(f"there is no part {min(unknown)!r}; choose from {', '.join(_ALL)}")
     results = []
-    for part in parts:
-        print(f"measuring {part} ...", file=sys.stderr)
-        found = importlib.import_module(f"kvd.bench.{part}").run()
-        results += [{"part": part, **one.fields()} for one in found]
-        if not as_json:
-            print(*(result.line() for result in found), sep="\n", flush=True)
-    if as_json:
-        print(json.dumps(results, indent=2))
+    try:
+        for part in parts:
+            print(f"measuring {part} ...", file=sys.stderr)
+            for result in importlib.import_module(f"kvd.bench.{part}").run():
+                results.append({"part": part, **result.fields()})
+                if not as_json:
+                    print(result.line(), flush=True)
+    finally:  # a failure loses nothing that was measured
+        if as_json and results:
+            print(json.dumps(results, indent=2))
 
 
 def _sizes(text: str) -> list[int]:

@@ -70,13 +70,13 @@ class _Session:
                 raise parent.unreachable(error) from None
             raise
 
-    def end(self, unanswered: bool) -> None:
+    def end(self, patient: bool) -> None:
         """Returns when the daemon can no longer touch the pages.
 
-        With requests unanswered, only the fd socket's close proves that, however long it takes.
+        Only the fd socket's close proves that. Unless `patient`, the wait ends with the timeout.
         """
         self.outbox.close()
-        if unanswered:
+        if patient:
             self.side.settimeout(None)
         with suppress(OSError):
             self.side.shutdown(socket.SHUT_WR)
@@ -167,7 +167,8 @@ class Attachment:
                 self._session = None
                 lost = [future for futures in self._sent.values() for future in futures]
                 self._sent = {}
-            session.end(unanswered=bool(lost))
+            # A device's memory stays taken for as long as the daemon maps it.
+            session.end(patient=bool(lost or self._grace))
             if lost:
                 # A dying process's sockets may close before the driver has stopped its copies.
                 time.sleep(self._grace)

@@ -61,7 +61,7 @@ class Shard(_message.Message):
     def __init__(self, tp_rank: _Optional[int] = ..., tp_size: _Optional[int] = ..., layers: _Optional[_Iterable[int]] = ..., dcp_rank: _Optional[int] = ..., dcp_size: _Optional[int] = ..., pcp_rank: _Optional[int] = ..., pcp_size: _Optional[int] = ..., interleave: _Optional[int] = ...) -> None: ...
 
 class AttachRequest(_message.Message):
-    __slots__ = ("attachment", "model", "group", "shard", "layout", "memories", "tensors", "values", "staged", "probe", "fallback")
+    __slots__ = ("attachment", "model", "group", "shard", "layout", "memories", "tensors", "values", "staged", "probe", "fallback", "device_budget")
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +73,7 @@ class AttachRequest(_message.Message):
     STAGED_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_BUDGET_FIELD_NUMBER: _ClassVar[int]
     attachment: bytes
     model: Model
     group: str
@@ -84,7 +85,8 @@ class AttachRequest(_message.Message):
     staged: bool
     probe: Probe
     fallback: str
-    def __init__(self, attachment: _Optional[bytes] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., group: _Optional[str] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., layout: _Optional[str] = ..., memories: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., staged: bool = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., fallback: _Optional[str] = ...) -> None: ...
+    device_budget: int
+    def __init__(self, attachment: _Optional[bytes] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., group: _Optional[str] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., layout: _Optional[str] = ..., memories: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., values: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., staged: bool = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., fallback: _Optional[str] = ..., device_budget: _Optional[int] = ...) -> None: ...
 
 class Memory(_message.Message):
     __slots__ = ("memfd", "cuda", "vmm")

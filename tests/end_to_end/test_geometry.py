@@ -251,4 +251,4 @@ def test_offsets_past_4_gib(client, name):
     cache = client.attach(model, [tensor], layout="BND")
     cache.put([b"k"], [79_999]).result()
     cache.get([b"k"], [70_000]).result()
-    assert torch.equal(tensor[70_000], values)
+    assert torch.equal(tensor[70_000].cpu(), values)

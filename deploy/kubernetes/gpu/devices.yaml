@@ -18,6 +18,9 @@ spec:
         - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
       containers:
         - name: kvd
+          # Without it, the runtime's seccomp profile forbids placing the pool on NUMA nodes.
+          securityContext:
+            capabilities: { add: [SYS_NICE] }
           env:
             - { name: NVIDIA_VISIBLE_DEVICES, value: all }
             - { name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility" }

@@ -96,6 +96,8 @@ class CudaPath:
             else:
                 export = exports.by_handles(*arguments)
             export.request.probe.content = content
+            if budget := headroom.budgets.get(self._device.uuid()):
+                export.request.device_budget = budget
             seen = ctypes.create_string_buffer(content, 2 * _PROBE_BYTES)
             _copy("cuMemcpyHtoDAsync_v2", self._scratch, seen)
             yield export

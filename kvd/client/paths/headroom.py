@@ -18,6 +18,9 @@ ENGINE_BYTES = 512 << 20
 _USUAL_NEED = 1 << 30
 _PATIENCE_SECONDS = 30.0
 
+# By GPU: all that the daemon may have there, once this process has sized its cache around it.
+budgets: dict[bytes, int] = {}
+
 
 def daemon_needs(
     connection: Connection, device: Device, timeout: float | None = None
@@ -34,6 +37,11 @@ def daemon_needs(
 def check_room(device: Device, needs: pb.GpuNeedsReply | None, spare: int) -> None:
     """Raise InvalidRequest unless `spare` bytes would stay free once the daemon has its share."""
     if needed := needs.device_bytes if needs else _USUAL_NEED - spare:
+        if needed > (budget := budgets.get(device.uuid(), needed)):
+            raise InvalidRequest(
+                f"the daemon needs {needed >> 20} MiB of the GPU, and the engine has left it "
+                f"{budget >> 20} MiB; restart the engine while the daemon runs"
+            )
         with device.driver():
             free = libcuda.free_bytes()
         if free < needed + spare:
@@ -48,13 +56,16 @@ def hold_room(socket: str | None, device: Device, undo: ExitStack) -> int:
 
     An engine that sizes its cache meanwhile leaves room, even for a daemon that starts later.
     """
-    size = _USUAL_NEED
+    size, needs = _USUAL_NEED, None
     try:
         with suppress(Unavailable), closing(Connection(socket, _PATIENCE_SECONDS)) as connection:
             needs = daemon_needs(connection, device, _PATIENCE_SECONDS)
             size = needs.device_bytes + needs.pinning_bytes if needs else 0
     except InvalidRequest:  # the cache will be staged
         return 0
+    budgets.pop(device.uuid(), None)
+    if size and (not needs or needs.device_bytes):  # else it has a share of unknown size already
+        budgets[device.uuid()] = size
     if size:
         with device.driver():
             undo.callback(_free, device, libcuda.fetch("cuMemAlloc_v2", size))

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
 from kvd.copy.cpu.mover import CpuMover
 from kvd.copy.cuda.mover import Gpu, buffer_bytes
@@ -97,6 +97,7 @@ class Gpus:
         self, settings: CudaSettings, pool_address: int, pool_size: int, cpu: CpuMover
     ) -> None:
         self._settings, self._cpu = settings, cpu
+        self._fixed_bytes = _CONTEXT_BYTES + buffer_bytes(settings)
         self._pinner = Pinner(pool_address, pool_size)
         self._gpus: dict[int, Gpu] = {}
         self._lock = threading.Lock()
@@ -104,16 +105,19 @@ class Gpus:
 
     def needs(self, device: int) -> tuple[int, int]:
         """The device memory that serving a GPU may yet take: at once, and by pinning."""
-        if device in self._gpus:
-            return 0, 0
-        return _CONTEXT_BYTES + buffer_bytes(self._settings), self._pinner.device_bytes
+        pinned, rest = self._pinner.device_bytes()
+        return 0 if device in self._gpus else self._fixed_bytes + pinned, rest
+
+    def pinning_for(self, gpu: Gpu, budget: int | None) -> AbstractContextManager[None]:
+        """Spans a worker's attachment. `budget` is the most that the daemon may have of its GPU."""
+        rest = None if budget is None else budget - self._fixed_bytes
+        return self._pinner.serving(gpu.context, rest)
 
     def get(self, device: int) -> Gpu:
         with self._lock:
             if device not in self._gpus:
                 self._gpus[device] = Gpu(device, self._settings, self._cpu, self._pinner)
                 log.info("using %s", name_of(libcuda.uuid_of(device)))
-                self._pinner.start(self._gpus[device].context)
             return self._gpus[device]
 
     def check(self) -> None:

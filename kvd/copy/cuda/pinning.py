@@ -4,6 +4,9 @@ import logging
 import mmap
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from kvd.copy.cuda import metrics
 from kvd.copy.cuda.routes import Pinned
@@ -21,20 +24,52 @@ _PAUSE_SECONDS = 0.001
 _REPORT_SECONDS = 5.0
 
 
+@dataclass
+class _Share:
+    """What the pins may take of one GPU's memory, and have taken."""
+
+    context: libcuda.Context
+    estimated: int  # when it joined, for what was pinned by then
+    measured: int = 0  # since then. It also counts what others allocated during a pin.
+    budget: int | None = None
+    workers: int = 0
+
+    def free(self) -> int:
+        with self.context.current():
+            return libcuda.free_bytes()
+
+
 class Pinner:
-    """Nothing waits for it: what is not `pinned` yet is reached through bounce buffers."""
+    """Pins the pool on a thread. What is not `pinned` yet is reached through bounce buffers."""
 
     def __init__(self, address: int, size: int) -> None:
         self.pinned = Pinned(address, 0, CHUNK_BYTES)
         self._size = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        self._contexts: list[libcuda.Context] = []
-        self.device_bytes = self._size // _PAGE_TABLE_SHARE
+        self._shares: dict[libcuda.Context, _Share] = {}
+        self._lock = threading.Lock()
 
-    def start(self, context: libcuda.Context) -> None:
-        """For each GPU. One pinning serves them all, and lasts as long as the first context."""
-        self._contexts.append(context)
-        if len(self._contexts) == 1:
+    def device_bytes(self) -> tuple[int, int]:
+        """An estimate of each GPU's page tables: for what is pinned, and for the rest."""
+        done = self.pinned.size // _PAGE_TABLE_SHARE
+        return done, self._size // _PAGE_TABLE_SHARE - done
+
+    @contextmanager
+    def serving(self, context: libcuda.Context, budget: int | None) -> Iterator[None]:
+        """Spans a worker's attachment. `budget` bounds the page tables on its GPU from now on.
+
+        One pinning serves all GPUs, and lasts as long as the first context.
+        """
+        with self._lock:
+            is_first = not self._shares
+            share = self._shares.setdefault(context, _Share(context, self.device_bytes()[0]))
+            share.budget, share.workers = budget, share.workers + 1
+        if is_first:
             threading.Thread(target=self._run, args=(context,), name="pin", daemon=True).start()
+        try:
+            yield
+        finally:
+            with self._lock:
+                share.workers -= 1
 
     def _run(self, context: libcuda.Context) -> None:
         started = reported = time.monotonic()
@@ -47,7 +82,7 @@ class Pinner:
                     if time.monotonic() - reported > _REPORT_SECONDS:
                         reported = time.monotonic()
                         log.info("pinning the pool: %d%%", 100 * self.pinned.size // self._size)
-            free = self._least_free()
+            free = min(share.free() for share in list(self._shares.values()))
         except libcuda.CudaError as error:
             log.warning(
                 "only %d of the pool's %d bytes are pinned (%s), so the CPU copies the rest; keep "
@@ -60,25 +95,30 @@ class Pinner:
 
     def _wait_for_room(self) -> None:
         """Each GPU pays for the pins with memory of its own, which an engine may need."""
-        if (free := self._least_free()) < LEAST_FREE:
+        while full := next(filter(self._shortage, list(self._shares.values())), None):
             log.warning(
-                "pinning waits at %d of the pool's %d bytes, since a GPU has only %d MiB free, and "
-                "the CPU copies the rest; leave more of each GPU free, or lower pool_size",
-                *(self.pinned.size, self._size, free >> 20),
+                "pinning waits at %d of the pool's %d bytes, and the CPU copies the rest: %s",
+                *(self.pinned.size, self._size, self._shortage(full)),
             )
-            while self._least_free() < LEAST_FREE:
+            # A worker that has left may be asleep, and will want its memory back.
+            while self._shortage(full) or not full.workers:
                 time.sleep(_FULL_SECONDS)
 
-    def _least_free(self) -> int:
-        free = []
-        for context in self._contexts:
-            with context.current():
-                free.append(libcuda.free_bytes())
-        return min(free)
+    def _shortage(self, share: _Share) -> str | None:
+        if (free := share.free()) < LEAST_FREE:
+            return f"a GPU has only {free >> 20} MiB free; leave more free, or lower pool_size"
+        # Each figure may be too high, so the lower one counts.
+        taken = min(self.device_bytes()[0], share.estimated + share.measured)
+        if share.budget is not None and taken > share.budget:
+            return "an engine sized its cache before this daemon was there; restart the engine"
+        return None
 
     def _pin_next(self) -> None:
         address, done, chunk = self.pinned
         size = min(chunk, self._size - done)
+        before = [(share, share.free()) for share in list(self._shares.values())]
         libcuda.call("cuMemHostRegister_v2", address + done, size, libcuda.REGISTER_PORTABLE)
+        for share, free in before:
+            share.measured += max(free - share.free(), 0)
         self.pinned = Pinned(address, done + size, chunk)
         metrics.PINNED_BYTES.set(done + size)

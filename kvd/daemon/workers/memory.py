@@ -5,7 +5,7 @@ import logging
 import mmap
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from kvd.copy import Mover
 from kvd.copy.cpu.mover import CpuMover
@@ -77,8 +77,10 @@ class WorkerMemory:
         self.mover, self.path = mover, path
         self.fallback = False
         self.numa_node: int | None = None  # the closest to its GPU
+        self.pinning = ExitStack()
 
     def close(self) -> None:
+        self.pinning.close()
         if self.fallback:
             self.fallback = False
             FALLBACK_WORKERS.dec()
@@ -149,6 +151,8 @@ class Memories:
         except Unavailable as error:
             self._gpus.check()
             raise _unusable(error, cure) from None
+        budget = request.device_budget if request.HasField("device_budget") else None
+        memory.pinning.enter_context(self._gpus.pinning_for(gpu, budget))
         memory.mover, memory.numa_node = GpuMover(gpu, starts), gpu.numa_node
         memory.path = "cuda-vmm" if is_vmm else "cuda-ipc"
 

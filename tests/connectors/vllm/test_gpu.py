@@ -8,6 +8,7 @@ import torch
 from vllm.config import CacheConfig, KVTransferConfig, VllmConfig
 from vllm.distributed import parallel_state
 from vllm.platforms import PlatformEnum, current_platform
+from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker import extensible_kv_cache
 
 from kvd.client.paths import choice
@@ -116,3 +117,10 @@ def test_a_cache_that_fills_the_gpu_is_served_through_sleep_and_wake(
         assert [attached.path for attached in daemon.status().workers] == ["cuda-vmm"]
         assert memory.least() >= 512 * MIB
         worker.close()
+
+
+@pytest.mark.parametrize("layout", list(KVCacheLayout), ids=lambda layout: layout.name)
+def test_a_staged_engine_starts_in_every_layout(monkeypatch, layout):
+    monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", layout.name)
+    pretend(monkeypatch, "rocm")
+    assert is_extensible(kvd_config("s")) == layout.is_block_compact

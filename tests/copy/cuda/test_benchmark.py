@@ -4,14 +4,16 @@ from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
+import pytest
 import torch
 
+import kvd
 from kvd.bench import gpu as bench
 
 
-def test_a_case_takes_its_route_and_keeps_its_bytes(gpu, libraries, monkeypatch, tmp_path):
-    def random_bytes(size):
-        return gpu.empty((size,), dtype=torch.uint8).random_()
+def test_a_missed_target_fails_it_and_loses_no_figure(gpu, libraries, monkeypatch, tmp_path):
+    def device_bytes(size, is_vmm, undo):
+        return (gpu.vmm_empty if is_vmm else gpu.empty)((size,), dtype=torch.uint8)
 
     load = SimpleNamespace(p99_beside=lambda work: (work(), (1.0, 1.0))[1])
     env = {"LD_LIBRARY_PATH": libraries / "13.0", "STAND_IN": tmp_path}
@@ -20,10 +22,14 @@ def test_a_case_takes_its_route_and_keeps_its_bytes(gpu, libraries, monkeypatch,
     monkeypatch.setattr(bench, "_SIZE", 32 << 20)
     monkeypatch.setattr(bench, "_ROUNDS", 1)
     monkeypatch.setattr(bench, "_CASES", bench._CASES[2:3])
-    monkeypatch.setattr(bench, "_random_bytes", random_bytes)
+    monkeypatch.setattr(bench, "_device_bytes", device_bytes)
     monkeypatch.setattr(bench, "Load", lambda: nullcontext(load))
     monkeypatch.setattr(torch, "ones", lambda size, dtype, **_: torch.zeros(size, dtype=dtype))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 30, 2 << 30))
-    lines = [result.line() for result in bench.run()]
-    assert len(lines) == 9 and all(line.startswith("MLA, bf16, TP8: ") for line in lines)
+    results = []
+    monkeypatch.setattr(bench, "_MOST_DELAY", 1.0)
+    with pytest.raises(kvd.Error, match="p99 step of another process, in puts"):
+        results.extend(bench.run())
+    assert len(results) == 10
+    assert results[1].name == "MLA, bf16, TP8, cuda-vmm: by dma" and 1 <= results[1].ratio < 1.01

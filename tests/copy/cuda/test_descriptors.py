@@ -147,6 +147,9 @@ def test_the_watchdog_sees_a_close_that_hangs(gpu, start_daemon, name):
         gpu.use("cuda-vmm")
         cache = filled(name)[0].attach(client)
         daemon.steer("hold-closing")
+        cache._path._attachment._session.side.settimeout(
+            0.1
+        )  # as if the client's timeout had passed
         with ThreadPoolExecutor() as threads:
             closed = threads.submit(cache.close)
             try:

@@ -1,5 +1,6 @@
 """kvd leaves a nearly full GPU to its engine, on the stand-ins for torch and libcuda."""
 
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -35,6 +36,7 @@ class Memory:
 @pytest.fixture
 def memory(tmp_path, monkeypatch, late):
     monkeypatch.setenv("STAND_IN_MEMORY", str(tmp_path))
+    monkeypatch.setattr(headroom, "budgets", {})
     return Memory(tmp_path, late)
 
 
@@ -88,7 +90,7 @@ def test_room_that_was_held_serves_every_daemon_and_pinning_waits_for_more(
         assert memory.free() == 512 * MIB + held and daemon.count("context") == 0
         cache = worker.attach(client)
         assert cache.path == "cuda-vmm" and memory.least() >= 512 * MIB
-        assert headroom.hold_room(daemon.socket, device, room) == 0
+        assert headroom.hold_room(daemon.socket, device, room) == 192 * MIB // 512  # page tables
 
         # Here a chunk costs the GPU its own 64 MiB.
         memory.leave(300 * MIB)
@@ -106,3 +108,49 @@ def test_room_that_was_held_serves_every_daemon_and_pinning_waits_for_more(
         daemon.restart()
         wait_until(lambda: daemon.status().workers, "the worker to attach again")
         assert cache.path == "cuda-vmm" and works(cache, worker, *rest)
+
+
+@pytest.mark.parametrize(("steer", "pinned"), [(["costly-pinning"], 128), ([], 256)])
+def test_pins_stay_within_what_an_engine_held_before_the_daemon_came(
+    memory, gpu, start_daemon, name, tmp_path, monkeypatch, steer, pinned
+):
+    """It holds a context's 640 MiB, and the page tables of one chunk and a half."""
+    monkeypatch.setattr(headroom, "_USUAL_NEED", 640 * MIB + 96 * MIB // 512)
+    gpu.use("cuda-vmm")
+    worker, *rest = filled(name)
+    with ExitStack() as room:
+        headroom.hold_room(str(tmp_path / "none.sock"), choice.device_of(worker.tensors[0]), room)
+    with (
+        start_daemon(steer=steer, pool_size="256MiB", cuda_mover="dma") as daemon,
+        kvd.connect(daemon.socket, timeout=60) as client,
+    ):
+        cache = worker.attach(client)
+        wait_until(lambda: "restart the engine" in daemon.log or "pinned the pool" in daemon.log)
+        assert daemon.metric("kvd_cuda_pinned_bytes") == pinned * MIB
+        assert works(cache, worker, *rest)
+
+
+def test_a_daemon_that_needs_more_than_was_held_is_staged(memory, gpu, start_daemon, name):
+    worker, *_ = filled(name)
+    headroom.budgets[choice.device_of(worker.tensors[0]).uuid()] = 700 * MIB
+    with start_daemon() as daemon, kvd.connect(daemon.socket, timeout=60) as client:
+        assert "has left it 700 MiB" in worker.attach(client).path_reason
+
+
+def test_pinning_leaves_a_sleeping_engine_its_memory(memory, gpu, start_daemon, name):
+    gpu.use("cuda-vmm")
+    worker, *_ = filled(name)
+    steer = ["hold-pinning", "costly-pinning"]
+    with (
+        start_daemon(steer=steer, pool_size="192MiB", cuda_mover="dma") as daemon,
+        kvd.connect(daemon.socket, timeout=60) as client,
+    ):
+        with worker.attach(client):
+            memory.leave(300 * MIB)
+            daemon.let_go("hold-pinning")
+            wait_until(lambda: "pinning waits" in daemon.log)
+        memory.leave(4096 * MIB)
+        time.sleep(2.5)  # it looks each second
+        assert memory.free() == 4096 * MIB
+        worker.attach(client)
+        daemon.wait_pinned()

@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.platforms import current_platform
@@ -15,13 +16,16 @@ from kvd.client.paths.choice import staging_is_chosen
 from kvd.client.paths.device import Device
 from kvd.connectors.vllm.settings import Settings, log
 
+# With a connector, vLLM refuses these layouts unless its extensible cache is off.
+_SPREAD = ("LHBNC", "BHLNC")
+
 _room = ExitStack()
 
 
 def cache_access(settings: Settings) -> Any:
     access = base.KVCacheAccess
     if not _daemon_copies():
-        return access.IN_PROCESS
+        return access.IN_PROCESS if envs.VLLM_KV_CACHE_LAYOUT not in _SPREAD else access.LEGACY_IPC
     if not settings.cuda_vmm:
         return access.LEGACY_IPC
     # This is all that a worker asks of a connector before it measures the free memory.
