@@ -1,9 +1,12 @@
 """The last release, from git's history, for tests of old and new together."""
 
 import functools
+import multiprocessing
 import os
 import subprocess
+import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,3 +35,16 @@ def tree():
 def prefix():
     """What goes before `python -m kvd` to make it the release's."""
     return ["env", f"--chdir={tree()}"]
+
+
+def interpreter():
+    """An executor with one process, in which `import kvd` gives the release."""
+    spawn = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(1, spawn, initializer=_import_from, initargs=(tree(),))
+
+
+def _import_from(folder):
+    sys.path.insert(0, str(folder))
+    import kvd
+
+    assert Path(kvd.__file__).is_relative_to(folder)

@@ -7,14 +7,7 @@ import torch
 
 import kvd
 from tests import oracle, released
-from tests.peer.nodes import Node
-
-
-@pytest.fixture(scope="module")
-def old():
-    with Node(prefix=released.prefix()) as node:
-        yield node
-        node.check_health()
+from tests.peer.nodes import Blocks, Node
 
 
 def pull(source, reader, model, keys, workers):
@@ -23,7 +16,7 @@ def pull(source, reader, model, keys, workers):
     return reader.client.pull(model, keys, ticket, shard=shards).result(60).count
 
 
-def test_the_released_daemon_is_the_released_one(old):
+def test_the_released_daemon_is_the_released_one():
     with Node(start=False, prefix=released.prefix(), host_layout="auto") as refusing:
         refusing.launch()
         assert refusing.process.wait(200)
@@ -32,9 +25,9 @@ def test_the_released_daemon_is_the_released_one(old):
 
 @pytest.mark.parametrize("direction", ["new to old", "old to new", "new to new"])
 @pytest.mark.parametrize("seed", range(8))
-def test_paged_slots_cross_releases(source, reader, old, name, direction, seed):
-    nodes = {"new to old": (source, old), "old to new": (old, reader)}
-    source, reader = nodes.get(direction, (source, reader))
+def test_paged_slots_cross_releases(new, other_new, old, name, direction, seed):
+    nodes = {"new to old": (new, old), "old to new": (old, new), "new to new": (new, other_new)}
+    source, reader = nodes[direction]
     rng = random.Random(seed)
     planes = 1 + seed % 2
     model = kvd.Model(
@@ -55,22 +48,36 @@ def test_paged_slots_cross_releases(source, reader, old, name, direction, seed):
     assert oracle.all_read(reader.client, writers, kv)
 
 
-def test_blocks_that_differ_only_in_their_pages_look_alike_to_the_release(source, old, name):
+def test_blocks_that_differ_only_in_their_pages_look_alike_to_the_release(new, old, name):
     model = kvd.Model(name, block_tokens=8, layers=1, kv_heads=2, head_dim=8, dtype=torch.int32)
     kv, keys = oracle.whole_kv(1, 24, 2, 8), model.keys(range(24))
     for blocks, page_tokens in ((1, 2), (2, 4), (3, 8)):
         writer = oracle.Worker(model, "BHKND", page_tokens=page_tokens)
-        oracle.put_all(source.client, [writer], kv[:, :, : 8 * blocks])
+        oracle.put_all(new.client, [writer], kv[:, :, : 8 * blocks])
     readers = [oracle.Worker(model)]
-    assert pull(source, old, model, keys, readers) == 3
+    assert pull(new, old, model, keys, readers) == 3
     assert oracle.all_read(old.client, readers, kv)
 
 
-def test_packed_pages_cross_to_the_release(source, old, name):
+def test_packed_pages_cross_to_the_release(new, old, name):
     shape = {"layers": 2, "kv_heads": 2, "head_dim": 8, "dtype": torch.int32, "planes": 1}
     model = kvd.Model(name, block_tokens=8, encoding="tiles", **shape)
     kv = oracle.whole_kv(2, 16, 2, 8, planes=1)
-    keys = oracle.put_all(source.client, [oracle.Worker(model, "BHND", page_tokens=4)], kv)
+    keys = oracle.put_all(new.client, [oracle.Worker(model, "BHND", page_tokens=4)], kv)
     readers = oracle.deployment(model, tp=2, layout="BHND", page_tokens=4)
-    assert pull(source, old, model, keys, readers) == 2
+    assert pull(new, old, model, keys, readers) == 2
     assert oracle.all_read(old.client, readers, kv)
+
+
+@pytest.mark.parametrize("direction", ["new to old", "old to new"])
+def test_a_pull_waits_for_a_pending_lease_and_its_reader_releases_it(new, old, direction):
+    source, reader = (new, old) if direction == "new to old" else (old, new)
+    blocks = Blocks(4)
+    ticket = source.client.lease(blocks.model, blocks.keys, pending=True).ticket
+    waiting = reader.pull(blocks, ticket)
+    reader.wait_for_pulls(1, on="blocks")
+    source.put(blocks)
+    assert waiting.result(60).count == 4 and reader.has(blocks)
+    reader.client.release(ticket)
+    with pytest.raises(kvd.PullFailed, match="lease has ended"):
+        reader.pull(blocks, ticket).result(60)

@@ -1,0 +1,24 @@
+"""The released client with this daemon, and this client with the released daemon."""
+
+import pytest
+
+from tests.compat.programs import PROGRAMS, read_samples, write_samples
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_the_released_client_with_the_new_daemon(in_release, new, name, program):
+    in_release(program, new.socket, name)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_the_new_client_with_the_released_daemon(old, name, program):
+    program(old.socket, name)
+
+
+@pytest.mark.parametrize("daemon_release", ["old", "new"])
+def test_each_client_reads_what_the_other_wrote(in_release, request, name, daemon_release):
+    socket = request.getfixturevalue(daemon_release).socket
+    in_release(write_samples, socket, f"{name}-old")
+    read_samples(socket, f"{name}-old")
+    write_samples(socket, f"{name}-new")
+    in_release(read_samples, socket, f"{name}-new")
