@@ -9,12 +9,13 @@ class Budget:
     """A limit on the bytes of the calls under way.
 
     Calls start in order, each once those under way have less than `limit` bytes. A call counts
-    for at most `timeout` seconds, so a client that stalls cannot stop the others.
+    for at most `timeout` seconds, and that is halved for each that has just run out of it. So
+    however many calls a stopped client has, they delay the others by twice `timeout` at most.
     """
 
     def __init__(self, limit: int, timeout: float) -> None:
         self._limit = limit
-        self._timeout = timeout
+        self._timeout = self._turn = timeout
         self._taken = 0
         self._queue = asyncio.Lock()
         self._freed = asyncio.Event()
@@ -29,14 +30,19 @@ class Budget:
             size, self._taken = size - less, self._taken - less
             self._freed.set()
 
+        def pass_over() -> None:
+            self._turn /= 2
+            lower(0)
+
         async with self._queue:
             while self._taken >= self._limit:
                 self._freed.clear()
                 await self._freed.wait()
             self._taken += size
-        timer = asyncio.get_running_loop().call_later(self._timeout, lower, 0)
+        timer = asyncio.get_running_loop().call_later(self._turn, pass_over)
         try:
             yield lower
         finally:
             timer.cancel()
+            self._turn = self._timeout
             lower(0)

@@ -12,7 +12,7 @@ from kvd.copy import Mover
 from kvd.daemon.rpc.budget import Budget
 from kvd.daemon.rpc.inline_wire import blank_reply, parse_put, shorter_reply
 from kvd.daemon.workers.transfers import Endpoint, Transfers
-from kvd.errors import InvalidRequest, Miss
+from kvd.errors import InvalidRequest, Miss, Unavailable
 from kvd.geometry.layout import dense_tensor, layout_of
 from kvd.geometry.model import space_of
 from kvd.geometry.request import Request, request_of
@@ -23,6 +23,7 @@ from kvd.v1 import kvd_pb2 as pb
 
 _MAX_DATA_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)
 _BUDGET_BYTES = 16 << 20  # under way, at which the next call waits
+_MAX_UNSENT_BYTES = 256 << 20
 _SMALL_BYTES = 1 << 20
 _TURN_SECONDS = 5.0
 
@@ -34,6 +35,8 @@ class InlineCalls:
         self._transfers, self._mover = transfers, mover
         self._budget = Budget(_BUDGET_BYTES, _TURN_SECONDS)
         self._small_gets = Budget(_BUDGET_BYTES, _TURN_SECONDS)
+        # Replies that gRPC has yet to send. It keeps them for as long as their client lives.
+        self._unsent = {self._budget: 0, self._small_gets: 0}
 
     async def put(self, _: Any, context: grpc.aio.ServicerContext) -> bytes:
         # gRPC tells a message's size only once it has all of it.
@@ -55,9 +58,18 @@ class InlineCalls:
             )
         budget = self._budget if blocks.size > _SMALL_BYTES else self._small_gets
         async with budget.take(blocks.size):
-            reply = await blocks.get()
-            with suppress(Exception):  # the client has gone
-                await context.write(reply)
+            if (unsent := self._unsent[budget]) >= _MAX_UNSENT_BYTES:
+                raise Unavailable(
+                    f"{unsent >> 20} MiB of inline replies wait for a client that does not read "
+                    "them; resume or end that client"
+                )
+            self._unsent[budget] += blocks.size
+            try:
+                reply = await blocks.get()
+                with suppress(Exception):  # the client has gone
+                    await context.write(reply)
+            finally:
+                self._unsent[budget] -= blocks.size
 
 
 class InlineBlocks:

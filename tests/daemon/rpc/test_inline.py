@@ -16,6 +16,7 @@ from kvd.daemon.rpc.budget import Budget
 from kvd.daemon.rpc.inline_wire import parse_put
 from kvd.v1 import kvd_pb2 as pb
 from kvd.v1.kvd_pb2_grpc import KvdStub
+from tests.daemons import wait_until
 from tests.raw import raw_model
 
 MIB = 1 << 20
@@ -89,7 +90,7 @@ def test_a_put_that_is_given_up_or_empty_frees_its_turn(daemon, name):
 
 def test_calls_start_in_order_and_one_that_stalls_is_passed():
     async def scenario():
-        budget, started = Budget(10, patience=0.05), []
+        budget, started = Budget(10, timeout=0.05), []
 
         async def call(label, size, end):
             async with budget.take(size):
@@ -106,3 +107,39 @@ def test_calls_start_in_order_and_one_that_stalls_is_passed():
         assert started == ["stalled", "large", "small"] and not stalled.done()
 
     asyncio.run(scenario())
+
+
+def test_each_stalled_call_has_half_the_turn_of_the_last(monkeypatch):
+    async def scenario():
+        budget, turns, loop = Budget(1, timeout=0.08), [], asyncio.get_running_loop()
+        call_later = loop.call_later
+        monkeypatch.setattr(loop, "call_later", lambda *a: turns.append(a[0]) or call_later(*a))
+        async with budget.take(1), budget.take(1), budget.take(1):
+            pass
+        async with budget.take(1):
+            assert turns == [0.08, 0.04, 0.02, 0.08]
+
+    asyncio.run(scenario())
+
+
+def test_replies_that_are_not_read_take_bounded_memory(daemon, name):
+    blocks = pb.Inline(model=raw_model(name, head_dim=8192), keys=[b"k"] * 130)
+    request = pb.GetRequest(blocks=blocks)
+    small = pb.GetRequest(blocks={"model": blocks.model, "keys": [b"k"]})
+    # A call that is read as a stream takes its reply only when asked, and this window stays small.
+    options = [("grpc.http2.bdp_probe", 0)]
+    with (
+        daemon.channel() as channel,
+        grpc.insecure_channel(f"unix:{daemon.socket}", options) as slow,
+    ):
+        stub = KvdStub(channel)
+        stub.Put(pb.PutRequest(blocks=small.blocks, data=bytes(MIB)))
+        unread = [slow.unary_stream("/kvd.v1.Kvd/Get")(request.SerializeToString()) for _ in "ab"]
+        for call in unread:
+            call.initial_metadata()
+        with pytest.raises(grpc.RpcError, match="260 MiB of inline replies"):
+            stub.Get(request)
+        assert stub.Get(small).loaded == 1
+        for call in unread:
+            call.cancel()
+        wait_until(lambda: not stub.Get.future(request).exception())
