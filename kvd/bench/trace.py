@@ -1,12 +1,15 @@
 """Replays a trace of requests through a daemon, to show the hit rate that a pool's size buys."""
 
 import json
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import webencodings
 
 import kvd
 from kvd.bench.local_daemon import local_daemon
@@ -56,15 +59,15 @@ def read(path: str) -> Trace:
     numbers: dict[int | str, int] = {}
     trace = []
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    ids = _ids_in(line, f"{path}, line {number},")
-                    trace.append([numbers.setdefault(one, len(numbers)) for one in ids])
+        text, _ = webencodings.decode(Path(path).read_bytes(), "utf-8", errors="strict")
     except OSError as error:
         raise InvalidRequest(f"cannot read the trace {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise InvalidRequest(f"{path} is not text; unpack it if it is compressed") from None
+        raise InvalidRequest(f"{path} is not text; unpack it, or save it as UTF-8") from None
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        if line.strip():
+            ids = _ids_in(line, f"{path}, line {number},")
+            trace.append([numbers.setdefault(one, len(numbers)) for one in ids])
     if not numbers:
         raise InvalidRequest(f"{path} names no blocks; {_FORMAT}")
     return trace

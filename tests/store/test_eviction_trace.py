@@ -65,6 +65,13 @@ def test_a_bad_trace_is_explained(tmp_path, content, message):
         trace.run(str(tmp_path / "trace"))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_trace_saved_on_windows_reads_the_same(tmp_path, encoding):
+    text = '{"hash_ids": ["ö", 7]}\r\n{"hash_ids": ["ü", "ö"]}\r\n'
+    (tmp_path / "trace").write_bytes(text.encode(encoding))
+    assert trace.read(str(tmp_path / "trace")) == [[0, 1], [2, 0]]
+
+
 def test_a_bad_pool_size_is_explained():
     with pytest.raises(kvd.InvalidRequest, match="size in blocks is 0"):
         trace.run("unread", [0])
