@@ -41,6 +41,7 @@ def figures(path: "str | Path") -> dict[str, int]:
 
 
 def memory(root: Path = _ROOT) -> Memory:
+    """The memory that this process may use, by the tightest of the host and its cgroups."""
     info = figures(root / "proc/meminfo")
     total = info.get("MemTotal") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     room = [(info.get("MemAvailable", total), "the host", "free some memory")]
@@ -92,12 +93,12 @@ def memlock_shortfall(pool_size: int, pid: int | None = None) -> str | None:
 
 
 def has_pinning_device() -> bool:
-    """One that heeds the memlock limit. NVIDIA's driver does not."""
+    """Whether the host has a device that heeds the memlock limit. NVIDIA's driver does not."""
     return os.path.exists("/dev/infiniband")
 
 
 def raise_limits() -> None:
-    """Every attachment takes descriptors, and soft limits are low by tradition."""
+    """Raise the soft limits on open files and locked memory to the hard ones."""
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
         hard = resource.getrlimit(limit)[1]
         with suppress(OSError, ValueError):

@@ -29,5 +29,5 @@ def unmap(address: int, size: int) -> None:
 
 
 def advise(address: int, size: int, advice: int) -> bool:
-    """Whether the kernel took the advice. It runs without the GIL."""
+    """Call madvise, without the GIL. Returns whether the kernel took the advice."""
     return not _libc.madvise(address, size, advice)

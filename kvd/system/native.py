@@ -54,7 +54,7 @@ def _cache_folder(package: Path) -> Path | None:
 
 @intrinsic
 def fence(typing_context: Any) -> Any:
-    """No store moves across this point, in the compiler or the processor."""
+    """A memory fence: no store moves across it, in the compiler or the processor."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.fence("acq_rel")

@@ -1,6 +1,5 @@
 """Talks to systemd, as in sd_notify(3). Without systemd, all of this does nothing."""
 
-import array
 import logging
 import os
 import socket
@@ -17,18 +16,18 @@ _EXTEND = "EXTEND_TIMEOUT_USEC=120000000"
 _EXTEND_SECONDS = 10.0
 
 
-def send(*lines: str, fd: int | None = None, patience: float = 5.0) -> None:
+def send(*lines: str, fd: int | None = None, timeout: float = 5.0) -> None:
+    """Notify systemd. With a `timeout` of 0 it neither waits nor reports a failure."""
     address = os.environ.get("NOTIFY_SOCKET")
     if not address:
         return
-    rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))]
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.settimeout(patience)
+            sender.settimeout(timeout)
             sender.connect("\0" + address[1:] if address.startswith("@") else address)
-            sender.sendmsg(["\n".join(lines).encode()], rights)
+            socket.send_fds(sender, ["\n".join(lines).encode()], [] if fd is None else [fd])
     except OSError as error:
-        if patience:
+        if timeout:
             log.warning("systemd was not told %s (%s); check NOTIFY_SOCKET", lines[0], error)
 
 

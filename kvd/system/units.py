@@ -10,7 +10,7 @@ _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 
 def parse_size(text: str, whole: int) -> int:
-    """Bytes. GB is 10^9; GiB, Gi and G are 2^30; a percentage is of `whole`."""
+    """A size in bytes. GB is 10^9; GiB, Gi and G are 2^30; a percentage is of `whole`."""
     match = _SIZE.fullmatch(" ".join(text.lower().split()))
     if not match:
         raise ValueError("give a size such as 64GiB, 1.5 TB or 50%")
@@ -29,7 +29,7 @@ def format_size(size: int) -> str:
 
 
 def plain(text: str, limit: int | None = None) -> str:
-    """With escapes for what could break a line, drive a terminal or turn text around."""
+    """The text, with escapes for what could break a line, drive a terminal or turn text around."""
     if not text.isprintable():
         text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     if limit and len(text) > limit:
@@ -40,4 +40,5 @@ def plain(text: str, limit: int | None = None) -> str:
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """The known name that is most like `name`, unless its likeness is below `cutoff`."""
     return next(iter(difflib.get_close_matches(name, list(known), 1, cutoff)), None)

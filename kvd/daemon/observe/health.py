@@ -67,14 +67,14 @@ class Health:
             if healthy == bool(problem):
                 healthy = not problem
                 log.log(logging.INFO if healthy else logging.ERROR, problem or "healthy again")
-                systemd.send(f"STATUS={problem or 'serving'}", patience=0)
+                systemd.send(f"STATUS={problem or 'serving'}", timeout=0)
                 await self._publish(healthy)
             if healthy and now - fed > min(self._timeout, watchdog or math.inf) / 5:
                 fed = now
                 # Workers wait for their pages until the daemon answers or dies, systemd or not.
                 exit_in(_STALLS_TO_EXIT * self._timeout)
                 if watchdog:
-                    systemd.send("WATCHDOG=1", patience=0)
+                    systemd.send("WATCHDOG=1", timeout=0)
             await asyncio.sleep(period)
             metrics.LOOP_LAG.observe(max(time.monotonic() - now - period, 0))
 
