@@ -31,7 +31,7 @@ from kvd.connectors.vllm.worker.allocation import SharedZeros
 from kvd.connectors.vllm.worker.comparison import Rounding
 from kvd.connectors.vllm.worker.layout import preferred_layout
 from kvd.connectors.vllm.worker.pages import layer_notes, position_of, read_pages
-from kvd.connectors.vllm.worker.watch import Watch
+from kvd.connectors.vllm.worker.watcher import Watch
 from kvd.connectors.vllm.worker.worker import Worker
 
 

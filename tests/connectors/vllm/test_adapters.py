@@ -226,15 +226,15 @@ def test_the_schedulers_thread_reads_no_adapter(engines, prompt, tmp_path):
         import threading
         from unittest import mock
 
-        from kvd.connectors.vllm.worker import watch
+        from kvd.connectors.vllm.worker import watcher
 
-        threads, name = set(), watch._name
+        threads, name = set(), watcher._name
 
         def spy(source):
             threads.add(threading.current_thread())
             return name(source)
 
-        with mock.patch.object(watch, "_name", spy):
+        with mock.patch.object(watcher, "_name", spy):
             driver.run(tokens, lora=lora)
         return [thread is threading.current_thread() for thread in threads]
 

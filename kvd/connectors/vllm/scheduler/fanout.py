@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kvd.connectors.vllm.leases import Leases
+from kvd.connectors.common.leases import Leases
 from kvd.connectors.vllm.messages import Answer, Order, Plan
 from kvd.connectors.vllm.settings import Settings
 

@@ -11,7 +11,7 @@ from kvd.connectors.vllm import compat
 from kvd.connectors.vllm.hooks import Hooks
 from kvd.connectors.vllm.keys import carried_media, media
 from kvd.connectors.vllm.keys.adapters import Adapters
-from kvd.connectors.vllm.keys.tracer import Tracer
+from kvd.connectors.vllm.keys.provenance import Tracer
 from kvd.connectors.vllm.keys.updates import Updates
 from kvd.connectors.vllm.messages import WEIGHTS, News, Plan, Step
 from kvd.connectors.vllm.scheduler.scheduler import Scheduler

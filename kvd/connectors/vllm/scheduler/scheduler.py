@@ -7,9 +7,9 @@ import time
 from collections import Counter
 from typing import Any
 
+from kvd.connectors.common.leases import PULL_LIMIT
 from kvd.connectors.vllm.compat import reads_external_kv
 from kvd.connectors.vllm.keys.keys import Keys
-from kvd.connectors.vllm.leases import PULL_LIMIT
 from kvd.connectors.vllm.messages import Plan, Report, Step
 from kvd.connectors.vllm.scheduler import handoff
 from kvd.connectors.vllm.scheduler.fanout import Nodes

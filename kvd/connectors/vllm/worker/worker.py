@@ -9,14 +9,14 @@ import torch
 
 import kvd
 from kvd.connectors.common.background import Background, Connection, Trouble
-from kvd.connectors.vllm.leases import Leases
+from kvd.connectors.common.leases import Leases
 from kvd.connectors.vllm.messages import Copy, Plan, Report, Step
 from kvd.connectors.vllm.scheduler.block_tables import ceil_div
 from kvd.connectors.vllm.settings import Settings, log
 from kvd.connectors.vllm.worker import gpu
 from kvd.connectors.vllm.worker.comparison import Comparer, Rounding
 from kvd.connectors.vllm.worker.pages import Pages
-from kvd.connectors.vllm.worker.watch import Watch
+from kvd.connectors.vllm.worker.watcher import Watch
 
 
 class Worker:
