@@ -7,14 +7,14 @@ from queue import SimpleQueue
 from typing import Any
 
 import kvd
-from kvd.connectors.vllm.settings import log
+from kvd.connectors.common.logs import log
 
 # Only these threads wait so long. A call that is still open is how a stall is known.
 PATIENCE = 3600.0
 
 
-class Background:
-    """Runs calls in order. Unlike an executor's, its thread cannot hold up the process's exit."""
+class BackgroundThread:
+    """A thread that runs calls in order. Unlike an executor's, it cannot hold up the exit."""
 
     def __init__(self, name: str) -> None:
         self._calls: SimpleQueue[tuple[Future, Callable, tuple] | None] = SimpleQueue()
@@ -40,7 +40,7 @@ class Background:
 
 
 class Connection:
-    """Connects at first use, and again until that has worked: the engine may start first."""
+    """A client that connects at first use, and again until that works: the engine may be first."""
 
     def __init__(self, socket: str | None) -> None:
         self._socket = socket
@@ -54,20 +54,3 @@ class Connection:
     def close(self) -> None:
         if self._client is not None:
             self._client.close()
-
-
-class Trouble:
-    """Logs when something begins to fail and when it works again, not each time in between."""
-
-    def __init__(self, what: str) -> None:
-        self._what = what
-        self._last: type | None = None
-
-    def note(self, error: BaseException | None) -> None:
-        kind = type(error) if error else None
-        if kind is not self._last:
-            self._last = kind
-            if error:
-                log.warning("kvd: %s fail, and requests go on without them: %s", self._what, error)
-            else:
-                log.info("kvd: %s work again", self._what)

@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from blake3 import blake3
-from vllm import envs
 
-from kvd.connectors.vllm.settings import log
+from kvd.connectors.common.logs import log
 
 MIB = 1 << 20
 # Files that together are no larger go by their SHA-256, as the names of stored blocks do. Larger
@@ -31,32 +30,55 @@ def digest(value: Any) -> bytes:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).digest()
 
 
-def file_digests(files: Sequence[Path]) -> list[str]:
-    """The digest of every byte of each file. Raises OSError if one changes while it is read."""
-    small = sum(file.stat().st_size for file in files) <= SHA256_UP_TO
-    return [_file_digest(file, _sha256 if small else _blake3) for file in files]
+class DigestCache(NamedTuple):
+    """Hashes files, and keeps the digests of large ones under `root` for all engines of the node.
+
+    `setting` is the engine's name for `root`, for the warning if it cannot be written.
+    """
+
+    root: Path
+    setting: str
+
+    def digests(self, files: Sequence[Path]) -> list[str]:
+        """The digest of all of each file. Raises OSError if one changes while it is read."""
+        small = sum(file.stat().st_size for file in files) <= SHA256_UP_TO
+        return [self._digest(file, _sha256 if small else _blake3) for file in files]
+
+    def _digest(self, file: Path, method: Callable[[int, int], str]) -> str:
+        with file.open("rb") as source:
+            fd = source.fileno()
+            stat = os.fstat(fd)
+            worth_keeping = stat.st_size > MIB and _is_settled(stat)
+            name = [method.__name__, file.resolve(), stamp(stat), _samples(fd, stat.st_size)]
+            with self._entry(name) if worth_keeping else contextlib.nullcontext() as entry:
+                if entry and len(known := entry.read()) == 64:
+                    return known.decode()
+                found = method(fd, stat.st_size)
+                if stamp(file.stat()) != stamp(stat):
+                    raise OSError(f"{file} changed while it was read")
+                if entry:
+                    with contextlib.suppress(OSError):  # a full disk only costs time
+                        entry.truncate(0)
+                        entry.write(found.encode())
+                return found
+
+    @contextlib.contextmanager
+    def _entry(self, name: Any) -> Iterator[IO[bytes] | None]:
+        """The file that keeps one digest. It is locked, so engines that start at once hash once."""
+        folder = self.root / "kvd" / "digests"
+        with contextlib.ExitStack() as stack:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                entry = stack.enter_context(open(folder / digest(name).hex(), "a+b", buffering=0))
+                fcntl.flock(entry, fcntl.LOCK_EX)
+                entry.seek(0)
+            except OSError as error:
+                _warn_unkept(folder, error.strerror, self.setting)
+                entry = None
+            yield entry
 
 
-def _file_digest(file: Path, method: Callable[[int, int], str]) -> str:
-    with file.open("rb") as source:
-        fd = source.fileno()
-        stat = os.fstat(fd)
-        worth_keeping = stat.st_size > MIB and _is_settled(stat)
-        name = [method.__name__, file.resolve(), _stamp(stat), _samples(fd, stat.st_size)]
-        with _memo(name) if worth_keeping else contextlib.nullcontext() as memo:
-            if memo and len(known := memo.read()) == 64:
-                return known.decode()
-            found = method(fd, stat.st_size)
-            if _stamp(file.stat()) != _stamp(stat):
-                raise OSError(f"{file} changed while it was read")
-            if memo:
-                with contextlib.suppress(OSError):  # a full disk only costs time
-                    memo.truncate(0)
-                    memo.write(found.encode())
-            return found
-
-
-def _stamp(stat: os.stat_result) -> tuple[int, ...]:
+def stamp(stat: os.stat_result) -> tuple[int, ...]:
     """What tells a file's versions apart. Programs can set the mtime back, but not the ctime."""
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
@@ -73,29 +95,14 @@ def _samples(fd: int, size: int) -> str:
     return hashlib.sha256(b"".join(os.pread(fd, 4096, at) for at in offsets)).hexdigest()
 
 
-@contextlib.contextmanager
-def _memo(name: Any) -> Iterator[IO[bytes] | None]:
-    """The file that keeps one digest. It is locked, so engines that start together hash once."""
-    folder = Path(envs.VLLM_CACHE_ROOT, "kvd", "digests")
-    with contextlib.ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            memo = stack.enter_context(open(folder / digest(name).hex(), "a+b", buffering=0))
-            fcntl.flock(memo, fcntl.LOCK_EX)
-            memo.seek(0)
-        except OSError as error:
-            _warn_unkept(folder, error.strerror)
-            memo = None
-        yield memo
-
-
 @cache
-def _warn_unkept(folder: Path, cause: str) -> None:
+def _warn_unkept(folder: Path, cause: str, setting: str) -> None:
     log.warning(
         "kvd: cannot keep digests in %s (%s), so each start reads the weights once more. "
-        "Set VLLM_CACHE_ROOT to a folder that the engine may write.",
+        "Set %s to a folder that the engine may write.",
         folder,
         cause,
+        setting,
     )
 
 

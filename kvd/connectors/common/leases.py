@@ -3,13 +3,14 @@
 import contextlib
 import time
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from functools import partial
+from typing import Literal, NamedTuple
 
 import kvd
-from kvd.connectors.common.background import Background, Connection, Trouble
-from kvd.connectors.vllm.messages import Answer, Order
-from kvd.connectors.vllm.settings import Settings, log
+from kvd.connectors.common.background import BackgroundThread, Connection
+from kvd.connectors.common.logs import FailureLog, log
 
 TTL = 60.0
 RENEW_EVERY = TTL / 4
@@ -19,36 +20,69 @@ PROBE_AFTER = 0.05
 PULL_LIMIT = 20.0
 
 
+class LeaseCall(NamedTuple):
+    """One piece of work for `Leases`. It can be pickled, for the engine's other nodes.
+
+    - `lookup` leases the leading blocks that are stored, or that `tickets` can pull.
+    - `promise` leases blocks that are yet to be saved, for the ticket of a hand-off.
+    - `settle` leaves the promise `number` to its reader, or ends it if blocks are missing.
+    - `release` ends the lease `number`, and those behind `tickets`.
+    """
+
+    verb: Literal["lookup", "promise", "settle", "release"]
+    number: int  # the caller's name for the lease
+    keys: Sequence[bytes] = ()
+    tickets: Sequence[str] = ()
+
+
+class LeaseAnswer(NamedTuple):
+    """The outcome of a `lookup` or a `promise`."""
+
+    number: int
+    blocks: int | None  # None: the daemon is absent or stalled
+    ticket: str | None = None
+
+
 class Leases:
-    def __init__(self, settings: Settings, model: kvd.Model, shards: list[kvd.Shard] | None):
-        self._model, self._shards, self._timeout = model, shards, settings.timeout
-        self._connection = Connection(settings.socket)
-        self._calls = Background("kvd-leases")
+    """Takes, renews and ends leases in the background. All methods are for one thread.
+
+    A daemon that is silent for `timeout` seconds counts as stalled.
+    """
+
+    def __init__(
+        self, socket: str | None, timeout: float, model: kvd.Model, shards: list[kvd.Shard] | None
+    ) -> None:
+        self._model, self._shards, self._timeout = model, shards, timeout
+        self._connection = Connection(socket)
+        self._calls = BackgroundThread("kvd-leases")
         # Ending a ticket reaches another node, whose silence must not look like this one's.
-        self._peer_calls = Background("kvd-tickets")
-        self._trouble = Trouble("lookups")
-        self._arrived: deque[Answer] = deque()
+        self._peer_calls = BackgroundThread("kvd-tickets")
+        self._failures = FailureLog("lookups")
+        self._arrived: deque[LeaseAnswer] = deque()
         # The engine's thread has these:
         self._asked: dict[int, float] = {}
         self._probed = self._renewed = time.monotonic()
         self._probe = self._calls.submit(self._connect)
         # And the background threads these:
         self._was_absent = False
-        self._held: dict[int, tuple[Order, Future]] = {}
+        self._held: dict[int, tuple[LeaseCall, Future]] = {}
 
     @property
     def stalled(self) -> bool:
         return not self._probe.done() and time.monotonic() - self._probed > self._timeout
 
-    def submit(self, order: Order) -> None:
-        if order.verb in ("find", "promise"):
-            self._asked[order.number] = time.monotonic()
+    def submit(self, call: LeaseCall) -> None:
+        if call.verb in ("lookup", "promise"):
+            self._asked[call.number] = time.monotonic()
             if self.stalled:
                 return
-        self._calls.submit(getattr(self, f"_{order.verb}"), order)
+        self._calls.submit(getattr(self, f"_{call.verb}"), call)
 
-    def answers(self) -> list[Answer]:
-        """One for each `find` and `promise`, in time. Call it every step: it also renews."""
+    def answers(self) -> list[LeaseAnswer]:
+        """The new answers: each `lookup` and `promise` gets one, in time.
+
+        Call it in every step, since it also renews the leases.
+        """
         answers = []
         while self._arrived:
             answer = self._arrived.popleft()
@@ -59,10 +93,10 @@ class Leases:
             stalled = self.stalled
             for number in [n for n, at in self._asked.items() if stalled or now - at > PULL_LIMIT]:
                 del self._asked[number]
-                answers.append(Answer(number, None if stalled else 0))
-                self.submit(Order("release", number))
+                answers.append(LeaseAnswer(number, None if stalled else 0))
+                self.submit(LeaseCall("release", number))
             if stalled:
-                self._trouble.note(TimeoutError(f"the daemon is silent for {self._timeout} s"))
+                self._failures.note(TimeoutError(f"the daemon is silent for {self._timeout} s"))
         if now - next(iter(self._asked.values()), now) > PROBE_AFTER:
             self.probe()
         if now - self._renewed > RENEW_EVERY:
@@ -71,7 +105,7 @@ class Leases:
         return answers
 
     def probe(self) -> None:
-        """Ask for a sign of life, so that `stalled` can become true."""
+        """Asks for a sign of life, so that `stalled` can become true."""
         now = time.monotonic()
         if self._probe.done() and now - self._probed > PROBE_AFTER:
             self._probed, self._probe = now, self._calls.submit(self._ping)
@@ -86,47 +120,47 @@ class Leases:
         self._peer_calls.stop()
 
     def _release_lookups(self) -> None:
-        for order, _ in list(self._held.values()):
-            if order.verb == "find":
-                self._release(order)
+        for call, _ in list(self._held.values()):
+            if call.verb == "lookup":
+                self._release(call)
 
     def _connect(self) -> None:
         try:
             self._connection.client()
         except kvd.Error as error:
-            self._trouble.note(error)
+            self._failures.note(error)
 
     def _ping(self) -> None:
         self._connection.client().lookup(self._model, [])
 
-    def _find(self, order: Order) -> None:
+    def _lookup(self, call: LeaseCall) -> None:
         try:
             if self._was_absent:  # a blocking call finds a daemon that has only just come back
                 self._ping()
             future = self._connection.client().pull(
-                self._model, order.keys, list(order.tickets) or None, shard=self._shards
+                self._model, call.keys, list(call.tickets) or None, shard=self._shards
             )
         except Exception as error:
             future = Future()
             future.set_exception(error)
-        self._hold(order, future)
+        self._hold(call, future)
 
-    def _promise(self, order: Order) -> None:
-        """Lease blocks that are yet to be saved, for the sake of the ticket."""
+    def _promise(self, call: LeaseCall) -> None:
+        """Leases blocks that are yet to be saved, for the sake of the ticket."""
         future: Future = Future()
         try:
             future.set_result(
                 self._connection.client().lease(
-                    self._model, order.keys, shard=self._shards, ttl=TTL, pending=True
+                    self._model, call.keys, shard=self._shards, ttl=TTL, pending=True
                 )
             )
         except Exception as error:
             future.set_exception(error)
-        self._hold(order, future)
+        self._hold(call, future)
 
-    def _settle(self, order: Order) -> None:
-        """Leave a promise that was kept to its reader. End a broken one, lest the reader wait."""
-        promise, future = self._held.pop(order.number, (None, None))
+    def _settle(self, call: LeaseCall) -> None:
+        """Leaves a kept promise to its reader, and ends a broken one, lest the reader wait."""
+        promise, future = self._held.pop(call.number, (None, None))
         if promise is None or future is None:
             return
         stored = self._connection.client().lookup(self._model, promise.keys, shard=self._shards)
@@ -136,10 +170,10 @@ class Leases:
             log.warning("kvd: a hand-off was not saved in full, so decode will compute it")
             future.result().release()
 
-    def _release(self, order: Order) -> None:
-        if held := self._held.pop(order.number, None):
+    def _release(self, call: LeaseCall) -> None:
+        if held := self._held.pop(call.number, None):
             held[1].add_done_callback(lambda done: self._calls.submit(self._end, done))
-        for ticket in order.tickets:
+        for ticket in call.tickets:
             self._peer_calls.submit(self._connection.client().release, ticket)
 
     def _end(self, future: Future) -> None:
@@ -152,20 +186,20 @@ class Leases:
                 with contextlib.suppress(kvd.Error):  # it has lapsed, and its load may miss
                     future.result().renew()
 
-    def _hold(self, order: Order, future: Future) -> None:
-        self._held[order.number] = order, future
-        future.add_done_callback(partial(self._answer, order))
+    def _hold(self, call: LeaseCall, future: Future) -> None:
+        self._held[call.number] = call, future
+        future.add_done_callback(partial(self._answer, call))
 
-    def _answer(self, order: Order, future: Future) -> None:
+    def _answer(self, call: LeaseCall, future: Future) -> None:
         error = future.exception()
         self._was_absent = isinstance(error, kvd.Unavailable)
         if error is None:
             lease = future.result()
-            ticket = lease.ticket if order.verb == "promise" else None
-            self._arrived.append(Answer(order.number, lease.count, ticket))
+            ticket = lease.ticket if call.verb == "promise" else None
+            self._arrived.append(LeaseAnswer(call.number, lease.count, ticket))
         else:
-            self._arrived.append(Answer(order.number, None if self._was_absent else 0))
-        if error and order.tickets:
+            self._arrived.append(LeaseAnswer(call.number, None if self._was_absent else 0))
+        if error and call.tickets:
             log.warning("kvd: a hand-off failed, so decode looks in its own cache: %s", error)
         else:
-            self._trouble.note(error)
+            self._failures.note(error)

@@ -1,5 +1,10 @@
 """vLLM's KV connector for kvd. docs/vllm.md is its manual."""
 
+from kvd.connectors.common.logs import send_logs_to
+
+# Under vLLM's logger, so that the connector's lines appear with the engine's own.
+send_logs_to("vllm.kvd")
+
 
 def register() -> None:
     """vLLM calls this in each of its processes, through the `vllm.general_plugins` entry point."""

@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.worker_base import WorkerBase
 
+from kvd.connectors.common.logs import log
 from kvd.connectors.vllm import compat
 from kvd.connectors.vllm.hooks import caller
 from kvd.connectors.vllm.identity.model_name import model_name
@@ -23,7 +24,6 @@ from kvd.connectors.vllm.settings import (
     Settings,
     check_engine,
     explain_failure_policy,
-    log,
     recompute_failed_loads,
 )
 from kvd.connectors.vllm.worker import gpu

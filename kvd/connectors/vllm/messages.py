@@ -1,6 +1,5 @@
 """What the scheduler's half of the connector and the workers' halves tell each other."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 import kvd
-from kvd.connectors.vllm.scheduler.verify import Check, Verdict
+from kvd.connectors.common.leases import LeaseAnswer, LeaseCall
 
 
 class Kind(NamedTuple):
@@ -81,19 +80,30 @@ class Load(NamedTuple):
     blocks: list[int]  # the request's blocks that it fills
 
 
-class Order(NamedTuple):
-    """Work for each node's `Leases`, which has a method for every verb."""
+class Check(NamedTuple):
+    """Work for every rank: compare some blocks of a hit with the pages that were computed."""
 
-    verb: Literal["find", "promise", "settle", "release"]
     number: int
-    keys: Sequence[bytes] = ()
-    tickets: Sequence[str] = ()
+    keys: list[bytes]  # from the first block that is compared to the end of the hit
+    # By table, then by key: the table's blocks, with None for each that is not to be compared.
+    blocks: dict[int, list[list[int | None]]]
 
 
-class Answer(NamedTuple):
+class Difference(NamedTuple):
+    """The first layer in which a stored block is further from the computed one than rounding."""
+
+    block: int  # an index in the check's keys
+    layer: int
+    error: float
+    tolerance: float
+
+
+class Verdict(NamedTuple):
+    """One rank's answer to a check."""
+
     number: int
-    blocks: int | None  # None: the daemon is absent or stalled
-    ticket: str | None = None
+    compared: list[int]  # indices in the check's keys
+    differences: list[Difference]
 
 
 WEIGHTS = 0  # as the subject of news; adapters' ids start at 1
@@ -115,7 +125,7 @@ class News(NamedTuple):
 class Step(KVConnectorMetadata):
     plan: Plan | None = None
     checks: list[Check] = field(default_factory=list, kw_only=True)
-    orders: list[Order] = field(default_factory=list)
+    lease_calls: list[LeaseCall] = field(default_factory=list)
     loads: dict[str, Load] = field(default_factory=dict)
     saves: dict[int, list[Copy]] = field(default_factory=dict)
     heard: dict[int, int] = field(default_factory=dict)  # each rank's last news
@@ -126,7 +136,7 @@ class Step(KVConnectorMetadata):
 @dataclass
 class Report(KVConnectorWorkerMetadata):
     verdicts: list[Verdict] = field(default_factory=list, kw_only=True)
-    answers: list[Answer]
+    answers: list[LeaseAnswer]
     saves: list[tuple[int, bool]]  # one (number, success) from each rank
     news: list[News] = field(default_factory=list)
 

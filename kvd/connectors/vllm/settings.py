@@ -1,6 +1,5 @@
 """The connector's own settings, and the engine settings that it cannot work with."""
 
-import logging
 import os
 import socket
 from dataclasses import dataclass, fields
@@ -8,9 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kvd import InvalidRequest
-
-# Under vLLM's logger, so that these lines appear with the engine's own.
-log = logging.getLogger("vllm.kvd")
+from kvd.connectors.common.logs import log
 
 # Pages of these hold one number in each element, and no scales among them.
 PLAIN_KV_DTYPES = {"auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc"}

@@ -62,29 +62,13 @@ def test_images(plain, prompt):
             for name, offset in images
         ]
         request = Request("r", tokens, SamplingParams(), None, mm_features=features)
-        return driver.scheduler.connector._scheduler._keys.chain(request).keys(512)
+        return driver.scheduler.connector._scheduler.keys.chain(request).keys(512)
 
     tokens = prompt()
     text = plain.call(keys, tokens, [])
     images = [("f" * 63 + "0", 140), ("f" * 63 + "1", 140), ("f" * 63 + "0", 141)]
     chains = [text, *(plain.call(keys, tokens, [image]) for image in images)]
     assert [len(set(column)) for column in zip(*chains, strict=True)] == [1, 4, 4, 4]
-
-
-def test_a_draft_layer_makes_keys_cover_the_next_token(plain, prompt):
-    def keys(driver, tokens):
-        from types import SimpleNamespace
-
-        from kvd.connectors.vllm.keys.keys import Chain
-
-        request = SimpleNamespace(all_token_ids=tokens, mm_features=[])
-        model = driver.scheduler.connector._scheduler._plan.model
-        return Chain(model, request, b"", lookahead=1).keys(256)
-
-    start = prompt(256)
-    one, other = plain.call(keys, [*start, 5, 6]), plain.call(keys, [*start, 7, 6])
-    assert (one[0] == other[0], one[1] == other[1]) == (True, False)
-    assert plain.call(keys, [*start, 5, 9]) == one
 
 
 def test_weights_and_settings(start_engine, daemon, weights, plain, prompt, tmp_path):

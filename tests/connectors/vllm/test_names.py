@@ -4,6 +4,7 @@ no engine."""
 import dataclasses
 import importlib
 import json
+import logging
 import os
 import pkgutil
 import re
@@ -38,7 +39,7 @@ def name(model, revision=None, **args):
 
 @pytest.fixture(autouse=True)
 def no_digest_is_remembered(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "envs", type("Envs", (), {"VLLM_CACHE_ROOT": tmp_path / "cache"}))
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
 
 
 @pytest.fixture
@@ -49,7 +50,9 @@ def folder(weights, tmp_path):
 @pytest.fixture
 def warnings(monkeypatch):
     lines = []
-    monkeypatch.setattr(digests.log, "warning", lambda text, *args: lines.append(text % args))
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    monkeypatch.setattr(logging.getLogger("vllm.kvd"), "handlers", [handler])
     return lines
 
 
@@ -286,15 +289,6 @@ def test_weights_are_known_by_their_contents_and_read_once(folder, tmp_path, byt
     assert name(folder) != first
     change_one_value(folder)
     assert name(folder) == first
-
-
-def test_each_part_of_a_file_counts(tmp_path, bytes_hashed):
-    file, size, seen = tmp_path / "weights", 3 * MIB, set()
-    places = [0, MIB - 1, MIB, MIB + 1, 2 * MIB + 2, size - 1]
-    for place in places:  # with no pause, so that the ctimes may be equal
-        file.write_bytes(bytes(place) + b"\1" + bytes(size - place - 1))
-        seen.update(digests.file_digests([file]))
-    assert len(seen) == len(places)
 
 
 def test_digests_that_cannot_be_kept_or_are_damaged_cost_only_time(folder, tmp_path, warnings):

@@ -32,7 +32,7 @@ def survey(config: Any, path: str = "") -> Findings:
 
 
 def survey_environment() -> Findings:
-    """The same for vLLM's environment variables."""
+    """The environment variables of vLLM that have to join a name."""
     found = Findings({}, {})
     for name, read in envs.environment_variables.items():
         verdict = ENVIRONMENT.verdict(name.removeprefix("VLLM_"))

@@ -8,15 +8,16 @@ import vllm
 from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from kvd.connectors.common.digests import digest, file_digests
+from kvd.connectors.common.checkpoint import UnknownWeights
+from kvd.connectors.common.digests import digest
+from kvd.connectors.common.logs import log
 from kvd.connectors.vllm.identity.fields import plain, survey, survey_environment
 from kvd.connectors.vllm.identity.weights import (
-    UnknownWeights,
+    digest_cache,
     model_module,
     side_files,
     weights_digest,
 )
-from kvd.connectors.vllm.settings import log
 
 # The entries of `additional_config` with which vLLM only chooses kernels.
 KERNEL_CHOICES = {
@@ -107,7 +108,7 @@ def _settings(model: Any) -> dict[str, Any]:
 
 
 def _written_config(model: Any) -> Any:
-    """From its file, since a model that loads in the scheduler's process may edit `hf_config`."""
+    """config.json as written: a model that loads in this process may edit `hf_config`."""
     source = model.hf_config_path or model.model
     written = get_hf_file_to_dict("config.json", source, model.revision or "main")
     return written or _resolved_config(model)
@@ -151,7 +152,7 @@ def _code_and_files(model: Any) -> dict[str, Any]:
         "files": files,
         "remote_code": has_code and model.trust_remote_code,
         "model_class": _foreign_code(model_module(model)),
-        "encoder_scales": scales and file_digests([Path(scales)]),
+        "encoder_scales": scales and digest_cache().digests([Path(scales)]),
     }
     return {key: value for key, value in facts.items() if value}
 
@@ -162,6 +163,6 @@ def _foreign_code(module: str) -> list[str] | None:
         return None
     try:
         origin = getattr(importlib.util.find_spec(module), "origin", None)
-        return [module, *file_digests([Path(origin)] if origin else [])]
+        return [module, *digest_cache().digests([Path(origin)] if origin else [])]
     except (ImportError, ValueError, OSError):  # it has no file on this node
         return [module]

@@ -1,35 +1,16 @@
-"""Knows a checkpoint by the contents of the files that vLLM loads from it."""
+"""Finds the files that vLLM loads from a checkpoint, so that their contents can name it."""
 
 import contextlib
-from collections.abc import Iterator
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from vllm import envs
 
-from kvd.connectors.common.digests import digest, file_digests
+from kvd.connectors.common import checkpoint
+from kvd.connectors.common.checkpoint import INERT_FILES, SIDE_FILES, UnknownWeights
+from kvd.connectors.common.digests import DigestCache
 
-# Beside config.json, these patterns hold a model's code and further settings, as of its media
-# processor or its quantization.
-SIDE_FILES = ["*.py", "*.json"]
-# But not these. The name has config.json by its meaning, and the keys have the tokens.
-INERT_FILES = [
-    "config.json",
-    "*.index.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "tekken.json",
-    "chat_template.json",
-    "trainer_state.json",
-    "*_results.json",
-    ".*",
-]
 # The modules of models that choose weight files of their own, in other folders or repositories.
 OWN_FILES = {
     "clef_flash",
@@ -48,8 +29,8 @@ OWN_FILES = {
 }
 
 
-class UnknownWeights(Exception):
-    """Nothing that kvd can read says which weights an engine has. The message says why."""
+def digest_cache() -> DigestCache:
+    return DigestCache(Path(envs.VLLM_CACHE_ROOT), "VLLM_CACHE_ROOT")
 
 
 def weights_digest(model: Any, load: Any, started_ns: int) -> str:
@@ -58,20 +39,16 @@ def weights_digest(model: Any, load: Any, started_ns: int) -> str:
     try:
         folder = local_folder(source, model.revision, load.download_dir)
         files = _loaded_files(model, load, folder)
-        if folder is None or not files:
-            # Only the workers' nodes may have downloaded them.
-            if commit := getattr(model.revision, "resolved", None):
-                return commit
-            raise UnknownWeights(f"this node has no weight files at {source}")
-        names = [str(file.relative_to(folder)) for file in files]
-        marks = sorted(zip(names, file_digests(files), strict=True))
-        files += [*folder.glob("config.json"), *_side_paths(folder)]
-        # The Hub's files arrive during the start, and a commit pins them.
-        if Path(source).exists() and (changed := next(_changed(files, started_ns), None)):
-            raise UnknownWeights(f"{changed} has changed since the engine began to start")
     except OSError as error:
         raise UnknownWeights(str(error)) from error
-    return digest(marks).hex()
+    if folder is None or not files:
+        # Only the workers' nodes may have downloaded them.
+        if commit := getattr(model.revision, "resolved", None):
+            return commit
+        raise UnknownWeights(f"this node has no weight files at {source}")
+    # The Hub's files arrive during the start, and a commit pins them.
+    since_ns = started_ns if Path(source).exists() else None
+    return checkpoint.weights_digest(folder, files, digest_cache(), since_ns)
 
 
 def side_files(model: Any) -> dict[str, str]:
@@ -79,9 +56,8 @@ def side_files(model: Any) -> dict[str, str]:
     found: dict[str, str] = {}
     for source in filter(None, dict.fromkeys([model.model, model.hf_config_path])):
         _download_side_files(source, model)
-        folder = local_folder(source, model.revision)
-        files = _side_paths(folder) if folder else []
-        found.update(zip((file.name for file in files), file_digests(files), strict=True))
+        if folder := local_folder(source, model.revision):
+            found |= checkpoint.side_file_digests(folder, digest_cache())
     return found
 
 
@@ -92,12 +68,8 @@ def local_folder(source: str, revision: Any, cache: str | None = None) -> Path |
     if envs.VLLM_USE_MODELSCOPE:
         return None
     root = Path(cache or huggingface_hub.constants.HF_HUB_CACHE).expanduser()
-    repository = root / "--".join(["models", *source.split("/")])
     commit = getattr(revision, "resolved", None) or revision or "main"
-    if (branch := repository / "refs" / commit).is_file():
-        commit = branch.read_text().strip()
-    snapshot = repository / "snapshots" / commit
-    return snapshot if snapshot.is_dir() else None
+    return checkpoint.hub_snapshot(root, source, commit)
 
 
 def model_module(model: Any) -> str:
@@ -108,17 +80,8 @@ def model_module(model: Any) -> str:
     return getattr(entry, "module_name", "vllm")  # its Transformers back end
 
 
-def _side_paths(folder: Path) -> list[Path]:
-    return sorted(
-        file
-        for pattern in SIDE_FILES
-        for file in folder.glob(pattern)
-        if file.is_file() and not any(fnmatch(file.name, inert) for inert in INERT_FILES)
-    )
-
-
 def _download_side_files(source: str, model: Any) -> None:
-    """vLLM downloads only those that it opens, and a full copy has to get the same name."""
+    """Downloads the side files that vLLM left out, since a full copy must get the same name."""
     is_hub_id = not Path(source).exists() and not envs.VLLM_USE_MODELSCOPE
     if is_hub_id and not huggingface_hub.constants.HF_HUB_OFFLINE:
         with contextlib.suppress(Exception):  # those that shape the KV are here already
@@ -132,7 +95,7 @@ def _download_side_files(source: str, model: Any) -> None:
 
 
 def _loaded_files(model: Any, load: Any, folder: Path | None) -> list[Path]:
-    """Only those that the loader reads: a folder may hold the same weights in other formats."""
+    """The files that the loader reads. A folder may hold the same weights in other formats."""
     from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER
 
     loader = _LOAD_FORMAT_TO_MODEL_LOADER[load.load_format]
@@ -152,16 +115,3 @@ def _loaded_files(model: Any, load: Any, folder: Path | None) -> list[Path]:
     except RuntimeError:  # it found none
         return []
     return [Path(file) for file in files]
-
-
-def _changed(files: list[Path], since_ns: int) -> Iterator[Path]:
-    """What was written, or moved or linked into the files' paths: the engine may have the old."""
-    for file in files:
-        if file.stat().st_ctime_ns > since_ns:
-            yield file
-        for path in (file.absolute(), *file.absolute().parents):
-            stat = path.lstat()
-            # A new entry sets both of a folder's times, and a move only its ctime.
-            was_moved = path == file.absolute().parent and stat.st_ctime_ns != stat.st_mtime_ns
-            if stat.st_ctime_ns > since_ns and (path.is_symlink() or was_moved):
-                yield path

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kvd.connectors.vllm.settings import log
+from kvd.connectors.common.logs import log
 
 CAUSES = {
     "prompt_embeds": "its prompt holds embeddings, which keys do not cover. Send tokens",

@@ -1,60 +1,23 @@
-"""The keys of a request's blocks."""
+"""Gathers what shapes a request's KV, and starts its key chain from that."""
 
-import bisect
 import re
 import time
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
 
 import kvd
 from kvd.connectors.common.digests import digest
+from kvd.connectors.common.key_chain import KeyChain, Medium, chain_root
+from kvd.connectors.common.logs import log
 from kvd.connectors.vllm.compat import lookahead_tokens
 from kvd.connectors.vllm.identity.model_name import adapter_settings
 from kvd.connectors.vllm.identity.request_fields import Unkeyable, unknown_fields
 from kvd.connectors.vllm.keys.bypasses import Bypasses
-from kvd.connectors.vllm.keys.media import Encoding, Medium, describe
+from kvd.connectors.vllm.keys.media import Encoding, describe
 from kvd.connectors.vllm.keys.origins import FIRST, Origin
-from kvd.connectors.vllm.settings import log
 
 NAMED = "version:"  # starts the epoch of weights that have a name
-_OFFSET = attrgetter("offset")
-
-
-class Chain:
-    """One request's keys, which grow with it."""
-
-    def __init__(
-        self,
-        model: kvd.Model,
-        request: Any,
-        root: bytes,
-        lookahead: int,
-        media: Sequence[Medium] = (),
-    ) -> None:
-        self._model, self._request, self._root, self.lookahead = model, request, root, lookahead
-        self._media = sorted(media, key=_OFFSET)
-        self._keys: list[bytes] = []
-
-    def keys(self, tokens: int) -> list[bytes]:
-        """The keys of the first `tokens` tokens. The last may be that of a short block."""
-        size = self._model.block_tokens
-        full = tokens // size
-        while len(self._keys) < full:
-            self._keys.append(self._key(len(self._keys), (len(self._keys) + 1) * size))
-        return self._keys[:full] + ([self._key(full, tokens)] if tokens % size else [])
-
-    def _key(self, index: int, end: int) -> bytes:
-        start, reach = index * self._model.block_tokens, end + self.lookahead
-        tokens = self._request.all_token_ids[start:reach]
-        salt = self._keys[index - 1] if index else self._root
-        # An image counts from the block where it starts, so the text before it is still shared.
-        first, last = (bisect.bisect_left(self._media, at, key=_OFFSET) for at in (start, reach))
-        if last > first or self.lookahead:
-            salt += digest([self._media[first:last], list(tokens[end - start :])])
-        return self._model.keys(tokens[: end - start], salt=salt, partial=True)[0]
 
 
 @dataclass
@@ -102,8 +65,8 @@ class Keys:
         else:
             self.epoch = NAMED + digest(self.version).hex()[:32]
 
-    def chain(self, request: Any, epoch: str | None = None) -> Chain | None:
-        """None for a request whose KV cannot be named for certain. `epoch` is its prefill's."""
+    def chain(self, request: Any, epoch: str | None = None) -> KeyChain | None:
+        """The request's keys, or None if its KV has no certain name. `epoch` is its prefill's."""
         inputs, lora = self.inputs(request), request.lora_request
         if not inputs.may_load or (lora and not inputs.adapter):
             return None
@@ -111,12 +74,10 @@ class Keys:
             if epoch.startswith(NAMED) and self.epoch.startswith(NAMED):
                 return None
             inputs.foreign = True
-        root = {
-            "epoch": self.epoch if epoch is None else epoch,
-            "adapter": [lora.lora_name, inputs.adapter, self._lora_settings] if lora else None,
-            "salt": inputs.salt,
-        } | inputs.fields
-        return Chain(self._model, request, digest(root), self.lookahead, inputs.media)
+        adapter = [lora.lora_name, inputs.adapter, self._lora_settings] if lora else None
+        epoch = self.epoch if epoch is None else epoch
+        root = chain_root(epoch, adapter, inputs.salt, inputs.fields)
+        return KeyChain(self._model, request.all_token_ids, root, self.lookahead, inputs.media)
 
     def may_save(self, request: Any) -> bool:
         """Whether the request's KV is still what its keys say."""
@@ -131,7 +92,7 @@ class Keys:
         return inputs
 
     def bypass(self, request: Any, cause: str, detail: str = "", may_load: bool = False) -> None:
-        """The request saves nothing more. Only its first cause is counted."""
+        """Stops the request's saves, and its loads unless `may_load`. Counts its first cause."""
         inputs = self.inputs(request)
         inputs.may_save = False
         inputs.may_load &= may_load

@@ -8,26 +8,22 @@ import weakref
 from collections import OrderedDict
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm.multimodal.hasher import MultiModalHasher
 
-from kvd.connectors.common.background import Background
+from kvd.connectors.common.background import BackgroundThread
 from kvd.connectors.common.digests import digest
+from kvd.connectors.common.key_chain import Medium
 
 REMEMBERED = 1 << 16  # identifiers
 
 
-class Medium(NamedTuple):
-    offset: int
-    length: int
-    modality: str
-    contents: str | None  # the hash of the encoder's input
-    name: str  # what joins the key
-
-
 def describe(item: Any, contents: str | None) -> Medium:
-    """Unknown contents get a name that nothing else has, which only a hand-off can find."""
+    """One of vLLM's media items, for the keys. Unknown contents get a name that nothing else has.
+
+    Only a hand-off can find the blocks of such a name.
+    """
     place = item.mm_position
     if contents and place.is_embed is not None:
         contents = digest([contents, place.is_embed.tolist()]).hex()
@@ -43,7 +39,7 @@ class Hasher:
         self._algorithm = getattr(multimodal_config, "mm_hasher_algorithm", "blake3")
         # With this cache, the scheduler sees only addresses in shared memory.
         self._blind = getattr(multimodal_config, "mm_processor_cache_type", None) == "shm"
-        self._background = Background("kvd-media")
+        self._background = BackgroundThread("kvd-media")
         self._hashes: dict[int, Future] = {}
 
     def start(self, item: Any) -> Future | None:

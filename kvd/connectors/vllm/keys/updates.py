@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from kvd.connectors.common.logs import log
 from kvd.connectors.vllm.identity.model_name import starts_private
 from kvd.connectors.vllm.keys.keys import Keys
-from kvd.connectors.vllm.settings import log
 
 # Trainers number their versions alike, so versions are shared only by a run that asks for it.
 PLACEHOLDER = "{weight_version}"

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kvd.connectors.common.leases import Leases
-from kvd.connectors.vllm.messages import Answer, Order, Plan
+from kvd.connectors.common.leases import LeaseAnswer, LeaseCall, Leases
+from kvd.connectors.vllm.messages import Plan
 from kvd.connectors.vllm.settings import Settings
 
 
 @dataclass(eq=False)
 class Question:
-    order: Order
+    order: LeaseCall
     nodes: int
-    answers: list[Answer] = field(default_factory=list)
+    answers: list[LeaseAnswer] = field(default_factory=list)
 
     @property
     def answered(self) -> bool:
@@ -42,21 +42,23 @@ class Question:
 class Nodes:
     def __init__(self, settings: Settings, plan: Plan) -> None:
         own = plan.nodes.get(plan.scheduler_node)
-        self._own = Leases(settings, plan.model, own.shards) if own else None
+        self._own = (
+            Leases(settings.socket, settings.timeout, plan.model, own.shards) if own else None
+        )
         self._count = len(plan.nodes)
         self._has_others = self._count > bool(own)
         self._numbers = itertools.count()
         self._open: dict[int, Question] = {}
-        self.outbox: list[Order] = []
+        self.outbox: list[LeaseCall] = []
 
     @property
     def stalled(self) -> bool:
         return self._own is not None and self._own.stalled
 
     def ask(
-        self, verb: Literal["find", "promise"], keys: list[bytes], tickets: Sequence[str] = ()
+        self, verb: Literal["lookup", "promise"], keys: list[bytes], tickets: Sequence[str] = ()
     ) -> Question:
-        question = Question(Order(verb, next(self._numbers), keys, tickets), self._count)
+        question = Question(LeaseCall(verb, next(self._numbers), keys, tickets), self._count)
         self._open[question.order.number] = question
         self._send(question.order)
         return question
@@ -69,16 +71,16 @@ class Nodes:
     def end(self, tickets: Sequence[str]) -> None:
         """End tickets that nothing will pull with."""
         if tickets:
-            self._send(Order("release", next(self._numbers), tickets=tickets))
+            self._send(LeaseCall("release", next(self._numbers), tickets=tickets))
 
     def probe(self) -> None:
         if self._own:
             self._own.probe()
 
     def settle(self, promise: Question) -> None:
-        self._send(Order("settle", promise.order.number))
+        self._send(LeaseCall("settle", promise.order.number))
 
-    def collect(self, reported: Sequence[Answer] = ()) -> None:
+    def collect(self, reported: Sequence[LeaseAnswer] = ()) -> None:
         for answer in (*reported, *(self._own.answers() if self._own else ())):
             if question := self._open.get(answer.number):
                 question.answers.append(answer)
@@ -89,7 +91,7 @@ class Nodes:
         if self._own:
             self._own.close()
 
-    def _send(self, order: Order) -> None:
+    def _send(self, order: LeaseCall) -> None:
         if self._own:
             self._own.submit(order)
         if self._has_others:

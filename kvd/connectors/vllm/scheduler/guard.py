@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from kvd.connectors.common.logs import log
 from kvd.connectors.vllm import compat
 from kvd.connectors.vllm.hooks import Hooks
 from kvd.connectors.vllm.keys import carried_media, media
@@ -15,7 +16,7 @@ from kvd.connectors.vllm.keys.provenance import Tracer
 from kvd.connectors.vllm.keys.updates import Updates
 from kvd.connectors.vllm.messages import WEIGHTS, News, Plan, Step
 from kvd.connectors.vllm.scheduler.scheduler import Scheduler
-from kvd.connectors.vllm.settings import Settings, log
+from kvd.connectors.vllm.settings import Settings
 
 
 class Guard:

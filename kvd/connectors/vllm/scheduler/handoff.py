@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-from kvd.connectors.vllm.settings import log
+from kvd.connectors.common.logs import log
 
 
 class Handoff(NamedTuple):

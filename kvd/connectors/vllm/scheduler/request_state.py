@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvd.connectors.vllm.keys.keys import Chain
+from kvd.connectors.common.key_chain import KeyChain
 from kvd.connectors.vllm.scheduler.fanout import Question
 from kvd.connectors.vllm.scheduler.handoff import Handoff
 
@@ -11,7 +11,7 @@ from kvd.connectors.vllm.scheduler.handoff import Handoff
 @dataclass(eq=False)
 class Tracked:
     request: Any
-    chain: Chain
+    chain: KeyChain
 
     # From its arrival, or its preemption, until its load ends:
     looked_up: bool = False

@@ -181,7 +181,7 @@ class Scheduler:
                         tracked.request, scheduled, blocks_of, tracked.blocks
                     )
         step, self._step = self._step, Step()
-        step.orders, self._nodes.outbox = self._nodes.outbox, []
+        step.lease_calls, self._nodes.outbox = self._nodes.outbox, []
         return step
 
     def update(self, report: Report | None, loaded: set[str], failed: set[str]) -> None:
@@ -261,7 +261,7 @@ class Scheduler:
             if received := tracked.received:
                 chain = self.keys.chain(tracked.request, received.epoch) or chain
                 tickets = received.tickets
-            tracked.lookup = self._nodes.ask("find", chain.keys(tokens), tickets)
+            tracked.lookup = self._nodes.ask("lookup", chain.keys(tokens), tickets)
             tracked.lookup_tokens = tokens
 
     def _start_over(self, tracked: Tracked) -> None:
@@ -279,7 +279,7 @@ class Scheduler:
             # The ticket is spent or its source is gone, yet the blocks may be in a cache.
             self._role.miss(tracked.request, "its ticket could not be pulled")
             self._nodes.release(lookup)
-            lookup = tracked.lookup = self._nodes.ask("find", list(lookup.order.keys))
+            lookup = tracked.lookup = self._nodes.ask("lookup", list(lookup.order.keys))
         return not lookup or lookup.answered or tracked.local >= tracked.lookup_tokens
 
     def _has_seat(self) -> bool:

@@ -8,37 +8,11 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from kvd.connectors.vllm.settings import log
-
-if TYPE_CHECKING:
-    from kvd.connectors.vllm.messages import Plan
-    from kvd.connectors.vllm.scheduler.pins import Pins
-
-
-class Check(NamedTuple):
-    """An order for every rank: compare some blocks of a hit with the pages that were computed."""
-
-    number: int
-    keys: list[bytes]  # from the first block that is compared to the end of the hit
-    # By table, then by key: the table's blocks, with None for each that is not to be compared.
-    blocks: dict[int, list[list[int | None]]]
-
-
-class Difference(NamedTuple):
-    block: int  # an index in the check's keys
-    layer: int
-    error: float
-    tolerance: float
-
-
-class Verdict(NamedTuple):
-    """One rank's answer to a check."""
-
-    number: int
-    compared: list[int]  # indices in the check's keys
-    differences: list[Difference]
+from kvd.connectors.common.logs import log
+from kvd.connectors.vllm.messages import Check, Plan, Verdict
+from kvd.connectors.vllm.scheduler.pins import Pins
 
 
 @dataclass
@@ -60,7 +34,7 @@ class Verifier:
     """Follows the hits that are verified, and holds their pages until every rank has answered."""
 
     def __init__(
-        self, share: float, plan: "Plan", pins: "Pins", ranks: int, counts: Counter[str]
+        self, share: float, plan: Plan, pins: Pins, ranks: int, counts: Counter[str]
     ) -> None:
         self._share, self._pins, self._ranks, self._counts = share, pins, ranks, counts
         self._size = plan.model.block_tokens

@@ -9,14 +9,13 @@ import torch
 from vllm.platforms import current_platform
 
 import kvd
-from kvd.connectors.common.background import Background, Connection, Trouble
-from kvd.connectors.vllm.messages import Plan
-from kvd.connectors.vllm.scheduler.verify import Check, Difference, Verdict
-from kvd.connectors.vllm.settings import log
+from kvd.connectors.common.background import BackgroundThread, Connection
+from kvd.connectors.common.logs import FailureLog, log
+from kvd.connectors.vllm.messages import Check, Difference, Plan, Verdict
 from kvd.connectors.vllm.worker.pages import Pages
 
 # How far a layer's keys or values in one block may be off, as a share of their norm. Rounding
-# errors grow from layer to layer: docs/identity.md has the measurements.
+# errors grow from layer to layer.
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.04, torch.bfloat16: 0.15}
 QUANTIZED_TOLERANCE = 0.3
 
@@ -42,12 +41,16 @@ class Comparer:
     """Runs one rank's checks on the thread that attaches its pages, so a detach waits for them."""
 
     def __init__(
-        self, pages: list[Pages], rounding: Rounding, connection: Connection, background: Background
+        self,
+        pages: list[Pages],
+        rounding: Rounding,
+        connection: Connection,
+        background: BackgroundThread,
     ) -> None:
         self._pages = [part for part in pages if not part.part.kind.state]
         self._rounding, self._connection, self._background = rounding, connection, background
         self._checks: dict[int, Future] = {}
-        self._trouble = Trouble("checks of stored blocks")
+        self._failures = FailureLog("checks of stored blocks")
         # For each of `_pages`, once it is needed: host memory for one block, and its attachment.
         self._scratch: dict[int, tuple[kvd.Cache, list[Any]]] = {}
 
@@ -65,7 +68,7 @@ class Comparer:
         verdicts = []
         for number in [number for number, job in self._checks.items() if job.done()]:
             job = self._checks.pop(number)
-            self._trouble.note(job.exception())
+            self._failures.note(job.exception())
             verdicts.append(Verdict(number, [], []) if job.exception() else job.result())
         return verdicts
 

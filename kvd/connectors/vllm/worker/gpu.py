@@ -14,7 +14,8 @@ import kvd
 from kvd.client.paths import headroom
 from kvd.client.paths.choice import staging_is_chosen
 from kvd.client.paths.device import Device
-from kvd.connectors.vllm.settings import Settings, log
+from kvd.connectors.common.logs import log
+from kvd.connectors.vllm.settings import Settings
 
 # With a connector, vLLM refuses these layouts unless its extensible cache is off.
 _SPREAD = ("LHBNC", "BHLNC")

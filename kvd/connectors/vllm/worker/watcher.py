@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
-from kvd.connectors.common.background import Background
-from kvd.connectors.common.digests import digest, file_digests
+from kvd.connectors.common.background import BackgroundThread
+from kvd.connectors.common.digests import digest, stamp
 from kvd.connectors.vllm.hooks import Hooks
+from kvd.connectors.vllm.identity.weights import digest_cache
 from kvd.connectors.vllm.messages import WEIGHTS, News, Step
 
 UPDATES = [
@@ -54,7 +55,7 @@ class Watch:
 
     def __init__(self, worker: Any, rank: int, timeout: float) -> None:
         self._rank, self._timeout = rank, timeout
-        self._background = Background("kvd-hash")
+        self._background = BackgroundThread("kvd-hash")
         self._numbers = itertools.count(1)
         self._news: list[News] = []  # repeated until the scheduler has heard it
         self._adapters: dict[int, _Adapter] = {}  # each as loaded, or as it would be now
@@ -173,8 +174,7 @@ def _source(lora: Any) -> _Source | None:
 
 def _stamp(path: Path) -> tuple[int, ...]:
     with path.open("rb") as file:  # opening makes NFS fetch fresh attributes
-        stat = os.fstat(file.fileno())
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        return stamp(os.fstat(file.fileno()))
 
 
 def _name(source: _Source | None) -> str | None:
@@ -183,8 +183,9 @@ def _name(source: _Source | None) -> str | None:
         return None
     paths = [path for path, _ in source.files]
     try:
-        hashes = dict(zip((path.name for path in paths), file_digests(paths), strict=True))
-        unchanged = all(_stamp(path) == stamp for path, stamp in source.files)
+        digests = digest_cache().digests(paths)
+        hashes = dict(zip((path.name for path in paths), digests, strict=True))
+        unchanged = all(_stamp(path) == earlier for path, earlier in source.files)
     except OSError:
         return None
     return digest([hashes, source.is_3d]).hex() if unchanged else None

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 import kvd
-from kvd.connectors.common.background import Background, Connection, Trouble
+from kvd.connectors.common.background import BackgroundThread, Connection
 from kvd.connectors.common.leases import Leases
+from kvd.connectors.common.logs import FailureLog, log
 from kvd.connectors.vllm.messages import Copy, Plan, Report, Step
 from kvd.connectors.vllm.scheduler.block_tables import ceil_div
-from kvd.connectors.vllm.settings import Settings, log
+from kvd.connectors.vllm.settings import Settings
 from kvd.connectors.vllm.worker import gpu
 from kvd.connectors.vllm.worker.comparison import Comparer, Rounding
 from kvd.connectors.vllm.worker.pages import Pages
@@ -34,7 +35,7 @@ class Worker:
         self._watch = watch
         self._settings, self._rank, self._pages, self._zeroes = settings, rank, pages, zeroes
         self._connection = Connection(settings.socket)
-        self._background = Background("kvd-attach")
+        self._background = BackgroundThread("kvd-attach")
         self._comparer = rounding and Comparer(pages, rounding, self._connection, self._background)
         self._plan: Plan | None = None
         self._block_tokens = 0
@@ -44,14 +45,14 @@ class Worker:
         self._loads: dict[str, Future] = {}
         self._load_blocks: dict[str, list[int]] = {}
         self._saves: dict[int, Future] = {}
-        self._trouble = {"get": Trouble("loads"), "put": Trouble("saves")}
+        self._failures = {"get": FailureLog("loads"), "put": FailureLog("saves")}
 
     def start_loads(self, step: Step) -> None:
         if step.plan is not None:
             self._adopt(step.plan)
         if self._leases:
-            for order in step.orders:
-                self._leases.submit(order)
+            for call in step.lease_calls:
+                self._leases.submit(call)
         outdated = self._watch.begin(step) if self._watch else set()
         for request_id, load in step.loads.items():
             job = _refuse() if request_id in outdated else self._start("get", load.copies)
@@ -101,10 +102,11 @@ class Worker:
 
     def _adopt(self, plan: Plan) -> None:
         self._plan, self._block_tokens = plan, plan.model.block_tokens
-        name = self._settings.node()
+        settings = self._settings
+        name = settings.node()
         node = plan.nodes.get(name)
         if node and node.leader == self._rank and name != plan.scheduler_node:
-            self._leases = Leases(self._settings, plan.model, node.shards)
+            self._leases = Leases(settings.socket, settings.timeout, plan.model, node.shards)
         self.attach()
 
     def _attach(self) -> list[kvd.Cache]:
@@ -179,7 +181,7 @@ class Worker:
             if all(future.done() for future in futures):
                 del jobs[name]
                 error = next(filter(None, (future.exception() for future in futures)), None)
-                self._trouble[verb].note(error)
+                self._failures[verb].note(error)
                 yield name, error is None
 
 
