@@ -12,13 +12,13 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm import compat
+from kvd.connectors.vllm.handoff_params import is_alone
 from kvd.connectors.vllm.hooks import caller
 from kvd.connectors.vllm.identity.model_name import model_name
 from kvd.connectors.vllm.messages import Rank, Step
 from kvd.connectors.vllm.metrics import BYPASSES, PromMetrics, Stats
 from kvd.connectors.vllm.plan import make_plan
-from kvd.connectors.vllm.scheduler.guard import Guard
-from kvd.connectors.vllm.scheduler.handoff import is_alone
+from kvd.connectors.vllm.scheduler.naming import Guard
 from kvd.connectors.vllm.scheduler.scheduler import Scheduler
 from kvd.connectors.vllm.settings import (
     Settings,

@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import Any
 
+from kvd.connectors.vllm import handoff_params
 from kvd.connectors.vllm.keys.keys import Inputs, Keys
 from kvd.connectors.vllm.keys.media import Encoding, Encodings
 from kvd.connectors.vllm.keys.origins import FIRST, Origin, Origins
 from kvd.connectors.vllm.messages import Plan
-from kvd.connectors.vllm.scheduler import handoff
 
 
 class Tracer:
@@ -64,7 +64,9 @@ class Tracer:
         inputs.origin = self._origins.admit(blocks.blocks, reused, origin if known else None)
         if inputs.origin is None:
             self._keys.bypass(request, doubt or "stale_prefix", may_load=True)
-        elif not (all(m.contents for m in inputs.media) or handoff.wants_remote_decode(request)):
+        elif not (
+            all(m.contents for m in inputs.media) or handoff_params.wants_remote_decode(request)
+        ):
             self._keys.bypass(request, "unknown_media", may_load=True)
 
     def _use_encodings(self, request: Any, inputs: Inputs) -> list[Encoding]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvd.connectors.common.key_chain import KeyChain
+from kvd.connectors.vllm.handoff_params import Handoff
 from kvd.connectors.vllm.scheduler.fanout import Question
-from kvd.connectors.vllm.scheduler.handoff import Handoff
 
 
 @dataclass(eq=False)

@@ -8,10 +8,10 @@ from collections import Counter
 from typing import Any
 
 from kvd.connectors.common.leases import PULL_LIMIT
+from kvd.connectors.vllm import handoff_params
 from kvd.connectors.vllm.compat import reads_external_kv
 from kvd.connectors.vllm.keys.keys import Keys
 from kvd.connectors.vllm.messages import Plan, Report, Step
-from kvd.connectors.vllm.scheduler import handoff
 from kvd.connectors.vllm.scheduler.fanout import Nodes
 from kvd.connectors.vllm.scheduler.loads import Loads
 from kvd.connectors.vllm.scheduler.lookup_queue import Turns
@@ -48,7 +48,9 @@ class Scheduler:
         self._patience = max(settings.timeout, PULL_LIMIT)
         self.counts: Counter[str] = Counter()
         self.keys = Keys(config, plan.model)
-        self._role = handoff.Role(config.kv_transfer_config.kv_role, alone, self._name, self.counts)
+        self._role = handoff_params.Role(
+            config.kv_transfer_config.kv_role, alone, self._name, self.counts
+        )
         self._nodes = Nodes(settings, plan)
         pins = Pins(pool)
         ranks = config.parallel_config.world_size
@@ -83,18 +85,20 @@ class Scheduler:
             self._role.miss(request, "it bypasses kvd, or must compute its whole prompt")
             received, gives = None, False
         if not received:
-            self._nodes.end(handoff.tickets(request))
+            self._nodes.end(handoff_params.tickets(request))
         if not chain:
             return
         tracked = self._tracked[request.request_id] = Tracked(request, chain, may_load=may_load)
         if received:
             tracked.received, tracked.handoff_tokens = received, tokens
-        elif self._role.defers and handoff.wants_remote_prefill(request):
+        elif self._role.defers and handoff_params.wants_remote_prefill(request):
             tracked.may_load = False
         if gives:
             tracked.handoff_tokens, tracked.promised_keys = tokens, chain.keys(tokens)
             if self._has_state:
-                handoff.stop_short(request, tokens, self._kv_cache_config, self.keys.lookahead)
+                handoff_params.stop_short(
+                    request, tokens, self._kv_cache_config, self.keys.lookahead
+                )
         if received or self._turns.arrive(tracked):
             self._look_up(tracked)
 
@@ -201,7 +205,7 @@ class Scheduler:
             answered = request.status.name not in UNANSWERED
             promise = tracked.promise
             if answered and promise and promise.tickets and not tracked.promised_keys:
-                offered = handoff.Handoff(
+                offered = handoff_params.Handoff(
                     promise.tickets, self._name, self.keys.epoch, tracked.began
                 )
             else:
@@ -210,7 +214,7 @@ class Scheduler:
                 why = "the daemon is absent, stalled or full, or the cache was reset meanwhile"
                 self._role.miss(request, why)
             self._settle(tracked)
-        return handoff.params_for_decode(offered) if self._role.gives(request) else None
+        return handoff_params.params_for_decode(offered) if self._role.gives(request) else None
 
     def reset(self) -> bool:
         """Requests that are under way mix two sets of weights, so they save nothing more."""
