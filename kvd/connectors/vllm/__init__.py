@@ -7,7 +7,7 @@ send_logs_to("vllm.kvd")
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes, through the `vllm.general_plugins` entry point."""
+    """Makes KvdConnector known. Each process of vLLM calls this, by its plug-in entry point."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     if "KvdConnector" not in KVConnectorFactory._registry:

@@ -1,4 +1,4 @@
-"""The parts of vLLM's interface that differ between its releases."""
+"""The parts of vLLM's interface that differ between its versions."""
 
 from typing import Any, NamedTuple
 
@@ -86,7 +86,7 @@ def cpu_kernel(layer: Any, pages: torch.Tensor) -> str:
 
 
 def reads_external_kv(request: Any) -> bool:
-    """A request for its prompt's logprobs has to compute the prompt."""
+    """Whether a request may load. One for its prompt's logprobs has to compute the prompt."""
     if hasattr(request, "skip_reading_external_kv"):
         return not request.skip_reading_external_kv
     return not request.skip_reading_prefix_cache

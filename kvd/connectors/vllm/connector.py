@@ -12,13 +12,12 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm import compat
-from kvd.connectors.vllm.handoff_params import is_alone
 from kvd.connectors.vllm.hooks import caller
 from kvd.connectors.vllm.identity.model_name import model_name
 from kvd.connectors.vllm.messages import Rank, Step
 from kvd.connectors.vllm.metrics import BYPASSES, PromMetrics, Stats
 from kvd.connectors.vllm.plan import make_plan
-from kvd.connectors.vllm.scheduler.naming import Guard
+from kvd.connectors.vllm.scheduler.handoff_role import is_alone
 from kvd.connectors.vllm.scheduler.scheduler import Scheduler
 from kvd.connectors.vllm.settings import (
     Settings,
@@ -31,11 +30,13 @@ from kvd.connectors.vllm.worker.allocation import SharedZeros
 from kvd.connectors.vllm.worker.comparison import Rounding
 from kvd.connectors.vllm.worker.layout import preferred_layout
 from kvd.connectors.vllm.worker.pages import layer_notes, position_of, read_pages
-from kvd.connectors.vllm.worker.watcher import Watch
+from kvd.connectors.vllm.worker.watcher import ModelWatcher
 from kvd.connectors.vllm.worker.worker import Worker
 
 
 class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
+    """vLLM makes one of these in its scheduler, and one in each worker."""
+
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings.of(vllm_config.kv_transfer_config)
@@ -45,7 +46,6 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             recompute_failed_loads(vllm_config.kv_transfer_config)
         # The scheduler's half exists once the ranks have described their pages.
         self._scheduler: Scheduler | None = None
-        self._guard: Guard | None = None
         self._pool: Any = None
         self._worker: Worker | None = None
         self._rank: Rank | None = None
@@ -63,7 +63,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     @property
     def prefer_cross_layer_blocks(self) -> bool:
-        """A device copies a block in longer runs that way. CPU attention cannot use it."""
+        """Whether to ask for one tensor, which a device copies in longer runs. A CPU cannot."""
         is_uniform = len(self._groups) == 1
         return compat.HAS_CROSS_LAYER_HOOKS and is_uniform and not current_platform.is_cpu()
 
@@ -91,8 +91,8 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         alone = is_alone(config.kv_transfer_config, outer)
         self._rank = Rank(number, self._settings.node(), [p.part for p in pages], notes, alone)
         zeroes = getattr(self._kv_cache_config, "needs_kv_cache_zeroing", False)
-        watch = Watch(caller(WorkerBase), number, self._settings.timeout)
-        self._worker = Worker(self._settings, number, pages, zeroes, watch, Rounding.of(config))
+        watcher = ModelWatcher(caller(WorkerBase), number, self._settings.timeout)
+        self._worker = Worker(self._settings, number, pages, zeroes, watcher, Rounding.of(config))
         if number == 0:
             explain_failure_policy(outer)
 
@@ -132,7 +132,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return base.KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        """Older releases call this and the next in place of `get_transfer_results`."""
+        """Older versions call this and the next in place of `get_transfer_results`."""
         ended = self._worker.ended_loads() if self._worker else {}
         self._failed_blocks.update(*ended.values())
         return None, set(ended)
@@ -159,28 +159,25 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         config, settings = self._vllm_config, self._settings
         snapshots = config.cache_config.enable_prefix_caching
         plan = make_plan(model_name(config, settings.revision), ranks, settings, snapshots)
-        manager = getattr(self, "_kv_cache_manager", None)
+        core, manager = caller(EngineCore), getattr(self, "_kv_cache_manager", None)
         self._scheduler = Scheduler(
-            config, self._kv_cache_config, settings, plan, self._pool, manager, ranks[0].alone
+            config, self._kv_cache_config, settings, plan, core, self._pool, manager, ranks[0].alone
         )
-        self._guard = Guard(config, settings, plan, self._scheduler, caller(EngineCore))
         log.info("kvd: model %s, in blocks of %d tokens", plan.model.name, plan.model.block_tokens)
-        if not snapshots and any(table.state for table in plan.tables.values()):
+        if not snapshots and plan.has_state:
             log.warning("kvd: without prefix caching, recurrent state is handed off but not reused")
 
     def on_new_request(self, request: Any) -> None:
-        if self._guard:
-            self._guard.add(request)
+        if self._scheduler:
+            self._scheduler.add(request)
 
     def may_load_async(self, request: Any) -> bool:
-        if not (self._guard and self._scheduler):
-            return False
-        return self._guard.holds(request) or self._scheduler.may_load(request)
+        return bool(self._scheduler and self._scheduler.may_load(request))
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._guard.match(request, num_computed_tokens) if self._guard else 0
+        tokens = self._scheduler.match(request, num_computed_tokens) if self._scheduler else 0
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
@@ -190,11 +187,11 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return {base.CacheHitSource.HOST: num_external_tokens} if num_external_tokens else {}
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if self._guard:
-            self._guard.admit(request, blocks, num_external_tokens)
+        if self._scheduler:
+            self._scheduler.admit(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return self._guard.next_step(scheduler_output) if self._guard else Step()
+        return self._scheduler.next_step(scheduler_output) if self._scheduler else Step()
 
     def update_connector_output(self, connector_output: Any) -> None:
         if self._scheduler:
@@ -203,11 +200,9 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                 connector_output.finished_recving or set(),
                 getattr(connector_output, "failed_recving", set()),
             )
-        if self._guard and (report := connector_output.kv_connector_worker_meta):
-            self._guard.hear(report.news)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._guard.finish(request) if self._guard else None
+        return False, self._scheduler.finish(request) if self._scheduler else None
 
     def request_finished_all_groups(
         self, request: Any, block_ids: Any
@@ -221,7 +216,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return bool(self._scheduler and self._scheduler.busy)
 
     def reset_cache(self) -> bool:
-        return self._guard.reset() if self._guard else True
+        return self._scheduler.reset() if self._scheduler else True
 
     # Both halves'.
 
@@ -243,7 +238,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return PromMetrics(*args)
 
     def shutdown(self) -> None:
-        for half in self._guard, self._scheduler, self._worker:
+        for half in self._scheduler, self._worker:
             if half:
                 half.close()
-        self._guard = self._scheduler = self._worker = None
+        self._scheduler = self._worker = None

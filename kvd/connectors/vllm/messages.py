@@ -46,12 +46,16 @@ class Rank(KVConnectorHandshakeMetadata):
 
 
 class Table(NamedTuple):
+    """One of vLLM's block tables."""
+
     span: int
     window: int | None
     state: bool
 
 
 class Node(NamedTuple):
+    """The ranks of an engine that reach one daemon."""
+
     leader: int  # the rank that takes this node's leases, unless the scheduler runs there
     shards: list[kvd.Shard] | None  # None: the whole model
 
@@ -65,6 +69,11 @@ class Plan(NamedTuple):
     nodes: dict[str, Node]
     scheduler_node: str
 
+    @property
+    def has_state(self) -> bool:
+        """Whether some layers are recurrent."""
+        return any(table.state for table in self.tables.values())
+
 
 class Copy(NamedTuple):
     """One put or get, for each part of a table."""
@@ -76,6 +85,8 @@ class Copy(NamedTuple):
 
 
 class Load(NamedTuple):
+    """The gets that bring one request its hit."""
+
     copies: list[Copy]  # none: it cannot be done, and is to be reported as failed
     blocks: list[int]  # the request's blocks that it fills
 
@@ -106,44 +117,48 @@ class Verdict(NamedTuple):
     differences: list[Difference]
 
 
-WEIGHTS = 0  # as the subject of news; adapters' ids start at 1
+WEIGHTS = 0  # as the subject of an event; adapters' ids start at 1
 
 
-class News(NamedTuple):
+class ModelEvent(NamedTuple):
     """What has become of one rank's weights, or of one of its adapters."""
 
     rank: int
     number: int
-    event: Literal["changed", "evicted", "named"]
+    kind: Literal["changed", "evicted", "named"]
     subject: int
     request_id: str = ""  # that asked for the name
     name: str | None = None
-    lasts: bool = False  # it is in memory, so the name holds until further news
+    lasts: bool = False  # it is in memory, so the name holds until a further event
 
 
 @dataclass
 class Step(KVConnectorMetadata):
+    """The workers' work in one step of the engine. The first also has the plan."""
+
     plan: Plan | None = None
     checks: list[Check] = field(default_factory=list, kw_only=True)
     lease_calls: list[LeaseCall] = field(default_factory=list)
     loads: dict[str, Load] = field(default_factory=dict)
     saves: dict[int, list[Copy]] = field(default_factory=dict)
-    heard: dict[int, int] = field(default_factory=dict)  # each rank's last news
-    questions: dict[str, Any] = field(default_factory=dict)  # adapters to name, by request
-    adapters: dict[str, Any] = field(default_factory=dict)  # those of the loads
+    acked: dict[int, int] = field(default_factory=dict)  # the number of each rank's last event
+    adapters_to_name: dict[str, Any] = field(default_factory=dict)  # by request
+    load_adapters: dict[str, Any] = field(default_factory=dict)  # by request
 
 
 @dataclass
 class Report(KVConnectorWorkerMetadata):
+    """What has ended or changed on the workers since their last report."""
+
     verdicts: list[Verdict] = field(default_factory=list, kw_only=True)
     answers: list[LeaseAnswer]
     saves: list[tuple[int, bool]]  # one (number, success) from each rank
-    news: list[News] = field(default_factory=list)
+    events: list[ModelEvent] = field(default_factory=list)
 
     def aggregate(self, other: "Report") -> "Report":
         return Report(
             self.answers + other.answers,
             self.saves + other.saves,
-            self.news + other.news,
+            self.events + other.events,
             verdicts=self.verdicts + other.verdicts,
         )

@@ -33,7 +33,7 @@ def make_plan(
 
 
 def _notes(ranks: Sequence[Rank]) -> dict[str, tuple]:
-    """Where a scale is kept per head, the largest stands for the layer under any TP."""
+    """All ranks' notes. Of scales that are kept per head, the largest stands for the layer."""
     notes: dict[str, tuple] = {}
     for rank in ranks:
         for layer, values in rank.notes.items():

@@ -51,13 +51,13 @@ class Settings:
             refuse(f"cuda_vmm={self.cuda_vmm!r}", "give true or false")
 
     def node(self) -> str:
-        """Processes with the same answer reach the same daemon."""
+        """A name for this node. Processes with the same name reach the same daemon."""
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{socket.gethostname()}/{self.socket or os.environ.get('KVD_SOCKET', '')}"
 
 
 def check_engine(config: Any) -> None:
-    """Refuse an engine whose KV is not a function of the tokens before it, or cannot be shared."""
+    """Refuses an engine whose KV is not a function of the tokens before it, or cannot be shared."""
     model, parallel = config.model_config, config.parallel_config
     if parallel.distributed_executor_backend == "external_launcher" and (
         parallel.tensor_parallel_size * parallel.pipeline_parallel_size > 1
@@ -81,7 +81,7 @@ def check_engine(config: Any) -> None:
 
 
 def recompute_failed_loads(kv_transfer_config: Any) -> None:
-    """vLLM's default fails a request whose load fails, and a cache must not do that.
+    """Makes vLLM recompute a failed load. By default it fails the request, as no cache may.
 
     The scheduler reads the policy after it has made its connector. Under MultiConnector this
     changes only a copy: the outer policy also governs the siblings, so it is the user's to set.

@@ -98,6 +98,8 @@ class Engine:
             os.killpg(self._process.pid, signal.SIGKILL)  # its workers too
         self._process.kill()
         self._process.join()
+        if self.log.exists():
+            assert "which kvd does not expect of vLLM" not in self.log.read_text()
 
 
 class Driver:

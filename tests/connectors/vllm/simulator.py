@@ -20,6 +20,8 @@ from vllm.v1.engine.core import EngineCoreProc, EngineShutdownState
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from kvd.connectors.vllm.scheduler.phases import TRANSITIONS, Phase
+
 PAGE = 32
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 
@@ -145,20 +147,28 @@ class Server:
         server.hears_lookups = True
         server.model.delay = server.model.fails = lambda: 0
         server.forget()
+        server.states.transitions.clear()
         result = function(server, *args)
         server.settle()
         assert not server.scheduler.requests
         assert server.used_pages() == 0
         assert not any(page.ref_cnt for page in server.pages if not page.is_null)
+        assert server.states.transitions.keys() <= TRANSITIONS.keys()
+        assert not list(server.states) and not server.states.count(*Phase)
         return result
+
+    @property
+    def states(self):
+        """The connector's `Requests`."""
+        return self.scheduler.connector._scheduler.requests
 
     @property
     def pages(self):
         return self.scheduler.kv_cache_manager.block_pool.blocks
 
-    def add(self, prompt, count=4, params=None, *, sampling=(), **fields):
+    def add(self, prompt, count=4, params=None, *, sampling=(), extra=(), **fields):
         name = str(len(self.requests))
-        extra = params and {"kv_transfer_params": dict(params)}
+        extra = dict(extra) | ({"kv_transfer_params": dict(params)} if params else {}) or None
         request = EngineCoreRequest(
             request_id=name,
             prompt_token_ids=list(prompt),
@@ -179,8 +189,8 @@ class Server:
 
     def hear_lookups(self):
         """Real steps take longer than lookups, and these would not."""
-        nodes = self.scheduler.connector._scheduler._nodes
-        while nodes.collect() or nodes._open:
+        fanout = self.scheduler.connector._scheduler._fanout
+        while fanout.collect() or fanout._open:
             time.sleep(0.001)
 
     def step(self):

@@ -154,8 +154,8 @@ def test_files_that_change_while_a_request_waits(engines, answers, prompt, tmp_p
     def name_but_do_not_run(driver, tokens, lora):
         driver.forget()
         name = driver.add(tokens, lora=lora)
-        (request,) = driver.scheduler.requests.values()
-        driver.step_until(lambda: not driver.scheduler.connector._guard.holds(request))
+        (state,) = driver.scheduler.connector._scheduler.requests
+        driver.step_until(lambda: state.phase.name != "NAMING")
         return name
 
     engine, other, _ = engines

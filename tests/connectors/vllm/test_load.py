@@ -2,10 +2,13 @@
 
 import random
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 from vllm.v1.engine.core import EngineCore
 
+from kvd.connectors.vllm.scheduler import lookup_queue, request_state
+from kvd.connectors.vllm.scheduler.phases import TRANSITIONS, Phase
 from tests.connectors.vllm.engines import kvd_config
 from tests.connectors.vllm.simulator import PAGE, PREFILL, Server, text
 from tests.daemons import Daemon, wait_until
@@ -318,6 +321,50 @@ def test_a_stalled_daemon_holds_up_no_pause_and_no_follower(run, engines, own_da
     run("roomy", Server.settle)
 
 
+def disown(server, name):
+    """As when the request's adapter changes: the next reset leaves it without keys."""
+    server.scheduler.connector._scheduler.keys.bypass(
+        server.scheduler.requests[name], "changed_adapter"
+    )
+
+
+def test_a_request_that_loses_its_keys_during_its_load_blocks_no_later_reset(run):
+    def lose_keys(server, prompt):
+        cached(server, prompt)
+        server.model.delay = lambda: 5
+        name = server.add(prompt)
+        server.until(lambda: loading(server))
+        disown(server, name)
+        during = server.scheduler.reset_connector_cache()
+        server.finish(name)
+        return during, server.scheduler.reset_connector_cache()
+
+    assert run("small", lose_keys, text(200)) == (False, True)
+
+
+def test_a_transition_outside_the_table_costs_only_the_cache(run):
+    def preempt(server, prompts):
+        table = request_state.TRANSITIONS  # the engine's: a global would arrive as a copy
+        with mock.patch.dict(table), mock.patch.object(request_state, "log") as log:
+            del table[Phase.RUNNING, Phase.LOOKUP]
+            names = [server.add(prompt, 100) for prompt in prompts]
+            server.until(lambda: server.counts["saves"] == len(prompts))
+            assert server.control("reset_prefix_cache", True, False)
+            server.finish(*names)
+            server.settle()
+        return log.error.call_count, server.counts["saves"], server.counts["loads"]
+
+    assert run("roomy", preempt, [text(70), text(70)]) == (1, 2, 0)
+
+
+def any_phase(server, dice):
+    """An unfinished request, chosen so that the short phases get their share."""
+    phases = {}
+    for state in server.states:
+        phases.setdefault(state.phase, []).append(state.request.request_id)
+    return dice.choice(dice.choice(list(phases.values())))
+
+
 def storm(server, seed):
     """Returns what happened, so that the test can see that it was a storm."""
     dice, server.hears_lookups = random.Random(seed), False
@@ -325,13 +372,19 @@ def storm(server, seed):
     server.model.fails = lambda: dice.random() < 0.15
     stems = [text(330, dice) for _ in range(6)]
     names, prefills, aborted = [], {}, set()
-    for _ in range(1200):
+    usual = lookup_queue.LOOKUPS_AHEAD
+    for step in range(10_000):
+        if step >= 1200 and server.states.transitions.keys() >= TRANSITIONS.keys():
+            break
+        lookup_queue.LOOKUPS_AHEAD = 2 if step // 300 % 2 else usual  # so that some queue
         roll = dice.random()
         if roll < 0.2 and len(server.scheduler.requests) < 20:
             prompt = dice.choice(stems)[: dice.randrange(330)] + text(dice.randint(1, 40), dice)
             if dice.random() < 0.3:
                 names.append(server.add(prompt, 1, PREFILL))
                 prefills[names[-1]] = prompt
+            elif dice.random() < 0.1:
+                names.append(server.add(prompt, 4, extra={"unkeyable": b""}))
             else:
                 names.append(server.add(prompt, dice.randint(1, 50), priority=dice.randrange(3)))
         elif 0.2 < roll < 0.23 and server.scheduler.requests:
@@ -340,6 +393,12 @@ def storm(server, seed):
         elif 0.23 < roll < 0.25:
             control, *args = dice.choice([dice.choice(CONTROLS), (reset, True, False)])
             control(server, *args)
+        elif 0.25 < roll < 0.28 and list(server.states):
+            aborted.add(name := any_phase(server, dice))
+            server.core.abort_requests([name])
+        elif 0.28 < roll < 0.29 and list(server.states):
+            disown(server, any_phase(server, dice))
+            server.scheduler.reset_connector_cache()
         server.step()
         for name in [name for name in prefills if name in server.ended]:
             prompt, params = prefills.pop(name), server.ended[name].kv_transfer_params
@@ -347,16 +406,18 @@ def storm(server, seed):
                 server.refuse(params)
             elif params:
                 names.append(server.add(prompt, dice.randint(1, 50), params))
+    lookup_queue.LOOKUPS_AHEAD = usual
     server.settle()
     assert set(names) - aborted <= set(server.ended)
     for name in prefills.keys() & server.ended.keys():
         server.refuse(server.ended[name].kv_transfer_params)
     server.settle()
-    return server.counts
+    return server.counts, set(server.states.transitions)
 
 
 @pytest.mark.parametrize("engine", ["small", "async", "early", "window"])
 def test_pages_leases_and_completions_balance_in_a_storm(run, engine):
-    counts = run(engine, storm, 1)
+    counts, transitions = run(engine, storm, 1)
+    assert transitions == set(TRANSITIONS)
     assert counts["hits"] == counts["loads"] + counts["failed_loads"]
     assert all(counts[what] for what in ("loads", "failed_loads", "saves", "preemptions"))

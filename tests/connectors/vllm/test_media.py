@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import threading
 from contextlib import ExitStack
 
 import numpy as np
@@ -120,11 +121,31 @@ def test_one_uuid_for_two_sounds(engines, tokens, sounds, options):
         assert engine.run(tokens, **two, **named)[:2] == (second, 128)
 
 
+def test_a_uuid_counts_as_used_by_a_request_that_did_not_wait_for_its_hash(engines, tokens, sounds):
+    """vLLM schedules a request for its prompt's logprobs whatever the connector says."""
+
+    def run_unhashed(driver, tokens, **sound):
+        gate = threading.Event()
+        driver.scheduler.connector._scheduler._namer._hasher._background.submit(gate.wait)
+        name = driver.add(tokens, **sound)
+        (request,) = driver.scheduler.requests.values()
+        request.prefix_cache_hit_limit = 0
+        driver.results(name)
+        gate.set()
+
+    engine, ((one, first), (two, _)) = engines[0], sounds
+    named = {"multi_modal_uuids": {"audio": [f"clip {next(_seeds)}"]}}
+    engine.call(run_unhashed, tokens, **one, **named)
+    # vLLM itself answers for the first sound, and that KV must not be saved as the second's.
+    assert engine.run(tokens, **two, **named).tokens == first
+    assert engine.run(tokens, **two, **named).loaded <= 128
+
+
 def test_media_that_the_scheduler_cannot_see(engines, tokens, sounds):
     """As with vLLM's cache in shared memory. Only a hand-off can name them."""
 
     def blind(driver, value):
-        driver.scheduler.connector._guard._hasher._blind = value
+        driver.scheduler.connector._scheduler._namer._hasher._blind = value
 
     (prefill, decode, _), (sound, answer) = engines, sounds[0]
     prefill.call(blind, True)

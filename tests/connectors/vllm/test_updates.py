@@ -169,7 +169,9 @@ def test_an_engine_without_a_run_leaves_the_others(start_engine, daemon, plain, 
         assert [engine.run(tokens)[:2] for _ in range(2)] == [
             (expected(tokens), n) for n in (0, 256)
         ]
-        assert engine.call(lambda driver: driver.scheduler.connector._guard._keys.version) is None
+        assert (
+            engine.call(lambda driver: driver.scheduler.connector._scheduler.keys.version) is None
+        )
         assert engine.log.read_text().count("update_weight_version()") == 1
 
 

@@ -39,7 +39,7 @@ def model_name(config: Any, revision: str | None) -> str:
         "weights": revision or _weights(model, config.load_config, config),
         "config": _settings(model),
         "overrides": _resolved_config(model) if callable(overrides) else overrides,
-        # A release may permute a model's keys and queries alike, and so change its KV.
+        # A version may permute a model's keys and queries alike, and so change its KV.
         "vllm": vllm.__version__,
         "kv_dtype": cache.cache_dtype,
         # "fp8" is another format on some devices.

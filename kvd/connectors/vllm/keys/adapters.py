@@ -1,31 +1,38 @@
-"""What the scheduler's half knows of adapters. All of it comes from the workers' `Watch`."""
+"""What the scheduler's half knows of adapters. All of it comes from each `ModelWatcher`."""
 
 from collections import Counter
 from typing import Any
 
-from kvd.connectors.vllm.messages import News
+from kvd.connectors.vllm.messages import ModelEvent
 
 
-class Adapters:
+class AdapterNames:
+    """Asks the workers for the hash of each request's adapter, and keeps it while it holds."""
+
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self.questions: dict[str, Any] = {}  # for the next step
+        self._asks: dict[str, Any] = {}  # for the next step
         self.replacements: Counter[str] = Counter()  # how often each name gave way to another
-        self._answers: dict[str, dict[int, News]] = {}  # by request and rank
+        self._answers: dict[str, dict[int, ModelEvent]] = {}  # by request and rank
         self._names: dict[int, str | None] = {}  # the last that each id had
         self._loaded: set[int] = set()  # on every rank, so its name holds whatever its files do
 
     def ask(self, request_id: str, lora: Any) -> None:
         if lora.lora_int_id not in self._loaded:
-            self.questions[request_id] = lora
+            self._asks[request_id] = lora
             self._answers[request_id] = {}
+
+    def asks(self) -> dict[str, Any]:
+        """The adapters that the next step must have named, by request. Each is given once."""
+        asks, self._asks = self._asks, {}
+        return asks
 
     def answered(self, request_id: str) -> bool:
         return request_id not in self._answers or len(self._answers[request_id]) == self._ranks
 
     def take(self, request_id: str, lora: Any) -> str | None:
-        """Ends a question. Returns the adapter's name, if all ranks gave the same."""
-        self.questions.pop(request_id, None)
+        """The adapter's name, if all ranks gave the same. The request asks no longer."""
+        self._asks.pop(request_id, None)
         if (answers := self._answers.pop(request_id, None)) is None:
             return self._names.get(lora.lora_int_id) if lora.lora_int_id in self._loaded else None
         if len(answers) < self._ranks:
@@ -39,16 +46,16 @@ class Adapters:
             self._loaded.add(lora.lora_int_id)
         return name
 
-    def hear(self, news: News) -> None:
-        if news.event == "named":
-            if (answers := self._answers.get(news.request_id)) is not None:
-                answers[news.rank] = news
+    def update(self, event: ModelEvent) -> None:
+        if event.kind == "named":
+            if (answers := self._answers.get(event.request_id)) is not None:
+                answers[event.rank] = event
             return
-        self._loaded.discard(news.subject)
-        changed = news.event == "changed"
-        if changed and (name := self._names.pop(news.subject, None)):
+        self._loaded.discard(event.subject)
+        changed = event.kind == "changed"
+        if changed and (name := self._names.pop(event.subject, None)):
             self.replacements[name] += 1
         for answers in self._answers.values():
-            if (answer := answers.get(news.rank)) and answer.subject == news.subject:
+            if (answer := answers.get(event.rank)) and answer.subject == event.subject:
                 name = None if changed else answer.name
-                answers[news.rank] = answer._replace(name=name, lasts=False)
+                answers[event.rank] = answer._replace(name=name, lasts=False)

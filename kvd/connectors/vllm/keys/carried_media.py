@@ -25,7 +25,7 @@ def adopt(request: Any, inputs: Inputs) -> None:
 
 
 def stand_in(request: Any, inputs: Inputs) -> int:
-    """For a request without media, which may yet have placeholders for prefill's.
+    """Gives prefill's media to a request that came with only their placeholders.
 
     Returns how many of its leading tokens must be loaded, because they cannot be computed.
     """

@@ -22,7 +22,7 @@ NAMED = "version:"  # starts the epoch of weights that have a name
 
 @dataclass
 class Inputs:
-    """All but its tokens that shapes a request's KV, and how sure that is. `Guard` fills it in."""
+    """All but its tokens that shapes a request's KV, and how sure that is. `Namer` fills it in."""
 
     salt: str | None
     media: list[Medium]

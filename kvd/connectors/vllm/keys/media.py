@@ -32,7 +32,7 @@ def describe(item: Any, contents: str | None) -> Medium:
     return Medium(place.offset, place.length, item.modality, contents, name)
 
 
-class Hasher:
+class MediaHasher:
     """Hashes processed media on a thread of its own, once for each object in vLLM's cache."""
 
     def __init__(self, multimodal_config: Any) -> None:
@@ -82,5 +82,5 @@ class Encodings:
         return known
 
     def forget_before(self, resets: int) -> None:
-        """For when the encoder cache is empty. `Origins` knows the pages of earlier weights."""
+        """Forgets earlier weights' encodings, whose cache is empty. `Origins` has the pages."""
         self._known = OrderedDict(item for item in self._known.items() if item[1].resets == resets)

@@ -13,6 +13,8 @@ from kvd.connectors.vllm.scheduler.block_tables import ceil_div
 
 
 class Origin(NamedTuple):
+    """The weights, by the count of resets, and the adapter that computed a page."""
+
     resets: int = 0
     adapter: str | None = None
     replacements: int = 0  # pages that were filling when the adapter gave way hold some of both
@@ -22,7 +24,7 @@ FIRST = Origin()
 
 
 class Origins:
-    """None is the origin of a page that is mixed, or unknown."""
+    """The origin of each page. That of one that is mixed, or unknown, is None."""
 
     def __init__(self, tables: dict[int, Table]) -> None:
         self._spans = {index: table.span for index, table in tables.items()}

@@ -1,7 +1,9 @@
 """Follows where each request's KV comes from, and stops its saves if its keys would not be true."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from kvd.connectors.vllm import handoff_params
 from kvd.connectors.vllm.keys.keys import Inputs, Keys
@@ -10,8 +12,11 @@ from kvd.connectors.vllm.keys.origins import FIRST, Origin, Origins
 from kvd.connectors.vllm.messages import Plan
 
 
-class Tracer:
-    """`replacements` counts, by name, how often an adapter gave way to another."""
+class Provenance:
+    """Checks each request's pages and media encodings against its keys, as it is admitted.
+
+    `replacements` counts, by name, how often an adapter gave way to another.
+    """
 
     def __init__(self, config: Any, plan: Plan, keys: Keys, replacements: Counter[str]) -> None:
         self._keys, self._replacements = keys, replacements
@@ -19,29 +24,34 @@ class Tracer:
         self._encodings = Encodings()
         self._origins = Origins(plan.tables)
         self._admitted: list[tuple[Any, Any, int | None, int]] = []
+        self._local: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
-    def admit(self, request: Any, blocks: Any, local: int | None, external: int) -> None:
-        """`local` is the engine's own hit, or None for a request that already has its pages."""
-        self._admitted.append((request, blocks, local, external))
+    def match(self, request: Any, local: int) -> None:
+        """Notes the engine's own hit for a request that is about to be given pages."""
+        self._local[request] = local
+
+    def admit(self, request: Any, blocks: Any, external: int) -> None:
+        """Notes a request's pages. After a load it comes again with the same, and no match."""
+        self._admitted.append((request, blocks, self._local.pop(request, None), external))
 
     def encoder_cache_reset(self) -> None:
         self._encodings.forget_before(self._keys.resets)
 
-    def step(self, output: Any, requests: dict[str, Any]) -> None:
+    def step(self, output: Any, request_of: Callable[[str], Any]) -> None:
         """Notes where the step's pages come from, in the order in which vLLM dealt them out."""
         admitted, self._admitted = self._admitted, []
         newcomers = {request.request_id for request, *_ in admitted}
         running = output.scheduled_cached_reqs
         for request_id, tables in zip(running.req_ids, running.new_block_ids, strict=True):
             if tables and request_id not in newcomers:
-                origin = self._keys.inputs(requests[request_id]).origin
+                origin = self._keys.inputs(request_of(request_id)).origin
                 self._origins.fill((page for table in tables for page in table), origin)
         for source, target in getattr(output, "kv_cache_block_copies", None) or ():
             self._origins.copy(source, target)
         for admission in admitted:
-            self._trace(*admission)
+            self._check(*admission)
 
-    def _trace(self, request: Any, blocks: Any, local: int | None, external: int) -> None:
+    def _check(self, request: Any, blocks: Any, local: int | None, external: int) -> None:
         """Decides whether a request that has just been given pages may save them."""
         inputs, reused = self._keys.inputs(request), request.num_computed_tokens
         origin = Origin(self._keys.resets, inputs.adapter)

@@ -12,8 +12,11 @@ from kvd.connectors.vllm.keys.keys import Keys
 PLACEHOLDER = "{weight_version}"
 
 
-class Updates:
-    """`reset` moves the keys, and the requests that are under way."""
+class WeightUpdates:
+    """Decides whether the engine's next keys are its own, or those of a named version.
+
+    `reset` moves the keys, and the requests that are under way.
+    """
 
     def __init__(
         self, config: Any, keys: Keys, revision: str | None, reset: Callable[[], bool]
@@ -38,6 +41,7 @@ class Updates:
         self._go_private()
 
     def named(self, version: str) -> None:
+        """Takes the weight version that the engine was told."""
         told, self._told = self._told, version
         if not self._shares_versions:
             if version != told:
@@ -50,7 +54,10 @@ class Updates:
             log.info("kvd: blocks are shared with the engines of weight version %r", version)
 
     def cache_reset(self) -> bool:
-        """A reset may follow a change that nobody saw, unless it is the named update's own."""
+        """Moves to private keys, unless the reset is that of an update that was just named.
+
+        Any other reset may follow a change that nobody saw.
+        """
         if not self.just_named:
             return self._go_private()
         self.just_named = False

@@ -1,6 +1,6 @@
 """Asks every node of the engine, and joins their answers.
 
-The scheduler asks its own node's daemon itself. Orders for other nodes travel with the next step.
+The scheduler asks its own node's daemon itself. Calls for other nodes travel with the next step.
 """
 
 import itertools
@@ -14,14 +14,16 @@ from kvd.connectors.vllm.settings import Settings
 
 
 @dataclass(eq=False)
-class Question:
-    order: LeaseCall
-    nodes: int
+class Query:
+    """A lookup or a promise on every node, and the answers so far."""
+
+    call: LeaseCall
+    node_count: int
     answers: list[LeaseAnswer] = field(default_factory=list)
 
     @property
     def answered(self) -> bool:
-        return len(self.answers) == self.nodes
+        return len(self.answers) == self.node_count
 
     @property
     def reached_all(self) -> bool:
@@ -34,12 +36,14 @@ class Question:
 
     @property
     def tickets(self) -> list[str]:
-        """One from every node, or none."""
+        """One ticket from every node, or none."""
         tickets = [answer.ticket for answer in self.answers if answer.ticket]
-        return tickets if len(tickets) == self.nodes else []
+        return tickets if len(tickets) == self.node_count else []
 
 
-class Nodes:
+class Fanout:
+    """Sends each lease call to all of the engine's nodes. `outbox` has those for the next step."""
+
     def __init__(self, settings: Settings, plan: Plan) -> None:
         own = plan.nodes.get(plan.scheduler_node)
         self._own = (
@@ -48,7 +52,7 @@ class Nodes:
         self._count = len(plan.nodes)
         self._has_others = self._count > bool(own)
         self._numbers = itertools.count()
-        self._open: dict[int, Question] = {}
+        self._open: dict[int, Query] = {}
         self.outbox: list[LeaseCall] = []
 
     @property
@@ -57,19 +61,19 @@ class Nodes:
 
     def ask(
         self, verb: Literal["lookup", "promise"], keys: list[bytes], tickets: Sequence[str] = ()
-    ) -> Question:
-        question = Question(LeaseCall(verb, next(self._numbers), keys, tickets), self._count)
-        self._open[question.order.number] = question
-        self._send(question.order)
-        return question
+    ) -> Query:
+        query = Query(LeaseCall(verb, next(self._numbers), keys, tickets), self._count)
+        self._open[query.call.number] = query
+        self._send(query.call)
+        return query
 
-    def release(self, question: Question) -> None:
-        """End its leases, and those of the tickets that it pulled with."""
-        self._open.pop(question.order.number, None)
-        self._send(question.order._replace(verb="release", keys=()))
+    def release(self, query: Query) -> None:
+        """Ends its leases, and those of the tickets that it pulled with."""
+        self._open.pop(query.call.number, None)
+        self._send(query.call._replace(verb="release", keys=()))
 
-    def end(self, tickets: Sequence[str]) -> None:
-        """End tickets that nothing will pull with."""
+    def end_tickets(self, tickets: Sequence[str]) -> None:
+        """Ends tickets that nothing will pull with."""
         if tickets:
             self._send(LeaseCall("release", next(self._numbers), tickets=tickets))
 
@@ -77,22 +81,23 @@ class Nodes:
         if self._own:
             self._own.probe()
 
-    def settle(self, promise: Question) -> None:
-        self._send(LeaseCall("settle", promise.order.number))
+    def settle(self, promise: Query) -> None:
+        self._send(LeaseCall("settle", promise.call.number))
 
     def collect(self, reported: Sequence[LeaseAnswer] = ()) -> None:
+        """Gives each query its new answers: this node's, and those that workers `reported`."""
         for answer in (*reported, *(self._own.answers() if self._own else ())):
-            if question := self._open.get(answer.number):
-                question.answers.append(answer)
-                if question.answered:
+            if query := self._open.get(answer.number):
+                query.answers.append(answer)
+                if query.answered:
                     del self._open[answer.number]
 
     def close(self) -> None:
         if self._own:
             self._own.close()
 
-    def _send(self, order: LeaseCall) -> None:
+    def _send(self, call: LeaseCall) -> None:
         if self._own:
-            self._own.submit(order)
+            self._own.submit(call)
         if self._has_others:
-            self.outbox.append(order)
+            self.outbox.append(call)

@@ -7,8 +7,9 @@ from typing import Any
 
 from kvd.connectors.vllm.messages import Copy, Load, Plan
 from kvd.connectors.vllm.scheduler import block_tables
+from kvd.connectors.vllm.scheduler.phases import ADMITTED, Phase
 from kvd.connectors.vllm.scheduler.pins import Pins
-from kvd.connectors.vllm.scheduler.request_state import Tracked
+from kvd.connectors.vllm.scheduler.request_state import Requests, RequestState
 
 
 @dataclass
@@ -16,101 +17,136 @@ class _Parked:
     """A request that holds pages, and has yet to run."""
 
     brings: list[bytes]  # the whole keys that it adds to the engine's own cache
-    followers: dict[Tracked, int]  # with the tokens that the engine had for each
+    followers: dict[RequestState, int]  # with the tokens that the engine had for each
 
 
 class Loads:
-    def __init__(self, plan: Plan, pins: Pins, counts: Counter) -> None:
-        self._plan, self._pins, self._counts = plan, pins, counts
+    """The loads in flight, and the requests that hold pages for one.
+
+    `config` is vLLM's SchedulerConfig.
+    """
+
+    def __init__(
+        self, config: Any, plan: Plan, requests: Requests, pins: Pins, counts: Counter
+    ) -> None:
+        self._plan, self._requests, self._pins, self._counts = plan, requests, pins, counts
+        self._most_admitted = _most_admitted(config)
         self._size = plan.model.block_tokens
-        self.open: dict[str, tuple[Tracked, float]] = {}  # copies in flight, and when each began
-        self.parked: dict[Tracked, _Parked] = {}
-        self.voided: set[Tracked] = set()  # by a reset, and not yet admitted again
+        self.open: dict[
+            str, tuple[RequestState, float]
+        ] = {}  # copies in flight, and when each began
+        self.parked: dict[RequestState, _Parked] = {}
+        self._voided: set[RequestState] = set()  # by a reset, and not yet admitted again
         self._bringers: dict[bytes, _Parked] = {}
 
     @property
     def age(self) -> float:
-        """Of the oldest copy in flight."""
+        """The seconds for which the oldest load has been in flight."""
         return next((time.monotonic() - began for _, began in self.open.values()), 0.0)
 
-    def follow(self, tracked: Tracked, key: bytes) -> bool:
+    @property
+    def may_start(self) -> bool:
+        """Whether a load may take its pages now.
+
+        While there is room for one more request, vLLM starts every load in its queue, and later
+        preempts running requests for those pages. And a voided request goes first, so it needs
+        them first.
+        """
+        most = self._most_admitted
+        is_full = most is not None and self._requests.count(*ADMITTED) >= most
+        return not (is_full and self.parked) and not self._voided
+
+    def follow(self, state: RequestState, key: bytes) -> bool:
         """Whether to wait for another request's load of `key`, which the engine will then share."""
         bringer = self._bringers.get(key)
         # A window or a state may be of no use to a request that branches off before the load's end.
-        if bringer is None or tracked.followed_at == tracked.local:
+        if bringer is None or state.load.followed_at == state.load.local:
             return False
-        bringer.followers[tracked] = tracked.local
+        bringer.followers[state] = state.load.local
         return True
 
-    def start(self, tracked: Tracked, external: int) -> Load:
+    def start(self, state: RequestState, external: int) -> Load:
+        """The copies that bring a request its `external` tokens."""
+        self._requests.move(state, Phase.LOADING)
         self._counts["hits"] += 1
-        self.open[tracked.request.request_id] = tracked, time.monotonic()
-        keys = list(tracked.lookup.order.keys) if tracked.lookup else []
-        brings = keys[tracked.local // self._size : tracked.hit // self._size]
-        parked = self.parked[tracked] = _Parked([k for k in brings if k not in self._bringers], {})
+        self.open[state.request.request_id] = state, time.monotonic()
+        keys = list(state.lookup.query.call.keys) if state.lookup.query else []
+        brings = keys[state.load.local // self._size : state.load.hit // self._size]
+        parked = self.parked[state] = _Parked([k for k in brings if k not in self._bringers], {})
         self._bringers.update(dict.fromkeys(parked.brings, parked))
         # The scheduler may take less than it was offered, and no key ends there.
-        is_whole = keys and tracked.local + external == tracked.hit
-        filled = tracked.blocks.blocks[0][tracked.local // self._plan.tables[0].span :]
-        return Load(self._copies(tracked, keys) if is_whole else [], [b.block_id for b in filled])
+        is_whole = keys and state.load.local + external == state.load.hit
+        filled = state.blocks.blocks[0][state.load.local // self._plan.tables[0].span :]
+        return Load(self._copies(state, keys) if is_whole else [], [b.block_id for b in filled])
 
-    def end(self, request_id: str, failed: bool) -> Tracked:
-        tracked, _ = self.open.pop(request_id)
+    def end(self, request_id: str, failed: bool) -> RequestState:
+        """Takes the outcome of a load that every rank has ended. Returns its request."""
+        state, _ = self.open.pop(request_id)
+        is_wanted = state.phase not in (Phase.DRAINING, Phase.DONE)
+        self._requests.move(state, Phase.LOAD_ENDED if is_wanted else Phase.DONE)
         self._pins.release(request_id)
-        # Older releases report no failure, and wind the request back instead.
-        if failed or tracked.request.num_computed_tokens < tracked.hit:
-            tracked.may_load, tracked.saved = False, 0
+        # Older versions report no failure, and wind the request back instead.
+        if failed or state.request.num_computed_tokens < state.load.hit:
+            state.load.allowed, state.save.saved = False, 0
             self._counts["failed_loads"] += 1
-            self._unpark(tracked)
+            self._unpark(state)
         else:
             self._counts["loads"] += 1
-            self._counts["loaded_tokens"] += tracked.hit - tracked.local
-            if tracked.request.is_finished():
-                self._unpark(tracked)
-        return tracked
+            self._counts["loaded_tokens"] += state.load.hit - state.load.local
+            if state.request.is_finished():
+                self._unpark(state)
+        return state
 
-    def admit(self, tracked: Tracked) -> None:
-        """The request runs, so what it has loaded is in the engine's own cache."""
-        self.voided.discard(tracked)
-        if parked := self._unpark(tracked):
+    def admit(self, state: RequestState) -> None:
+        """Lets a request's followers go on: it runs, so its load is in the engine's own cache."""
+        self._voided.discard(state)
+        if parked := self._unpark(state):
             for follower, local in parked.followers.items():
-                follower.followed_at = local
+                follower.load.followed_at = local
 
-    def finish(self, tracked: Tracked) -> None:
-        self.voided.discard(tracked)
-        if tracked.request.request_id not in self.open:
-            self._unpark(tracked)
+    def finish(self, state: RequestState) -> None:
+        """Forgets a request that has ended, unless its load is still in flight."""
+        self._voided.discard(state)
+        if state.phase is Phase.DONE:
+            self._unpark(state)
 
     def void(self, manager: Any) -> None:
-        """Take back the parked requests' pages, as vLLM does after a failed load. They compute."""
-        for tracked in list(self.parked):
-            request = tracked.request
-            if request.request_id in self.open:
+        """Takes back the parked requests' pages, as vLLM does after a failed load. They compute."""
+        for state in list(self.parked):
+            request = state.request
+            if state.phase in (Phase.LOADING, Phase.DRAINING):
                 rows = manager.get_block_ids(request.request_id)
                 self._pins.hold(request.request_id, (block for row in rows for block in row))
             request.num_computed_tokens = 0
             manager.free(request)
             # vLLM still reserves its pages, and would count them twice for a second load.
-            tracked.may_load, tracked.saved = False, 0
-            self._unpark(tracked)
+            state.load.allowed, state.save.saved = False, 0
+            self._unpark(state)
             if not request.is_finished():
-                self.voided.add(tracked)
+                self._voided.add(state)
 
-    def _unpark(self, tracked: Tracked) -> _Parked | None:
-        parked = self.parked.pop(tracked, None)
+    def _unpark(self, state: RequestState) -> _Parked | None:
+        parked = self.parked.pop(state, None)
         for key in parked.brings if parked else ():
             del self._bringers[key]
         return parked
 
-    def _copies(self, tracked: Tracked, keys: list[bytes]) -> list[Copy]:
-        keys = keys[: block_tables.ceil_div(tracked.hit, self._size)]
+    def _copies(self, state: RequestState, keys: list[bytes]) -> list[Copy]:
+        keys = keys[: block_tables.ceil_div(state.load.hit, self._size)]
         copies = block_tables.loads(
-            self._plan, tracked.blocks.blocks, keys, tracked.local, tracked.hit
+            self._plan, state.blocks.blocks, keys, state.load.local, state.load.hit
         )
         wanted = sum(copy.blocks.count(block_tables.SPARE) for copy in copies)
-        spares = self._pins.borrow(tracked.request.request_id, wanted)
+        spares = self._pins.borrow(state.request.request_id, wanted)
         if spares is None:
             return []
         for copy in copies:
             copy.blocks[:] = [spares.pop() if b == block_tables.SPARE else b for b in copy.blocks]
         return copies
+
+
+def _most_admitted(config: Any) -> int | None:
+    """How many requests may run at once, or None if the user has a limit for loads instead."""
+    if getattr(config, "max_num_inflight_kv_loads", None):
+        return None
+    return getattr(config, "max_num_active_seqs", None) or config.max_num_seqs

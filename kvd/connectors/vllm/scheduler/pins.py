@@ -25,7 +25,7 @@ class Pins:
         self._keep(owner, blocks)
 
     def borrow(self, owner: Hashable, count: int) -> list[int] | None:
-        """Free pages to write into, or None if there are too few."""
+        """Takes free pages to write into. None if there are too few."""
         if count > self._pool.get_num_free_blocks():
             return None
         blocks = self._pool.get_new_blocks(count) if count else []
@@ -38,7 +38,7 @@ class Pins:
         self._pool.free_blocks(reversed(blocks))  # as vLLM does: a prefix's end is evicted first
 
     def blocks(self) -> list[Any]:
-        """One for each reference."""
+        """The pages that are held, once for each reference."""
         return [block for held in self._held.values() for block in held]
 
     def would_free(self, owners: Iterable[Hashable]) -> bool:

@@ -7,8 +7,9 @@ from kvd.connectors.vllm.scheduler.pins import Pins
 
 
 def allow_resets(pool: Any, manager: Any, pins: Pins, loads: Loads) -> None:
-    """vLLM will not reset, pause or sleep while a page is referenced, and asks no connector first.
+    """Wraps the pool's reset, so that the references that kvd has caused do not block it.
 
+    vLLM will not reset, pause or sleep while a page is referenced, and asks no connector first.
     Without kvd, only running requests refer to pages. With it, so do copies, requests that wait for
     a load, and steps in flight. A reset only forgets hashes and hands out no page, so those
     references can step aside for it.
@@ -16,9 +17,9 @@ def allow_resets(pool: Any, manager: Any, pins: Pins, loads: Loads) -> None:
     reset = pool.reset_prefix_cache
 
     def reset_prefix_cache() -> bool:
-        if manager is None:  # older releases do not show whose a page is
+        if manager is None:  # older versions do not show whose a page is
             blocks = pins.blocks()
-        elif _holders(manager) <= {tracked.request.request_id for tracked in loads.parked}:
+        elif _holders(manager) <= {state.request.request_id for state in loads.parked}:
             loads.void(manager)
             blocks = [b for b in pool.blocks if not b.is_null for _ in range(b.ref_cnt)]
         else:

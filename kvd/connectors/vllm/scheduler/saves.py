@@ -6,24 +6,37 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from kvd.connectors.vllm.keys.keys import Keys
 from kvd.connectors.vllm.messages import Copy, Plan
 from kvd.connectors.vllm.scheduler import block_tables
+from kvd.connectors.vllm.scheduler.phases import KEYED
 from kvd.connectors.vllm.scheduler.pins import Pins
-from kvd.connectors.vllm.scheduler.request_state import Tracked
+from kvd.connectors.vllm.scheduler.request_state import RequestState
 
 
 @dataclass
 class _Save:
-    owner: Tracked
+    owner: RequestState
     began: float
     ranks: int  # that have yet to answer
     succeeded: bool = True
 
 
 class Saves:
-    def __init__(self, plan: Plan, pins: Pins, ranks: int, timeout: float, counts: Counter):
+    """Keeps each request's `SaveState`. Unless the engine `reuses`, only hand-offs are saved."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        keys: Keys,
+        pins: Pins,
+        ranks: int,
+        timeout: float,
+        reuses: bool,
+        counts: Counter,
+    ) -> None:
         self._plan, self._pins, self._ranks, self._timeout = plan, pins, ranks, timeout
-        self._counts = counts
+        self._keys, self._reuses, self._counts = keys, reuses, counts
         self._size = plan.model.block_tokens
         spans = [table.span for table in plan.tables.values() if not table.state]
         self._blocks_per_key = max(sum(self._size // span for span in spans), 1)
@@ -32,72 +45,92 @@ class Saves:
 
     @property
     def age(self) -> float:
-        """Of the oldest save in flight."""
+        """The seconds for which the oldest save has been in flight."""
         return next((time.monotonic() - save.began for save in self.open.values()), 0.0)
 
     @property
     def will_free_pages(self) -> bool:
         return self.age <= self._timeout and self._pins.would_free(self.open)
 
+    def admit(self, state: RequestState, stalled: bool) -> None:
+        """Decides, from its lookup, whether a request saves and from which key on."""
+        query, received = state.lookup.query, state.handoff.received
+        state.save.allowed = not stalled and (query is None or query.reached_all)
+        if query and not (received and received.epoch != self._keys.epoch):
+            state.save.saved = min(query.count, state.lookup.tokens // self._size)
+
+    def may_save(self, state: RequestState) -> bool:
+        """Whether the request's KV is what its keys say, and anything would read it."""
+        is_allowed = state.phase in KEYED and state.is_sound and state.save.allowed
+        is_useful = bool(self._reuses or state.handoff.promise)
+        return is_allowed and is_useful and self._keys.may_save(state.request)
+
     def plan(
-        self, tracked: Tracked, scheduled: int, offers: list[Any], blocks_of: Any
+        self, state: RequestState, scheduled: int, offers: list[Any], blocks_of: Any
     ) -> list[Copy]:
         """The copies that can start once this step has computed `scheduled` more tokens."""
-        request = tracked.request
+        request = state.request
         computed = request.num_computed_tokens + scheduled
-        if not tracked.has_run:
-            tracked.has_run = True
-            tracked.borrows_kv = request.num_computed_tokens > tracked.hit and not tracked.promise
-        if tracked.borrows_kv:  # a sibling's load may yet fail in this step, and spoil its KV
+        if not state.save.has_run:
+            state.save.has_run = True
+            state.save.borrows_kv = (
+                request.num_computed_tokens > state.load.hit and not state.handoff.promise
+            )
+        if state.save.borrows_kv:  # a sibling's load may yet fail in this step, and spoil its KV
             computed = request.num_computed_tokens - request.num_in_flight_tokens
         # Tokens past `num_tokens` are drafts, which may be rejected.
-        known = min(computed, request.num_tokens - tracked.chain.lookahead)
-        copies = self._plan_states(tracked, offers, known) if offers else []
-        if known // self._size > tracked.saved or tracked.promised_keys:
-            # Older releases show no manager, but their lists of blocks grow in place.
-            blocks = (blocks_of(request.request_id) if blocks_of else tracked.blocks).blocks
-            copies += self._plan_pages(tracked, blocks, known, computed)
+        known = min(computed, request.num_tokens - state.chain.lookahead)
+        copies = self._plan_states(state, offers, known) if offers else []
+        if known // self._size > state.save.saved or state.handoff.promised_keys:
+            # Older versions show no manager, but their lists of blocks grow in place.
+            blocks = (blocks_of(request.request_id) if blocks_of else state.blocks).blocks
+            copies += self._plan_pages(state, blocks, known, computed)
         return copies
 
     def _plan_pages(
-        self, tracked: Tracked, blocks: block_tables.Blocks, known: int, computed: int
+        self, state: RequestState, blocks: block_tables.Blocks, known: int, computed: int
     ) -> list[Copy]:
-        """After this step, `computed` tokens have KV, and the keys of `known` of them are known."""
+        """The copies of pages. After this step `computed` tokens have KV, and `known` have keys."""
         end = known // self._size
-        if not (tracked.promise and self._daemon_answers()):  # a hand-off is of no use in part
+        if not (
+            state.handoff.promise and self._daemon_answers()
+        ):  # a hand-off is of no use in part
             room = max(self._pins.cap - self._pins.count, 0)
-            end = min(end, tracked.saved + room // self._blocks_per_key)
+            end = min(end, state.save.saved + room // self._blocks_per_key)
         copies = []
-        if end > tracked.saved:
-            keys = tracked.chain.keys(end * self._size)
-            copies = block_tables.saves(self._plan, blocks, keys, tracked.saved, end * self._size)
-            tracked.saved = end
-        keys, tokens = tracked.promised_keys, tracked.handoff_tokens
+        if end > state.save.saved:
+            keys = state.chain.keys(end * self._size)
+            copies = block_tables.saves(
+                self._plan, blocks, keys, state.save.saved, end * self._size
+            )
+            state.save.saved = end
+        keys, tokens = state.handoff.promised_keys, state.handoff.tokens
         if keys and computed >= tokens:
-            tracked.promised_keys = []
+            state.handoff.promised_keys = []
             if self._daemon_answers():
-                first = min(tracked.saved, tokens // self._size)
+                first = min(state.save.saved, tokens // self._size)
                 copies += block_tables.saves(self._plan, blocks, keys, first, tokens)
                 copies += block_tables.states(self._plan, blocks, keys[-1], tokens)
         return copies
 
-    def _plan_states(self, tracked: Tracked, offers: list[Any], known: int) -> list[Copy]:
-        """The running state changes in place, so only the snapshots that vLLM offers are saved."""
+    def _plan_states(self, state: RequestState, offers: list[Any], known: int) -> list[Copy]:
+        """The copies of the snapshots that vLLM offers. The running state changes in place."""
         return [
-            Copy(table, tracked.chain.keys(tokens)[-1:], [block])
+            Copy(table, state.chain.keys(tokens)[-1:], [block])
             for table, block, tokens in offers
             if tokens % self._size == 0 and tokens <= known and self._pins.count < self._pins.cap
         ]
 
-    def start(self, tracked: Tracked, copies: list[Copy]) -> int:
+    def start(self, state: RequestState, copies: list[Copy]) -> int:
+        """Holds the copies' pages, and returns the number of their save."""
         number = next(self._numbers)
         self._pins.hold(number, (block for copy in copies for block in copy.blocks))
-        self.open[number] = _Save(tracked, time.monotonic(), self._ranks)
-        tracked.open_saves += 1
+        self.open[number] = _Save(state, time.monotonic(), self._ranks)
+        state.save.in_flight += 1
         return number
 
-    def answer(self, number: int, succeeded: bool) -> Tracked | None:
-        """Take one rank's answer. Returns the save's request if that was the last."""
+    def answer(self, number: int, succeeded: bool) -> RequestState | None:
+        """Takes one rank's answer. Returns the save's request if that was the last."""
         save = self.open[number]
         save.ranks -= 1
         save.succeeded &= succeeded
@@ -106,9 +139,9 @@ class Saves:
         del self.open[number]
         self._pins.release(number)
         self._counts["saves" if save.succeeded else "failed_saves"] += 1
-        save.owner.open_saves -= 1
+        save.owner.save.in_flight -= 1
         return save.owner
 
     def _daemon_answers(self) -> bool:
-        """Hand-offs may pass the cap, but not while an earlier save is overdue."""
+        """Whether a hand-off may be saved. It may pass the cap, but not while a save is overdue."""
         return self.age <= self._timeout or self._pins.count < self._pins.cap

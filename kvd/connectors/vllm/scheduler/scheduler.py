@@ -1,338 +1,251 @@
-"""The scheduler's half: it follows each request from its lookup to its last save.
+"""The scheduler's half: it takes each request through the phases of `phases.py`.
 
 Nothing here waits for a daemon or a copy. A request whose answer is not in is asked for again.
 """
 
-import time
 from collections import Counter
 from typing import Any
 
-from kvd.connectors.common.leases import PULL_LIMIT
-from kvd.connectors.vllm import handoff_params
-from kvd.connectors.vllm.compat import reads_external_kv
+from kvd.connectors.common.logs import log
+from kvd.connectors.vllm import compat
+from kvd.connectors.vllm.keys import carried_media
 from kvd.connectors.vllm.keys.keys import Keys
+from kvd.connectors.vllm.keys.provenance import Provenance
+from kvd.connectors.vllm.keys.updates import WeightUpdates
 from kvd.connectors.vllm.messages import Plan, Report, Step
-from kvd.connectors.vllm.scheduler.fanout import Nodes
+from kvd.connectors.vllm.scheduler.fanout import Fanout
+from kvd.connectors.vllm.scheduler.handoffs import Handoffs
 from kvd.connectors.vllm.scheduler.loads import Loads
-from kvd.connectors.vllm.scheduler.lookup_queue import Turns
+from kvd.connectors.vllm.scheduler.lookups import Lookups
+from kvd.connectors.vllm.scheduler.matcher import Matcher
+from kvd.connectors.vllm.scheduler.model_changes import ModelChanges
+from kvd.connectors.vllm.scheduler.naming import Namer
+from kvd.connectors.vllm.scheduler.phases import ADMITTED, KEYED, Phase
 from kvd.connectors.vllm.scheduler.pins import Pins
-from kvd.connectors.vllm.scheduler.request_state import Tracked
+from kvd.connectors.vllm.scheduler.request_state import Requests, RequestState
 from kvd.connectors.vllm.scheduler.resets import allow_resets
 from kvd.connectors.vllm.scheduler.saves import Saves
 from kvd.connectors.vllm.scheduler.verify import Verifier
 from kvd.connectors.vllm.settings import Settings
 
-# The answer to a request that ends in one of these ways carries no ticket.
-UNANSWERED = {"FINISHED_ABORTED", "FINISHED_ERROR", "FINISHED_IGNORED"}
-
 
 class Scheduler:
+    """Answers the hooks of vLLM's scheduler, and leaves each job to a part of its own.
+
+    `core`, `pool` and `manager` are vLLM's EngineCore, BlockPool and KVCacheManager. Older versions
+    show no manager.
+    """
+
     def __init__(
         self,
         config: Any,
         kv_cache_config: Any,
         settings: Settings,
         plan: Plan,
+        core: Any,
         pool: Any,
-        manager: Any = None,
-        alone: bool = True,
+        manager: Any,
+        alone: bool,
     ) -> None:
-        self._kv_cache_config, self._manager = kv_cache_config, manager
-        self._size = plan.model.block_tokens
-        self._name = f"{plan.model.name}/{self._size}"
-        self._has_state = any(table.state for table in plan.tables.values())
-        self._engine_caches = config.cache_config.enable_prefix_caching
+        self._core, self._blocks_of = core, manager and manager.get_blocks
+        size, engine_caches = plan.model.block_tokens, config.cache_config.enable_prefix_caching
         # A state is saved only where vLLM keeps snapshots, and the rest is of no use without it.
-        self._reuses = self._engine_caches or not self._has_state
-        self._seats = _seats(config.scheduler_config)
-        self._patience = max(settings.timeout, PULL_LIMIT)
-        self.counts: Counter[str] = Counter()
-        self.keys = Keys(config, plan.model)
-        self._role = handoff_params.Role(
-            config.kv_transfer_config.kv_role, alone, self._name, self.counts
-        )
-        self._nodes = Nodes(settings, plan)
-        pins = Pins(pool)
-        ranks = config.parallel_config.world_size
-        self._saves = Saves(plan, pins, ranks, settings.timeout, self.counts)
-        self._loads = Loads(plan, pins, self.counts)
-        self._verifier = Verifier(settings.verify, plan, pins, ranks, self.counts)
-        allow_resets(pool, manager, pins, self._loads)
-        self._turns = Turns()
+        reuses = engine_caches or not plan.has_state
         self._step = Step(plan)
-        self._tracked: dict[str, Tracked] = {}
-        self._seated: set[Tracked] = set()  # running, or parked for a load
+        self.counts: Counter[str] = Counter()
+        self.keys = keys = Keys(config, plan.model)
+        self.requests = requests = Requests()
+        counts, pins, ranks = self.counts, Pins(pool), config.parallel_config.world_size
+        self._fanout = fanout = Fanout(settings, plan)
+        self._namer = Namer(config, requests, keys, self._start_chain)
+        self._handoffs = Handoffs(config, kv_cache_config, plan, keys, fanout, alone, counts)
+        self._lookups = Lookups(requests, keys, fanout, self._handoffs, size, reuses)
+        self._loads = Loads(config.scheduler_config, plan, requests, pins, counts)
+        self._saves = Saves(plan, keys, pins, ranks, settings.timeout, reuses, counts)
+        self._verifier = Verifier(settings.verify, plan, pins, ranks, counts)
+        self._matcher = Matcher(
+            settings,
+            size,
+            engine_caches,
+            fanout,
+            self._lookups,
+            self._loads,
+            self._saves,
+            self._verifier,
+        )
+        self._provenance = Provenance(config, plan, keys, self._namer.adapters.replacements)
+        self._updates = WeightUpdates(config, keys, settings.revision, self._move_keys)
+        self._changes = ModelChanges(core, self._updates, self._namer, self._provenance)
+        allow_resets(pool, manager, pins, self._loads)
 
     @property
     def busy(self) -> bool:
         """Whether the engine must keep stepping. A pause and a shutdown wait for this."""
         copying = self._saves.open or self._loads.open or self._verifier.open
-        return bool(self._step.plan or self._nodes.outbox or (copying and not self._is_stuck()))
+        return bool(
+            self._step.plan or self._fanout.outbox or (copying and not self._matcher.is_stuck())
+        )
 
     @property
     def will_free_pages(self) -> bool:
         return self._saves.will_free_pages
 
     def add(self, request: Any) -> None:
-        tokens = max(request.num_prompt_tokens - max(self.keys.lookahead, 1), 0)
-        chain = self.keys.chain(request)
-        may_load = reads_external_kv(request)
-        # vLLM tells of a request that it has refused by adding one of one token, and aborting it.
-        received = self._role.takes(request, self.keys.reset_at) if tokens else None
-        gives = tokens and self._role.gives(request)
-        self._role.check_giving(request)
-        if (received or gives) and not (chain and may_load):
-            self._role.miss(request, "it bypasses kvd, or must compute its whole prompt")
-            received, gives = None, False
-        if not received:
-            self._nodes.end(handoff_params.tickets(request))
-        if not chain:
-            return
-        tracked = self._tracked[request.request_id] = Tracked(request, chain, may_load=may_load)
-        if received:
-            tracked.received, tracked.handoff_tokens = received, tokens
-        elif self._role.defers and handoff_params.wants_remote_prefill(request):
-            tracked.may_load = False
-        if gives:
-            tracked.handoff_tokens, tracked.promised_keys = tokens, chain.keys(tokens)
-            if self._has_state:
-                handoff_params.stop_short(
-                    request, tokens, self._kv_cache_config, self.keys.lookahead
-                )
-        if received or self._turns.arrive(tracked):
-            self._look_up(tracked)
+        self._namer.start(self.requests.add(request))
 
     def may_load(self, request: Any) -> bool:
-        tracked = self._tracked.get(request.request_id)
-        return tracked is not None and self._loadable(tracked) > 0
+        state = self.requests[request.request_id]
+        if state.phase in KEYED:
+            return self._lookups.loadable(state) > 0
+        return state.phase is Phase.NAMING
 
     def match(self, request: Any, local: int) -> int | None:
         """The tokens that can be loaded after the engine's own, or None if it is not known yet."""
-        tracked = self._tracked.get(request.request_id)
-        if tracked is None:
-            return 0
-        if tracked.blocks is not None:  # it was preempted, or its load failed
-            self._start_over(tracked)
-        if not tracked.looked_up:
-            if not self._turns.may_jump and (tracked.promised_keys or self._loadable(tracked)):
-                return None
-            self._look_up(tracked)
-        tracked.local = tracked.hit = local
-        if not self._is_answered(tracked):
-            self._turns.pass_over(tracked)
+        state = self.requests[request.request_id]
+        self._provenance.match(request, local)
+        if state.phase is Phase.NAMING:
             return None
-        if not (lookup := tracked.lookup) or self._nodes.stalled:
-            return 0
-        hit = min(lookup.count * self._size, tracked.lookup_tokens)
-        is_hit = local < hit < request.num_tokens
-        keys, index = lookup.order.keys, local // self._size
-        if is_hit and not tracked.received and self._verifier.takes(request, keys, local, hit):
-            return 0
-        may_follow = self._engine_caches and index < len(keys)
-        follows = may_follow and self._loads.follow(tracked, keys[index])
-        if follows or (is_hit and not self._has_seat()):
-            if self._is_stuck():
-                return 0
-            self._turns.pass_over(tracked)
+        if (tokens := self._matcher.match(state, local) if state.phase in KEYED else 0) is None:
             return None
-        tracked.hit = hit if is_hit else local
-        return tracked.hit - local
+        if not (self.keys.inputs(request).may_load and state.is_sound):
+            tokens = 0
+        if local + tokens < state.load.required:
+            why = "it came without its media, and their KV could not be loaded. Send it again"
+            log.error("kvd: request %r fails: %s", request.request_id, why)
+            compat.fail_request(self._core.scheduler, request.request_id, f"kvd: {why}")
+            return None
+        return tokens
 
     def admit(self, request: Any, blocks: Any, external: int) -> None:
-        tracked = self._tracked.get(request.request_id)
-        if tracked is None:
-            return
-        first_time = tracked.blocks is None  # vLLM calls again after a load
-        tracked.blocks = blocks
-        self._loads.admit(tracked)
-        if not first_time:
-            return
-        self._turns.leave(tracked)
-        self._seated.add(tracked)
-        lookup = tracked.lookup
-        tracked.may_save = not self._nodes.stalled and (lookup is None or lookup.reached_all)
-        if lookup and not (tracked.received and tracked.received.epoch != self.keys.epoch):
-            tracked.saved = min(lookup.count, tracked.lookup_tokens // self._size)
-        self.counts["lookups"] += lookup is not None
-        tracked.received = None
-        if external:
-            self._step.loads[request.request_id] = self._loads.start(tracked, external)
-        else:
-            tracked.hit = tracked.local
-            self._end_lookup(tracked)
+        """Notes a request's pages, and loads `external` tokens. vLLM calls again after a load."""
+        state = self.requests[request.request_id]
+        self._updates.just_named = False
+        self._provenance.admit(request, blocks, external)
+        # vLLM does not wait for the match of a request that must compute its prompt.
+        if state.phase is Phase.NAMING:
+            self._namer.name(state)
+        if state.phase is Phase.QUEUED:
+            self._lookups.start(state)
+        state.blocks = blocks
+        self._loads.admit(state)
+        if state.phase is Phase.LOOKUP:
+            self._saves.admit(state, self._fanout.stalled)
+            self._lookups.queue.leave(state)
+            self.counts["lookups"] += state.lookup.query is not None
+            state.handoff.received = None
+            if external:
+                self._step.loads[request.request_id] = self._loads.start(state, external)
+                return
+            state.load.hit = state.load.local
+            self._lookups.release(state)
+        if state.phase in (Phase.LOOKUP, Phase.LOAD_ENDED):
+            self.requests.move(state, Phase.RUNNING)
 
     def next_step(self, output: Any) -> Step:
-        self._nodes.collect()
+        """The workers' work for the step that vLLM has just scheduled."""
+        self._provenance.step(output, lambda request_id: self.requests[request_id].request)
+        self._namer.name_ready()
+        self._fanout.collect()
         # Asked now, a preempted request has its answer in time to keep its place in the queue.
-        for request_id in output.preempted_req_ids or ():
-            tracked = self._tracked.get(request_id)
-            if tracked in self._seated and tracked.request.status.name == "PREEMPTED":
-                self._start_over(tracked)
-        for tracked in self._turns.due():
-            self._look_up(tracked)
-        blocks_of = self._manager and self._manager.get_blocks
-        block_state = getattr(output, "kv_connector_block_state", None)
-        offers = block_state.boundary_state_offloads if block_state else {}
-        for request_id in output.num_scheduled_tokens | offers:
-            tracked = self._tracked.get(request_id)
-            if tracked and self._may_save(tracked):
-                scheduled = output.num_scheduled_tokens.get(request_id, 0)
-                states = offers.get(request_id, [])
-                if copies := self._saves.plan(tracked, scheduled, states, blocks_of):
-                    self._step.saves[self._saves.start(tracked, copies)] = copies
-                if not tracked.borrows_kv:
-                    self._step.checks += self._verifier.plan(
-                        tracked.request, scheduled, blocks_of, tracked.blocks
-                    )
+        for state in map(self.requests.get, output.preempted_req_ids or ()):
+            if state and state.phase in ADMITTED and state.request.status.name == "PREEMPTED":
+                self._lookups.start_over(state)
+        for state in self._lookups.queue.due():
+            self._lookups.start(state)
         step, self._step = self._step, Step()
-        step.lease_calls, self._nodes.outbox = self._nodes.outbox, []
+        self._plan_saves(output, step)
+        step.lease_calls, self._fanout.outbox = self._fanout.outbox, []
+        step.acked, step.adapters_to_name = dict(self._changes.acked), self._namer.adapters.asks()
+        for state in map(self.requests.get, step.loads):
+            if state and state.request.lora_request:
+                step.load_adapters[state.request.request_id] = state.request.lora_request
         return step
 
     def update(self, report: Report | None, loaded: set[str], failed: set[str]) -> None:
-        self._nodes.collect(report.answers if report else ())
+        """Takes the workers' report on a step, and the ids of the loads that have ended."""
+        self._fanout.collect(report.answers if report else ())
         self._verifier.update(report.verdicts if report else ())
         for number, succeeded in report.saves if report else ():
-            if tracked := self._saves.answer(number, succeeded):
-                self._settle(tracked)
+            if state := self._saves.answer(number, succeeded):
+                self._handoffs.settle(state)
         for request_id in loaded & self._loads.open.keys():
-            self._end_lookup(self._loads.end(request_id, request_id in failed))
+            self._lookups.release(self._loads.end(request_id, request_id in failed))
+        if report:
+            self._changes.update(report.events)
 
     def finish(self, request: Any) -> dict[str, Any] | None:
-        """Returns decode's parameters. The engine may free the pages: saves hold their own."""
-        offered = None
-        if tracked := self._tracked.get(request.request_id):
-            self._forget(tracked)
-            answered = request.status.name not in UNANSWERED
-            promise = tracked.promise
-            if answered and promise and promise.tickets and not tracked.promised_keys:
-                offered = handoff_params.Handoff(
-                    promise.tickets, self._name, self.keys.epoch, tracked.began
-                )
-            else:
-                self._withdraw(tracked)
-            if answered and tracked.handoff_tokens and self._role.gives(request) and not offered:
-                why = "the daemon is absent, stalled or full, or the cache was reset meanwhile"
-                self._role.miss(request, why)
-            self._settle(tracked)
-        return handoff_params.params_for_decode(offered) if self._role.gives(request) else None
+        """Ends a request, and returns decode's parameters. Its pages may be freed at once."""
+        state = self.requests[request.request_id]
+        self._namer.finish(state)
+        if state.phase in KEYED:
+            self._drop(state)
+        self._loads.finish(state)
+        self.requests.remove(state)
+        params = self._handoffs.finish(state)
+        if params and request.mm_features:
+            params |= carried_media.params(self.keys.inputs(request))
+        return params
 
     def reset(self) -> bool:
-        """Requests that are under way mix two sets of weights, so they save nothing more."""
-        self.keys.reset()
-        self._turns = Turns()
-        for tracked in list(self._tracked.values()):
-            request = tracked.request
-            self._verifier.forget(request.request_id)
-            self._withdraw(tracked)
-            if request.request_id not in self._loads.open:
-                self._end_lookup(tracked)
-            if tracked.received:
-                self._role.miss(request, "this engine's cache was reset while it waited")
-            tracked.may_save, tracked.saved = False, 0
-            tracked.received, tracked.promised_keys, tracked.looked_up = None, [], False
-            if not (chain := self.keys.chain(request)):
-                self._forget(tracked)
-                continue
-            tracked.chain = chain
-            if not request.num_computed_tokens and tracked.may_load and self._role.gives(request):
-                tracked.promised_keys = chain.keys(tracked.handoff_tokens)  # all is still to come
-            if tracked.blocks is None and self._turns.arrive(tracked):
-                self._look_up(tracked)
-        return not self._loads.parked
+        """Follows a reset of vLLM's cache. False if a load still holds pages of the old keys."""
+        return self._updates.cache_reset()
 
     def close(self) -> None:
-        for tracked in self._tracked.values():
-            self._withdraw(tracked)
-        self._nodes.close()
+        self._changes.close()
+        self._namer.close()
+        for state in self.requests:
+            self._handoffs.withdraw(state)
+        self._fanout.close()
 
-    def _loadable(self, tracked: Tracked) -> int:
-        """The tokens that a lookup would ask for."""
-        if not tracked.may_load or not (self._reuses or tracked.received):
-            return 0
-        if tracked.received:
-            return tracked.handoff_tokens
-        tokens = max(tracked.request.num_tokens - max(self.keys.lookahead, 1), 0)
-        return tokens // self._size * self._size
+    def _start_chain(self, state: RequestState) -> None:
+        chain = self.keys.chain(state.request)
+        state.load.allowed = compat.reads_external_kv(state.request)
+        self._handoffs.add(state, chain)
+        if chain:
+            state.chain = chain
+            self._lookups.enqueue(state)
+        else:
+            self.requests.move(state, Phase.DONE)
 
-    def _look_up(self, tracked: Tracked) -> None:
-        self._turns.take(tracked)
-        tracked.looked_up = True
-        if tracked.promised_keys and not tracked.promise:
-            tracked.began = time.time()
-            tracked.promise = self._nodes.ask("promise", tracked.promised_keys)
-        if tokens := self._loadable(tracked):
-            chain, tickets = tracked.chain, []
-            if received := tracked.received:
-                chain = self.keys.chain(tracked.request, received.epoch) or chain
-                tickets = received.tickets
-            tracked.lookup = self._nodes.ask("lookup", chain.keys(tokens), tickets)
-            tracked.lookup_tokens = tokens
+    def _plan_saves(self, output: Any, step: Step) -> None:
+        block_state = getattr(output, "kv_connector_block_state", None)
+        offers = block_state.boundary_state_offloads if block_state else {}
+        for request_id in output.num_scheduled_tokens | offers:
+            state = self.requests.get(request_id)
+            if state and self._saves.may_save(state):
+                scheduled = output.num_scheduled_tokens.get(request_id, 0)
+                snapshots = offers.get(request_id, [])
+                if copies := self._saves.plan(state, scheduled, snapshots, self._blocks_of):
+                    step.saves[self._saves.start(state, copies)] = copies
+                if not state.save.borrows_kv:
+                    step.checks += self._verifier.plan(
+                        state.request, scheduled, self._blocks_of, state.blocks
+                    )
 
-    def _start_over(self, tracked: Tracked) -> None:
-        self._seated.discard(tracked)
-        self._end_lookup(tracked)
-        tracked.blocks, tracked.has_run, tracked.followed_at = None, False, None
-        self._look_up(tracked)
+    def _move_keys(self) -> bool:
+        """Gives all requests new keys. Those under way may mix weights, so they save no more."""
+        self.keys.reset()
+        self._lookups.queue.clear()
+        for state in [state for state in self.requests if state.phase in KEYED]:
+            chain = self.keys.chain(state.request)
+            self._verifier.forget(state.request.request_id)
+            self._handoffs.reset(state, chain)
+            if state.phase is not Phase.LOADING:
+                self._lookups.release(state)
+            state.save.allowed, state.save.saved = False, 0
+            if not chain:
+                self._drop(state)
+                continue
+            state.chain = chain
+            if state.phase not in ADMITTED:
+                self._lookups.enqueue(state)
+        return not self._loads.parked
 
-    def _is_answered(self, tracked: Tracked) -> bool:
-        self._nodes.collect()
-        lookup = tracked.lookup
-        if tracked.promise and not tracked.promise.answered:
-            return False
-        if lookup and lookup.order.tickets and lookup.answered and not lookup.count:
-            # The ticket is spent or its source is gone, yet the blocks may be in a cache.
-            self._role.miss(tracked.request, "its ticket could not be pulled")
-            self._nodes.release(lookup)
-            lookup = tracked.lookup = self._nodes.ask("lookup", list(lookup.order.keys))
-        return not lookup or lookup.answered or tracked.local >= tracked.lookup_tokens
-
-    def _has_seat(self) -> bool:
-        """Whether a load may take its pages now.
-
-        While one seat is free, vLLM starts every load in its queue, and later preempts running
-        requests for those pages. And a voided request goes first, so it needs them first.
-        """
-        is_full = self._seats is not None and len(self._seated) >= self._seats
-        return not (is_full and self._loads.parked) and not self._loads.voided
-
-    def _is_stuck(self) -> bool:
-        """Whether to give up waiting for copies. Their age alone tells of another node's stall."""
-        if max(self._saves.age, self._loads.age, self._verifier.age) > self._patience:
-            return True
-        self._nodes.probe()
-        return self._nodes.stalled
-
-    def _may_save(self, tracked: Tracked) -> bool:
-        is_useful = bool(self._reuses or tracked.promise)
-        return tracked.may_save and is_useful and self.keys.may_save(tracked.request)
-
-    def _forget(self, tracked: Tracked) -> None:
-        del self._tracked[tracked.request.request_id]
-        self._verifier.forget(tracked.request.request_id)
-        self._turns.leave(tracked)
-        self._seated.discard(tracked)
-        self._loads.finish(tracked)
-        if tracked.request.request_id not in self._loads.open:
-            self._end_lookup(tracked)
-
-    def _end_lookup(self, tracked: Tracked) -> None:
-        if tracked.lookup:
-            self._nodes.release(tracked.lookup)
-            tracked.lookup = None
-
-    def _withdraw(self, tracked: Tracked) -> None:
-        if tracked.promise:
-            self._nodes.release(tracked.promise)
-            tracked.promise = None
-
-    def _settle(self, tracked: Tracked) -> None:
-        if tracked.promise and tracked.request.is_finished() and not tracked.open_saves:
-            self._nodes.settle(tracked.promise)
-            tracked.promise = None
-
-
-def _seats(config: Any) -> int | None:
-    """How many requests may run at once, or None if the user has a limit for loads instead."""
-    if getattr(config, "max_num_inflight_kv_loads", None):
-        return None
-    return getattr(config, "max_num_active_seqs", None) or config.max_num_seqs
+    def _drop(self, state: RequestState) -> None:
+        """Moves no more KV for a request. A load in flight keeps its lease until it has ended."""
+        is_loading = state.phase is Phase.LOADING
+        self.requests.move(state, Phase.DRAINING if is_loading else Phase.DONE)
+        self._verifier.forget(state.request.request_id)
+        self._lookups.queue.leave(state)
+        if not is_loading:
+            self._lookups.release(state)

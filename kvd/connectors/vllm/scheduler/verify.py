@@ -62,7 +62,7 @@ class Verifier:
     def plan(self, request: Any, scheduled: int, blocks_of: Any, blocks: Any) -> list[Check]:
         """The check, if any, that can start once this step has computed `scheduled` more tokens.
 
-        `blocks` are those of the request's admission, for releases that have no `blocks_of`.
+        `blocks` are those of the request's admission, for versions that have no `blocks_of`.
         """
         hit = self._hits.get(request.request_id)
         if hit is None:
@@ -92,7 +92,7 @@ class Verifier:
                 self._conclude(check)
 
     def forget(self, request_id: str) -> None:
-        """Start no more checks for a request that has ended, or whose keys no longer hold."""
+        """Starts no more checks for a request that has ended, or whose keys no longer hold."""
         self._hits.pop(request_id, None)
 
     def _blocks(self, number: int, row: Sequence[Any], index: int) -> list[int | None]:

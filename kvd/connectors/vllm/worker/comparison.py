@@ -55,7 +55,7 @@ class Comparer:
         self._scratch: dict[int, tuple[kvd.Cache, list[Any]]] = {}
 
     def start(self, plan: Plan | None, checks: list[Check], skip: bool = False) -> None:
-        """Call it on the model's thread, after the forward pass. `skip` compares nothing."""
+        """Starts checks, on the model's thread after the forward pass. `skip` compares nothing."""
         for check in checks:
             if skip:
                 check = check._replace(blocks={table: [] for table in check.blocks})
@@ -64,7 +64,7 @@ class Comparer:
             self._checks[check.number] = self._background.submit(self._run, stream, plan, check)
 
     def verdicts(self) -> list[Verdict]:
-        """One for each check that has ended. One that failed has compared nothing."""
+        """A verdict for each check that has ended. One that failed has compared nothing."""
         verdicts = []
         for number in [number for number, job in self._checks.items() if job.done()]:
             job = self._checks.pop(number)

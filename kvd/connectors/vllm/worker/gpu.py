@@ -36,12 +36,12 @@ def cache_access(settings: Settings) -> Any:
 
 
 def uses_vmm(settings: Settings) -> bool:
-    """Older releases replace the pages in sleep without a word, so the daemon must not map them."""
+    """Whether the daemon maps the pages. Older versions replace them in sleep, unannounced."""
     return settings.cuda_vmm and hasattr(base, "KVCacheAccess")
 
 
 def leave_room() -> None:
-    """The cache has its size, so what was held is now the daemon's to take."""
+    """Frees the memory that was held for the daemon, now that the cache has its size."""
     _room.close()
 
 

@@ -11,7 +11,7 @@ from kvd.connectors.vllm.worker.rows import best_layout
 
 
 def preferred_layout(config: Any) -> str | None:
-    """Only a preference: vLLM drops it if a back end lacks the layout, and kvd reads them all."""
+    """The layout that copies fastest. vLLM drops it if a back end lacks it: kvd reads them all."""
     if not current_platform.is_cuda() or compat.HAS_CROSS_LAYER_HOOKS or _has_siblings():
         return None
     if config.model_config is None:
@@ -21,7 +21,7 @@ def preferred_layout(config: Any) -> str | None:
 
 
 def _has_siblings() -> bool:
-    """MultiConnector fails the start on differing answers, and hides itself from the config."""
+    """Whether MultiConnector is asking. It fails on differing answers, and the config hides it."""
     callers = traceback.walk_stack(sys._getframe())
     return any(
         frame.f_globals.get("__name__", "").endswith(".multi_connector") for frame, _ in callers

@@ -92,7 +92,7 @@ def read_pages(
     layers: dict[str, Any],
     position: Position,
 ) -> list[Pages]:
-    """`layers` are vLLM's attention modules, by name."""
+    """A rank's tensors, as one `Pages` for each part. `layers` are vLLM's modules, by name."""
     found = []
     for table, group in enumerate(groups):
         by_kind: dict[tuple[Kind, str, int], list[tuple[int, Any]]] = {}
@@ -121,7 +121,7 @@ def read_pages(
 
 
 def layer_number(name: str, model_layers: int) -> int:
-    """Draft layers follow the model's own, whether their names count on or start again at 0."""
+    """A layer's global number. Draft layers follow the model's, even if they are named from 0."""
     numbers = [int(word) for word in name.split(".") if word.isdigit()]
     if not numbers:
         refuse(f"the layer {name}, whose name has no number")
@@ -141,7 +141,7 @@ def _attention(
     backend = layer.get_attn_backend().__name__
     if backend != "CPUAttentionBackend" and backend not in ROW_BACKENDS:
         refuse(f"the pages of {backend} (layer {name})", OTHER_BACKEND)
-    if tensor.ndim == 3:  # a latent, in releases that give it no head axis
+    if tensor.ndim == 3:  # a latent, in versions that give it no head axis
         tensor = tensor.unsqueeze(1)
     if (
         spec.num_head_slots is not None
@@ -170,7 +170,10 @@ def _attention(
 
 
 def _all_heads(spec: Any, position: Position) -> int:
-    """A rank with a single head may be a replica. Counting too many costs space, never bytes."""
+    """A layer's KV heads on all ranks.
+
+    A rank with a single head may be a replica. Counting too many costs space, never bytes.
+    """
     ranks = position.tp[1]
     if spec.num_kv_heads > 1:
         return spec.num_kv_heads * ranks

@@ -19,12 +19,12 @@ class Rows(NamedTuple):
 
 
 def read_rows(tensor: torch.Tensor) -> Rows:
-    """vLLM's [B, H, N, C] tensor. A row is kept as it is, be it K then V, or a latent."""
+    """Reads vLLM's [B, H, N, C] tensor. A row is kept as it is, be it K then V, or a latent."""
     return Rows(tensor, "BHND", tensor.shape[3], 1)
 
 
 def best_layout(mla: bool, hisparse: bool) -> str | None:
-    """With heads before tokens, any TP reads its heads of a stored page by plain DMA.
+    """The layout with heads before tokens, in which any TP reads its heads by plain DMA.
 
     A latent has no heads, and HiSparse needs a layout of its own.
     """
@@ -32,5 +32,5 @@ def best_layout(mla: bool, hisparse: bool) -> str | None:
 
 
 def block_tokens_for(sizes: Iterable[int], wanted: int | None = None) -> int:
-    """Not simply the page's size, so that engines with different pages share."""
+    """The tokens to a stored block. It is not the page's size, so that other page sizes share."""
     return math.lcm(wanted or DEFAULT_BLOCK_TOKENS, *sizes)

@@ -15,7 +15,7 @@ from kvd.connectors.common.background import BackgroundThread
 from kvd.connectors.common.digests import digest, stamp
 from kvd.connectors.vllm.hooks import Hooks
 from kvd.connectors.vllm.identity.weights import digest_cache
-from kvd.connectors.vllm.messages import WEIGHTS, News, Step
+from kvd.connectors.vllm.messages import WEIGHTS, ModelEvent, Step
 
 UPDATES = [
     "reload_weights",
@@ -44,26 +44,29 @@ class _Adapter(NamedTuple):
     name: Future  # its contents' hash, or None
 
 
-class _Question(NamedTuple):
+class _PendingName(NamedTuple):
     adapter_id: int
     adapter: _Adapter
     deadline: float
 
 
-class Watch:
-    """All methods are for the thread that runs the model. Files are hashed on another."""
+class ModelWatcher:
+    """Wraps the worker's methods that change its model, and makes an event of each change.
+
+    All methods are for the thread that runs the model. Files are hashed on another.
+    """
 
     def __init__(self, worker: Any, rank: int, timeout: float) -> None:
         self._rank, self._timeout = rank, timeout
         self._background = BackgroundThread("kvd-hash")
         self._numbers = itertools.count(1)
-        self._news: list[News] = []  # repeated until the scheduler has heard it
+        self._events: list[ModelEvent] = []  # repeated until the scheduler acknowledges them
         self._adapters: dict[int, _Adapter] = {}  # each as loaded, or as it would be now
-        self._questions: dict[str, _Question] = {}
-        self._promised: set[int] = set()  # the adapters that the scheduler knows to be loaded
+        self._pending: dict[str, _PendingName] = {}
+        self._known_loaded: set[int] = set()  # as the scheduler was told
         self._manager: Any = getattr(worker.model_runner, "lora_manager", None)
         self._hooks = Hooks()
-        self._hooks.put(worker, "kvd_news", self._poll)
+        self._hooks.put(worker, "kvd_events", self._poll)
         for name in UPDATES:
             self._hooks.wrap(worker, name, self._update_weights)
         self._hooks.wrap(worker, "sleep", self._sleep)
@@ -71,66 +74,70 @@ class Watch:
         self._hooks.wrap(self._manager, "_load_adapter", self._load_adapter)
 
     def begin(self, step: Step) -> set[str]:
-        """Takes the step's questions. Returns its loads whose keys are out of date."""
-        self._forget(step.heard)
-        for request_id, lora in step.questions.items():
+        """Starts to name the step's adapters. Returns its loads whose keys are out of date."""
+        self._forget(step.acked)
+        for request_id, lora in step.adapters_to_name.items():
             deadline = time.monotonic() + self._timeout
-            self._questions[request_id] = _Question(lora.lora_int_id, self._expect(lora), deadline)
-        for lora in step.adapters.values():
+            self._pending[request_id] = _PendingName(lora.lora_int_id, self._expect(lora), deadline)
+        for lora in step.load_adapters.values():
             self._expect(lora)
-        changed = self.unheard_changes(step)
+        changed = self.unacked_changes(step)
         return {
             request_id
             for request_id in step.loads
             if WEIGHTS in changed
-            or (request_id in step.adapters and step.adapters[request_id].lora_int_id in changed)
+            or (
+                request_id in step.load_adapters
+                and step.load_adapters[request_id].lora_int_id in changed
+            )
         }
 
-    def unheard_changes(self, step: Step) -> set[int]:
+    def unacked_changes(self, step: Step) -> set[int]:
         """What has changed here, and was not known when the step was planned."""
-        heard = step.heard.get(self._rank, 0)
-        return {n.subject for n in self._news if n.event == "changed" and n.number > heard}
+        acked = step.acked.get(self._rank, 0)
+        return {n.subject for n in self._events if n.kind == "changed" and n.number > acked}
 
-    def news(self) -> list[News]:
-        if self._promised or self._questions:
+    def events(self) -> list[ModelEvent]:
+        """All that the scheduler has not acknowledged."""
+        if self._known_loaded or self._pending:
             loaded = self._manager.list_adapters()
-            for adapter_id in self._promised - loaded:
-                self._tell("evicted", adapter_id)
-            self._promised &= loaded
+            for adapter_id in self._known_loaded - loaded:
+                self._emit("evicted", adapter_id)
+            self._known_loaded &= loaded
             self._answer(loaded)
-        return list(self._news)
+        return list(self._events)
 
     def close(self) -> None:
         self._hooks.close()
         self._background.stop()
 
-    def _poll(self, heard: dict[int, int]) -> list[News]:
-        self._forget(heard)
-        return self.news()
+    def _poll(self, acked: dict[int, int]) -> list[ModelEvent]:
+        self._forget(acked)
+        return self.events()
 
-    def _forget(self, heard: dict[int, int]) -> None:
-        self._news = [news for news in self._news if news.number > heard.get(self._rank, 0)]
+    def _forget(self, acked: dict[int, int]) -> None:
+        self._events = [event for event in self._events if event.number > acked.get(self._rank, 0)]
 
-    def _tell(self, event: Any, subject: int, *answer: Any) -> None:
-        self._news.append(News(self._rank, next(self._numbers), event, subject, *answer))
+    def _emit(self, kind: Any, subject: int, *answer: Any) -> None:
+        self._events.append(ModelEvent(self._rank, next(self._numbers), kind, subject, *answer))
 
     def _answer(self, loaded: set[int]) -> None:
-        for request_id, (adapter_id, adapter, deadline) in list(self._questions.items()):
+        for request_id, (adapter_id, adapter, deadline) in list(self._pending.items()):
             ready = adapter.name.done() and self._adapters[adapter_id] is adapter
             if adapter.name.done() or time.monotonic() > deadline:
-                del self._questions[request_id]
+                del self._pending[request_id]
                 if lasts := ready and adapter_id in loaded:
-                    self._promised.add(adapter_id)
+                    self._known_loaded.add(adapter_id)
                 name = adapter.name.result() if ready else None
-                self._tell("named", adapter_id, request_id, name, lasts)
+                self._emit("named", adapter_id, request_id, name, lasts)
 
     def _update_weights(self, method: Callable, *args: Any, **kwargs: Any) -> Any:
-        self._tell("changed", WEIGHTS)  # first, since an update that fails may be half done
+        self._emit("changed", WEIGHTS)  # first, since an update that fails may be half done
         return method(*args, **kwargs)
 
     def _sleep(self, method: Callable, level: int = 1) -> Any:
         if level >= 2:  # it discards the weights
-            self._tell("changed", WEIGHTS)
+            self._emit("changed", WEIGHTS)
         return method(level)
 
     def _load_adapter(self, method: Callable, lora_request: Any) -> Any:
@@ -156,11 +163,11 @@ class Watch:
         if old is None or old.source != source:
             self._adapters[adapter_id] = _Adapter(source, self._background.submit(_name, source))
             if old is not None:
-                self._tell("changed", adapter_id)
+                self._emit("changed", adapter_id)
 
 
 def _source(lora: Any) -> _Source | None:
-    """None for an adapter that is read from anywhere but a local directory."""
+    """The adapter's files, or None if it is read from anywhere but a local directory."""
     # Subclasses bring their own tensors, and their path is only a label.
     if type(lora) is not LoRARequest or getattr(lora, "tensorizer_config_dict", None):
         return None

@@ -17,11 +17,14 @@ from kvd.connectors.vllm.settings import Settings
 from kvd.connectors.vllm.worker import gpu
 from kvd.connectors.vllm.worker.comparison import Comparer, Rounding
 from kvd.connectors.vllm.worker.pages import Pages
-from kvd.connectors.vllm.worker.watcher import Watch
+from kvd.connectors.vllm.worker.watcher import ModelWatcher
 
 
 class Worker:
-    """All methods are for the thread that runs the model. Only `detach` waits for the daemon."""
+    """Runs one rank's part of each `Step`, and reports what has ended.
+
+    All methods are for the thread that runs the model. Only `detach` waits for the daemon.
+    """
 
     def __init__(
         self,
@@ -29,10 +32,10 @@ class Worker:
         rank: int,
         pages: list[Pages],
         zeroes: bool,
-        watch: Watch | None = None,
+        watcher: ModelWatcher | None = None,
         rounding: Rounding | None = None,
     ) -> None:
-        self._watch = watch
+        self._watcher = watcher
         self._settings, self._rank, self._pages, self._zeroes = settings, rank, pages, zeroes
         self._connection = Connection(settings.socket)
         self._background = BackgroundThread("kvd-attach")
@@ -53,21 +56,21 @@ class Worker:
         if self._leases:
             for call in step.lease_calls:
                 self._leases.submit(call)
-        outdated = self._watch.begin(step) if self._watch else set()
+        outdated = self._watcher.begin(step) if self._watcher else set()
         for request_id, load in step.loads.items():
             job = _refuse() if request_id in outdated else self._start("get", load.copies)
             self._loads[request_id] = job
             self._load_blocks[request_id] = load.blocks
 
     def start_saves(self, step: Step) -> None:
-        outdated = self._watch and self._watch.unheard_changes(step)
+        outdated = self._watcher and self._watcher.unacked_changes(step)
         for number, copies in step.saves.items():
             self._saves[number] = _refuse() if outdated else self._start("put", copies)
         if self._comparer:
             self._comparer.start(self._plan, step.checks, skip=bool(outdated))
 
     def ended_loads(self) -> dict[str, list[int]]:
-        """Each with the blocks that are not to be trusted, if it failed."""
+        """The loads that have ended, each with the blocks that it has spoilt if it failed."""
         ended = {}
         for request_id, succeeded in self._ended("get", self._loads):
             blocks = self._load_blocks.pop(request_id)
@@ -77,25 +80,25 @@ class Worker:
     def report(self) -> Report | None:
         answers = self._leases.answers() if self._leases else []
         saves = list(self._ended("put", self._saves))
-        news = self._watch.news() if self._watch else []
+        events = self._watcher.events() if self._watcher else []
         verdicts = self._comparer.verdicts() if self._comparer else []
-        if not (answers or saves or news or verdicts):
+        if not (answers or saves or events or verdicts):
             return None
-        return Report(answers, saves, news, verdicts=verdicts)
+        return Report(answers, saves, events, verdicts=verdicts)
 
     def attach(self) -> None:
         if self._plan is not None:
             self._background.submit(self._attach)
 
     def detach(self) -> None:
-        """Returns once the daemon can no longer touch the pages."""
+        """Detaches the pages, and returns once the daemon can no longer touch them."""
         self._background.submit(self._detach).result()
 
     def close(self) -> None:
         if self._leases:
             self._leases.close()
-        if self._watch:
-            self._watch.close()
+        if self._watcher:
+            self._watcher.close()
         # A stalled daemon must not hold up the exit. It keeps its own mapping of the pages.
         wait([self._background.submit(self._connection.close)], self._settings.timeout)
         self._background.stop()
@@ -157,7 +160,7 @@ class Worker:
         return self._copy(caches, verb, copies)
 
     def _copy(self, caches: list[kvd.Cache], verb: str, copies: list[Copy]) -> list[Future]:
-        """Never raises: the copies that did start must be waited for."""
+        """Starts the copies. It never raises, since those that did start must be waited for."""
         futures = []
         for copy in copies:
             for pages, cache in zip(self._pages, caches, strict=True):
@@ -209,8 +212,9 @@ def _flatten(tensors: list[Any]) -> list[torch.Tensor]:
 
 @torch.inference_mode()
 def _zero(pages: Pages, block: int) -> None:
-    """Where layers of two types overlay each other, a used page may read as NaN past the tail.
+    """Zeroes a block that a load fills only in part.
 
+    Where layers of two types overlay each other, a used page may read as NaN past the tail.
     vLLM zeroes new pages for that reason, but leaves those that are being loaded to the connector.
     """
     for tensor in _flatten(pages.tensors):
