@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from kvd.connectors.vllm.messages import Table
-from kvd.connectors.vllm.scheduler.block_tables import ceil_div
+from kvd.connectors.vllm.scheduler.copies.block_tables import ceil_div
 
 
 class Origin(NamedTuple):

@@ -1,13 +1,13 @@
 """Decides how many tokens kvd offers to load for a request, or that the request has to wait."""
 
 from kvd.connectors.common.leases import PULL_LIMIT
+from kvd.connectors.vllm.scheduler.copies.loads import Loads
+from kvd.connectors.vllm.scheduler.copies.saves import Saves
+from kvd.connectors.vllm.scheduler.copies.verify import Verifier
 from kvd.connectors.vllm.scheduler.fanout import Fanout
-from kvd.connectors.vllm.scheduler.loads import Loads
 from kvd.connectors.vllm.scheduler.lookups import Lookups
 from kvd.connectors.vllm.scheduler.phases import ADMITTED, Phase
 from kvd.connectors.vllm.scheduler.request_state import RequestState
-from kvd.connectors.vllm.scheduler.saves import Saves
-from kvd.connectors.vllm.scheduler.verify import Verifier
 from kvd.connectors.vllm.settings import Settings
 
 

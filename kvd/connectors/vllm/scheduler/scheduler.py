@@ -13,19 +13,19 @@ from kvd.connectors.vllm.keys.keys import Keys
 from kvd.connectors.vllm.keys.provenance import Provenance
 from kvd.connectors.vllm.keys.updates import WeightUpdates
 from kvd.connectors.vllm.messages import Plan, Report, Step
+from kvd.connectors.vllm.scheduler.copies.loads import Loads
+from kvd.connectors.vllm.scheduler.copies.pins import Pins
+from kvd.connectors.vllm.scheduler.copies.resets import allow_resets
+from kvd.connectors.vllm.scheduler.copies.saves import Saves
+from kvd.connectors.vllm.scheduler.copies.verify import Verifier
 from kvd.connectors.vllm.scheduler.fanout import Fanout
 from kvd.connectors.vllm.scheduler.handoffs import Handoffs
-from kvd.connectors.vllm.scheduler.loads import Loads
 from kvd.connectors.vllm.scheduler.lookups import Lookups
 from kvd.connectors.vllm.scheduler.matcher import Matcher
 from kvd.connectors.vllm.scheduler.model_changes import ModelChanges
 from kvd.connectors.vllm.scheduler.naming import Namer
 from kvd.connectors.vllm.scheduler.phases import ADMITTED, KEYED, Phase
-from kvd.connectors.vllm.scheduler.pins import Pins
 from kvd.connectors.vllm.scheduler.request_state import Requests, RequestState
-from kvd.connectors.vllm.scheduler.resets import allow_resets
-from kvd.connectors.vllm.scheduler.saves import Saves
-from kvd.connectors.vllm.scheduler.verify import Verifier
 from kvd.connectors.vllm.settings import Settings
 
 

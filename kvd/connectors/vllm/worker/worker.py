@@ -12,7 +12,7 @@ from kvd.connectors.common.background import BackgroundThread, Connection
 from kvd.connectors.common.leases import Leases
 from kvd.connectors.common.logs import FailureLog, log
 from kvd.connectors.vllm.messages import Copy, Plan, Report, Step
-from kvd.connectors.vllm.scheduler.block_tables import ceil_div
+from kvd.connectors.vllm.scheduler.copies.block_tables import ceil_div
 from kvd.connectors.vllm.settings import Settings
 from kvd.connectors.vllm.worker import gpu
 from kvd.connectors.vllm.worker.comparison import Comparer, Rounding

@@ -8,9 +8,9 @@ from typing import Any
 
 from kvd.connectors.vllm.keys.keys import Keys
 from kvd.connectors.vllm.messages import Copy, Plan
-from kvd.connectors.vllm.scheduler import block_tables
+from kvd.connectors.vllm.scheduler.copies import block_tables
+from kvd.connectors.vllm.scheduler.copies.pins import Pins
 from kvd.connectors.vllm.scheduler.phases import KEYED
-from kvd.connectors.vllm.scheduler.pins import Pins
 from kvd.connectors.vllm.scheduler.request_state import RequestState
 
 

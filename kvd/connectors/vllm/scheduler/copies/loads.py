@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvd.connectors.vllm.messages import Copy, Load, Plan
-from kvd.connectors.vllm.scheduler import block_tables
+from kvd.connectors.vllm.scheduler.copies import block_tables
+from kvd.connectors.vllm.scheduler.copies.pins import Pins
 from kvd.connectors.vllm.scheduler.phases import ADMITTED, Phase
-from kvd.connectors.vllm.scheduler.pins import Pins
 from kvd.connectors.vllm.scheduler.request_state import Requests, RequestState
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kvd.connectors.vllm.scheduler.loads import Loads
-from kvd.connectors.vllm.scheduler.pins import Pins
+from kvd.connectors.vllm.scheduler.copies.loads import Loads
+from kvd.connectors.vllm.scheduler.copies.pins import Pins
 
 
 def allow_resets(pool: Any, manager: Any, pins: Pins, loads: Loads) -> None:

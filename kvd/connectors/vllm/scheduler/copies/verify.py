@@ -12,7 +12,7 @@ from typing import Any
 
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm.messages import Check, Plan, Verdict
-from kvd.connectors.vllm.scheduler.pins import Pins
+from kvd.connectors.vllm.scheduler.copies.pins import Pins
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Plans loads, saves and checks, and holds the pages that they touch."""
