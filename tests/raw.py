@@ -18,15 +18,15 @@ class RawWorker:
     """It has eight pages. Given `fd`, it sends that in their place, and closes it."""
 
     def __init__(self, path, fd=None):
-        self.side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.side.connect(f"{path}.side")
-        self.id = self.side.recv(64)[4:]
+        self.fd_socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.fd_socket.connect(f"{path}.side")
+        self.id = self.fd_socket.recv(64)[4:]
         if fd is None:
             fd = os.memfd_create("raw", os.MFD_ALLOW_SEALING)
             os.ftruncate(fd, 8192)
             fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
             self.memory = mmap.mmap(fd, 8192)
-        socket.send_fds(self.side, [b"F"], [fd])
+        socket.send_fds(self.fd_socket, [b"F"], [fd])
         os.close(fd)
 
     def attach_request(self, name, **change):
@@ -47,4 +47,4 @@ class RawWorker:
         return self
 
     def __exit__(self, *_):
-        self.side.close()
+        self.fd_socket.close()

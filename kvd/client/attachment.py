@@ -28,16 +28,16 @@ Offer = Callable[[Connection], AbstractContextManager[tuple[pb.AttachRequest, Se
 _RETRY_SECONDS = 0.25
 # After each refusal. A try may cost the daemon a CUDA context.
 _BACK_OFF_SECONDS = (0.5, 1.0, 2.0, 8.0)
-_sides: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_fd_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
-def _close_sides() -> None:
+def _close_fd_sockets() -> None:
     # A child that kept them open would hide its parent's death from the daemon.
-    for side in list(_sides):
-        side.close()
+    for fd_socket in list(_fd_sockets):
+        fd_socket.close()
 
 
-os.register_at_fork(after_in_child=_close_sides)
+os.register_at_fork(after_in_child=_close_fd_sockets)
 
 
 def always(request: pb.AttachRequest, fds: Sequence[int]) -> Offer:
@@ -48,8 +48,8 @@ class _Session:
     """An attachment with one run of the daemon."""
 
     def __init__(self, parent: Connection, offer: Offer) -> None:
-        self.side = parent.open_fd_socket()
-        _sides.add(self.side)
+        self.fd_socket = parent.open_fd_socket()
+        _fd_sockets.add(self.fd_socket)
         # A channel of its own, so that it waits for no earlier failure's back-off.
         self.connection = Connection(parent.path, parent.timeout)
         self.outbox = Outbox()
@@ -59,12 +59,12 @@ class _Session:
                 request.attachment = self.id
                 for start in range(0, len(fds), wire.FDS_PER_MESSAGE):
                     socket.send_fds(
-                        self.side, [wire.FD_SOCKET_FDS], fds[start:][: wire.FDS_PER_MESSAGE]
+                        self.fd_socket, [wire.FD_SOCKET_FDS], fds[start:][: wire.FDS_PER_MESSAGE]
                     )
                 self.connection.call("Attach", request, patient=True)
             self.replies = self.connection.stub.Transfer(iter(self.outbox))
         except BaseException as error:
-            self.side.close()
+            self.fd_socket.close()
             self.connection.close()
             if isinstance(error, OSError):
                 raise parent.unreachable(error) from None
@@ -77,17 +77,17 @@ class _Session:
         """
         self.outbox.close()
         if patient:
-            self.side.settimeout(None)
+            self.fd_socket.settimeout(None)
         with suppress(OSError):
-            self.side.shutdown(socket.SHUT_WR)
+            self.fd_socket.shutdown(socket.SHUT_WR)
         with suppress(ConnectionError, TimeoutError):
-            while self.side.recv(64):
+            while self.fd_socket.recv(64):
                 pass
-        self.side.close()
+        self.fd_socket.close()
         self.connection.close()
 
     def _greeting(self) -> bytes:
-        greeting = self.side.recv(64)
+        greeting = self.fd_socket.recv(64)
         if (
             not greeting.startswith(wire.FD_SOCKET_MAGIC)
             or len(greeting) < 4 + wire.ATTACHMENT_ID_BYTES

@@ -85,7 +85,7 @@ class KvdServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Attach(self, request, context):
-        """Describes a worker's tensors. First the worker connects to the side socket, a SOCK_SEQPACKET
+        """Describes a worker's tensors. First the worker connects to the fd socket, a SOCK_SEQPACKET
         socket at the gRPC socket's path plus ".side". The daemon greets it with "kvd", a version
         byte (1) and a 16-byte attachment id. The worker sends its memfds, sealed against shrinking,
         or its VMM allocations' descriptors, in one-byte messages "F" with SCM_RIGHTS. To detach, it

@@ -1,4 +1,4 @@
-"""Seeded nonsense in requests and on the side socket: each gets a refusal, and none does harm."""
+"""Seeded nonsense in requests and on the fd socket: each gets a refusal, and none does harm."""
 
 import os
 import random
@@ -114,9 +114,9 @@ def test_attachments_and_their_transfers(target):
 
 def test_a_worker_that_sends_its_own_socket_is_detached(target):
     with RawWorker(target[0].socket) as worker:
-        socket.send_fds(worker.side, [b"F"], [worker.side.fileno()])
-        worker.side.settimeout(60)
-        assert worker.side.recv(1) == b""
+        socket.send_fds(worker.fd_socket, [b"F"], [worker.fd_socket.fileno()])
+        worker.fd_socket.settimeout(60)
+        assert worker.fd_socket.recv(1) == b""
 
 
 def test_the_side_socket(target):
@@ -126,8 +126,10 @@ def test_the_side_socket(target):
         with RawWorker(daemon.socket) as worker, suppress(ConnectionError):
             for _ in range(rng.randint(1, 12)):
                 data = rng.choice([b"F", b"F", b"F", b"", b"FF", rng.randbytes(5000)])
-                fds = [rng.choice([spare, worker.side.fileno()])] * rng.choice([0, 1, 250, 253])
-                socket.send_fds(worker.side, [data], fds)
+                fds = [rng.choice([spare, worker.fd_socket.fileno()])] * rng.choice(
+                    [0, 1, 250, 253]
+                )
+                socket.send_fds(worker.fd_socket, [data], fds)
     os.close(spare)
     wait_until(lambda: daemon.descriptors <= before, "the descriptors to be closed")
     assert_unharmed(daemon)

@@ -144,7 +144,7 @@ def test_an_attachment_ends_with_its_side_socket(daemon, stub, name):
         request = worker.attach_request(name)
         stub.Attach(request)
         assert "has been used" in refusal(stub.Attach, request)
-        worker.side.shutdown(socket.SHUT_WR)
-        assert worker.side.recv(1) == b""
+        worker.fd_socket.shutdown(socket.SHUT_WR)
+        assert worker.fd_socket.recv(1) == b""
         reply = worker.transfer(stub, op="PUT", keys=[b"a"], pages=[0])
         assert reply.result == reply.UNAVAILABLE and "attach again" in reply.message

@@ -147,7 +147,7 @@ def test_the_watchdog_sees_a_close_that_hangs(gpu, start_daemon, name):
         gpu.use("cuda-vmm")
         cache = filled(name)[0].attach(client)
         daemon.steer("hold-closing")
-        cache._path._attachment._session.side.settimeout(
+        cache._path._attachment._session.fd_socket.settimeout(
             0.1
         )  # as if the client's timeout had passed
         with ThreadPoolExecutor() as threads:

@@ -120,7 +120,7 @@ def test_a_dead_workers_memory_is_let_go_once_its_copies_have_run(cuda_daemon, c
         put = cache.put(keys, pages)
         wait_until(lambda: cuda_daemon.count("wait") > waits, "the copy to be queued")
         # All that the daemon sees of a worker's death.
-        cache._path._attachment._session.side.shutdown(socket.SHUT_WR)
+        cache._path._attachment._session.fd_socket.shutdown(socket.SHUT_WR)
         wait_until(lambda: not cuda_daemon.status().workers, "the daemon to notice")
         assert cuda_daemon.count("close") == opened - 3
     finally:
