@@ -20,7 +20,7 @@ from kvd.errors import PullFailed
 from kvd.fetch.tasks import all_or_none
 from kvd.peer import metrics
 from kvd.peer.addresses import Host, interface_towards
-from kvd.peer.nixl.engine import Batches, Engine, Link, Transfer
+from kvd.peer.nixl.blocking_agent import Batches, Engine, Link, Transfer
 from kvd.peer.nixl.gather import Gatherer
 from kvd.peer.nixl.lane import Lane
 from kvd.peer.nixl.ucx import Ucx, rdma_devices

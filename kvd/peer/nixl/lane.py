@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from kvd.errors import PullFailed
-from kvd.peer.nixl.engine import Engine, Link, Transfer
+from kvd.peer.nixl.blocking_agent import Engine, Link, Transfer
 
 T = TypeVar("T")
 
