@@ -11,7 +11,10 @@ from kvd.peer.settings import MAX_TIMEOUT, MIN_TIMEOUT, PeerSettings
 
 
 class Access:
-    """Raises InvalidRequest for settings that cannot work, or that would expose the cache."""
+    """This node's addresses, allow-list and TLS credentials.
+
+    Raises InvalidRequest for settings that cannot work, or that would expose the cache.
+    """
 
     def __init__(self, settings: PeerSettings) -> None:
         self.allowed = AllowList(settings.peer_allow)
@@ -50,7 +53,7 @@ class Access:
         )
 
     def _current(self) -> list[bytes]:
-        """Each new connection takes the files as they are now, so renewing needs no restart."""
+        """The PEM files as they are now, so that renewing them needs no restart."""
         try:
             if [Path(name).read_bytes() for name in self._files] != self._pems:
                 self._pems = self._read_files()
@@ -76,6 +79,7 @@ class Access:
 
 
 def _addresses(settings: PeerSettings) -> tuple[Address | None, Address | None]:
+    """Where this node listens, and where others reach it."""
     if not settings.peer_listen:
         if settings.peer_advertise:
             raise InvalidRequest("peer_advertise is set without a peer port; set peer_listen too")

@@ -13,6 +13,8 @@ Host = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class Address(NamedTuple):
+    """A peer port."""
+
     host: Host
     port: int
 
@@ -22,7 +24,7 @@ class Address(NamedTuple):
 
 
 def split_address(text: str) -> tuple[str, int]:
-    """Raises ValueError unless it is HOST:PORT."""
+    """The name and port of HOST:PORT. Raises ValueError for other text."""
     match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", text, re.ASCII)
     if not match or not 0 < int(match[3]) < 1 << 16:
         raise ValueError("not HOST:PORT")
@@ -30,7 +32,7 @@ def split_address(text: str) -> tuple[str, int]:
 
 
 def parse_address(text: str) -> Address:
-    """Raises ValueError unless it is IP:PORT. No name is looked up: a user may have sent it."""
+    """Parse IP:PORT, or raise ValueError. No name is looked up: a user may have sent it."""
     name, port = split_address(text)
     host = ipaddress.ip_address(name)
     return Address(getattr(host, "ipv4_mapped", None) or host, port)
@@ -49,6 +51,8 @@ def resolve(setting: str, text: str) -> Address:
 
 
 class AllowList:
+    """The networks of the nodes that this one pulls from and serves."""
+
     def __init__(self, networks: Sequence[str]) -> None:
         try:
             self._networks = [ipaddress.ip_network(n.strip(), strict=False) for n in networks]
@@ -60,6 +64,7 @@ class AllowList:
         return all(network.is_loopback for network in self._networks)
 
     def check(self, host: Host, whose: str) -> None:
+        """Raise PullFailed unless the host is allowed. `whose` names this list in the message."""
         if not any(host in network for network in self._networks):
             raise PullFailed(
                 f"{host} is not on {whose} allow-list; add it to peer_allow there if it is a node"

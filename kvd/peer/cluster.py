@@ -39,7 +39,10 @@ _RELEASE_TIMEOUT = 3.0
 
 
 class Cluster:
-    """`settings` has the fields of PeerSettings and of DirectorySettings."""
+    """This node among the others: its tickets, its pulls, its peer port and its directory.
+
+    `settings` has the fields of PeerSettings and of DirectorySettings.
+    """
 
     def __init__(
         self,
@@ -97,11 +100,12 @@ class Cluster:
         return self._issuer.ticket(lease)
 
     def renew(self, ticket: str) -> bool:
-        """False if the lease has ended."""
+        """Start the time of one of this node's leases again. False if it has ended."""
         lease = self._issuer.lease(ticket)
         return lease is not None and self._leases.renew(lease.id)
 
     async def release(self, ticket: str) -> None:
+        """End the lease behind a ticket, on whichever node it is."""
         address = parse_ticket(ticket).address
         if address in (None, self._access.advertised):
             self._issuer.release(ticket)
@@ -109,6 +113,7 @@ class Cluster:
             await self._release_at(address, ticket)
 
     async def pull(self, blocks: pb.Blocks, tickets: Sequence[str]) -> Lease:
+        """Fetch blocks and lease them. With tickets, a source that fails is an error."""
         limits.at_most(len(tickets), _MAX_TICKETS, "tickets")
         model = wire.model_from(blocks.model)
         wants, keys = wants_of(model, wire.shards_from(blocks)), pack_keys(blocks.keys)
@@ -135,6 +140,7 @@ class Cluster:
         return PeerSource(self._dialer, self._agents, address, ticket, self._timeout)
 
     async def _pull_hinted(self, model: Model, wants: Wants, keys: np.ndarray) -> Lease:
+        """Pull from the nodes that the directory names. A failure only shortens the lease."""
         local = self._store.prefix_length(wants, keys) if self._directory else len(keys)
         sources = await self._hinted(wants, keys) if local < len(keys) else []
         if not sources:
@@ -153,6 +159,7 @@ class Cluster:
             return self._leases.grant(model, wants, keys, partial=True)
 
     async def _hinted(self, wants: Wants, keys: np.ndarray) -> list[PeerSource]:
+        """The healthy nodes that the directory names for these blocks."""
         sources = []
         for text in await self._directory.locate(wants, keys) if self._directory else ():
             with suppress(ValueError):

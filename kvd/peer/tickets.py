@@ -12,6 +12,8 @@ _FORMAT = re.compile(r"kvd1\.([0-9a-f]{32})(?:@(.{1,60}))?")
 
 
 class Ticket(NamedTuple):
+    """What a ticket's text says."""
+
     lease_id: bytes
     address: Address | None  # None if the node has no peer port
 
@@ -28,6 +30,7 @@ def parse_ticket(text: str) -> Ticket:
 
 
 def lease_ended() -> PullFailed:
+    """The error for a ticket that names no live lease."""
     return PullFailed(
         "the ticket's lease has ended or never was: it expired or was released, or its daemon "
         "restarted; recompute the blocks, and renew leases or give them a longer ttl"
@@ -35,7 +38,7 @@ def lease_ended() -> PullFailed:
 
 
 class Issuer:
-    """This node's own tickets."""
+    """Makes this node's tickets, and finds the leases behind them."""
 
     def __init__(self, leases: Leases, address: Address | None) -> None:
         self._leases = leases

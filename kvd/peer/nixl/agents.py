@@ -20,22 +20,25 @@ from kvd.errors import PullFailed
 from kvd.fetch.tasks import all_or_none
 from kvd.peer import metrics
 from kvd.peer.addresses import Host, interface_towards
-from kvd.peer.nixl.blocking_agent import Batches, Engine, Link, Transfer
+from kvd.peer.nixl.blocking_agent import Batches, BlockingAgent, RemoteAgent, Transfer
 from kvd.peer.nixl.gather import Gatherer
 from kvd.peer.nixl.lane import Lane
 from kvd.peer.nixl.ucx import Ucx, rdma_devices
 from kvd.store import Pool
 
-_PROOF_LASTS = 2.0  # seconds; less than UCX takes to give up on a dropped link
+_GREET_AFTER = 2.0  # seconds; less than UCX takes to give up on a dropped link
 # A NIXL agent has one connection to a peer, and one thread that receives. On two cores, two agents
 # moved 1.4 times as much over TCP as one, and four no more than two.
 _TCP_LANES = 2
 _WIND_DOWN_SECONDS = 4.0  # in which UCX gives up on a reader that takes nothing
-_SUSPECT_AFTER = 60.0  # seconds without a good write, after which a failure may be the agent's own
+_RETIRE_AFTER = 60.0  # seconds without a good write, after which a failure may be the agent's own
 
 
 class Agent:
-    """Its lanes live and die together. `destroyed` ends once it is retired, unused and gone."""
+    """The lanes on one interface, which live and die together.
+
+    `destroyed` ends once the agent is retired, unused and gone.
+    """
 
     def __init__(self, lanes: Sequence[Lane]) -> None:
         self._lanes = lanes
@@ -47,12 +50,14 @@ class Agent:
 
     @property
     def usable(self) -> bool:
+        """Whether new transfers may take it. One that failed to start is retired here."""
         if any(lane.failed_to_start for lane in self._lanes):
             self.retire()
         return not self._retired
 
     @contextmanager
     def in_use(self) -> Iterator["Agent"]:
+        """Keep the agent from being destroyed."""
         self._users += 1
         try:
             yield self
@@ -61,6 +66,7 @@ class Agent:
             self._destroy_if_done()
 
     def retire(self) -> None:
+        """Give it no new transfers, and destroy it once it is unused."""
         if not self._retired:
             self._retired = True
             metrics.AGENTS_RETIRED.inc()
@@ -69,9 +75,9 @@ class Agent:
     async def metadata(self) -> list[bytes]:
         return [await lane.metadata() for lane in self._lanes]
 
-    async def await_greeting(self, words: str, timeout: float) -> None:
+    async def await_greeting(self, greeting: str, timeout: float) -> None:
         for lane in self._lanes:
-            await lane.await_greeting(words, timeout)
+            await lane.await_greeting(greeting, timeout)
 
     async def write(
         self,
@@ -88,8 +94,8 @@ class Agent:
         transfers: list[tuple[Lane, Transfer]] = []
         try:
             shared = Batches(batches)
-            links = await self._connect(metadata, confirm, timeout)
-            transfers = [(lane, Transfer(link, shared)) for lane, link in links]
+            remotes = await self._connect(metadata, confirm, timeout)
+            transfers = [(lane, Transfer(remote, shared)) for lane, remote in remotes]
             await all_or_none(*(lane.send(transfer, timeout) for lane, transfer in transfers))
             self._worked = time.monotonic()
         except BaseException:
@@ -97,25 +103,30 @@ class Agent:
                 task = asyncio.create_task(self._wind_down(transfers, hold()))
                 self._winding_down.add(task)
                 task.add_done_callback(self._winding_down.discard)
-            if time.monotonic() - self._worked > _SUSPECT_AFTER:
+            if time.monotonic() - self._worked > _RETIRE_AFTER:
                 self.retire()
             raise
 
     async def _connect(
         self, metadata: Sequence[bytes], confirm: Callable[[str], Awaitable[None]], timeout: float
-    ) -> list[tuple[Lane, Link]]:
+    ) -> list[tuple[Lane, RemoteAgent]]:
+        """Pair the lanes with the reader's, and greet those that have not been reached lately.
+
+        A new agent may get an old one's port, and would take the writes that were meant for it.
+        """
         pairs = list(zip(itertools.cycle(self._lanes), metadata))
-        links = [(lane, await lane.link(theirs, timeout)) for lane, theirs in pairs]
-        if any(time.monotonic() - link.proven > _PROOF_LASTS for _, link in links):
-            words = secrets.token_hex(16)
+        remotes = [(lane, await lane.connect(theirs, timeout)) for lane, theirs in pairs]
+        if any(time.monotonic() - remote.reached_at > _GREET_AFTER for _, remote in remotes):
+            greeting = secrets.token_hex(16)
             for lane, theirs in pairs:
-                await lane.greet(theirs, words, timeout)
-            await confirm(words)
-            for _, link in links:
-                link.proven = time.monotonic()
-        return links
+                await lane.greet(theirs, greeting, timeout)
+            await confirm(greeting)
+            for _, remote in remotes:
+                remote.reached_at = time.monotonic()
+        return remotes
 
     async def _wind_down(self, transfers: list[tuple[Lane, Transfer]], held: ExitStack) -> None:
+        """Close `held` once NIXL reads nothing more for these transfers."""
         try:
             await all_or_none(*(lane.wind_down(t, _WIND_DOWN_SECONDS) for lane, t in transfers))
         except (PullFailed, RuntimeError):  # the second if the lanes are being destroyed already
@@ -130,7 +141,7 @@ class Agent:
 
 
 class Agents:
-    """An agent listens on one interface, so there is one for each that leads to a peer."""
+    """The current agents: one for each interface that leads to a peer."""
 
     def __init__(self, ucx: Ucx, pool: Pool) -> None:
         self._ucx = ucx
@@ -139,7 +150,7 @@ class Agents:
         self._routes: TTLCache[Host, str] = TTLCache(4096, 10)
 
     def towards(self, peer: Host) -> Agent:
-        """Put it `in_use` before the next await."""
+        """The agent that reaches a peer. Put it `in_use` before the next await."""
         try:
             interface = self._routes.get(peer) or interface_towards(peer)
         except OSError as error:
@@ -161,8 +172,8 @@ class Agents:
         # RDMA takes short runs as they are, and each lane would register the pool again.
         is_tcp = not rdma_devices(interface)
 
-        def create() -> Engine:
-            return Engine(
+        def create() -> BlockingAgent:
+            return BlockingAgent(
                 self._ucx.new_agent(interface, *pool), Gatherer(*pool) if is_tcp else None
             )
 

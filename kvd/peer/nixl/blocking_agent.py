@@ -23,18 +23,18 @@ _FORGET_AFTER = 300.0  # readers' agents come and go, and nothing tells the sour
 
 
 @dataclass
-class Link:
-    """A connection to a reader's agent."""
+class RemoteAgent:
+    """A reader's NIXL agent, to which this one is connected."""
 
     name: str
-    used: float
-    proven: float = -float("inf")  # when something last arrived through it
+    used_at: float
+    reached_at: float = -float("inf")  # when something last arrived there
     transfers: int = 0
     is_tuned: bool = False
 
 
 class Batches:
-    """Rows of (own address, reader's address, bytes), for whichever engine has room next."""
+    """Rows of (own address, reader's address, bytes), for whichever lane has room next."""
 
     def __init__(self, batches: Iterator[np.ndarray]) -> None:
         self._batches = batches
@@ -47,13 +47,17 @@ class Batches:
 
 @dataclass
 class Transfer:
-    link: Link
+    """One lane's part of a write."""
+
+    remote: RemoteAgent
     batches: Batches
     # Each batch in flight, with its gathering buffer if it has one.
     handles: deque[tuple[int, np.ndarray | None]] = field(default_factory=deque)
 
 
-class Engine:
+class BlockingAgent:
+    """One NIXL agent, with its connections and handles. Only its lane's thread may call it."""
+
     def __init__(self, agent: Any, gatherer: Gatherer | None) -> None:
         self._agent = agent
         self._nixl = nixl = bindings()
@@ -61,39 +65,42 @@ class Engine:
         if gatherer:
             memory = [(gatherer.memory.ctypes.data, gatherer.memory.nbytes, 0, "")]
             agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, memory))
-        self._links: dict[bytes, Link] = {}
+        self._remotes: dict[bytes, RemoteAgent] = {}
         self._handles: set[int] = set()
         self._greetings: LRUCache[bytes, bool] = LRUCache(4096)
         self.metadata: bytes = agent.getLocalMD()
 
-    def link(self, metadata: bytes) -> Link:
+    def connect(self, metadata: bytes) -> RemoteAgent:
+        """The remote agent that has this metadata. NIXL loads it the first time."""
         now = time.monotonic()
-        if metadata not in self._links:
-            for known, link in list(self._links.items()):
-                if not link.transfers and now - link.used > _FORGET_AFTER:
-                    self._disconnect(self._links.pop(known))
-            self._links[metadata] = Link(self._agent.loadRemoteMD(metadata).decode(), now)
-        self._links[metadata].used = now
-        return self._links[metadata]
+        if metadata not in self._remotes:
+            for known, remote in list(self._remotes.items()):
+                if not remote.transfers and now - remote.used_at > _FORGET_AFTER:
+                    self._disconnect(self._remotes.pop(known))
+            self._remotes[metadata] = RemoteAgent(self._agent.loadRemoteMD(metadata).decode(), now)
+        self._remotes[metadata].used_at = now
+        return self._remotes[metadata]
 
-    def greet(self, metadata: bytes, words: str) -> None:
-        link = self.link(metadata)
+    def greet(self, metadata: bytes, greeting: str) -> None:
+        """Send a greeting to a remote agent, as a NIXL notification."""
+        remote = self.connect(metadata)
         try:
-            self._agent.genNotif(link.name, words)
+            self._agent.genNotif(remote.name, greeting)
         except Exception:
-            if link.transfers:
+            if remote.transfers:
                 raise
-            # The network failed while the link was idle, and may be back.
-            self._disconnect(link)
+            # The network failed while the connection was idle, and may be back.
+            self._disconnect(remote)
             self._agent.loadRemoteMD(metadata)
-            link.is_tuned = False
-            self._agent.genNotif(link.name, words)
+            remote.is_tuned = False
+            self._agent.genNotif(remote.name, greeting)
 
-    def was_greeted(self, words: str) -> bool:
+    def was_greeted(self, greeting: str) -> bool:
+        """Poll for a greeting, for a moment. True if it has come."""
         for _ in _slice():
             for notifications in self._agent.getNotifs({}).values():
                 self._greetings.update(dict.fromkeys(notifications, True))
-            if self._greetings.pop(words.encode(), False):
+            if self._greetings.pop(greeting.encode(), False):
                 return True
             time.sleep(_NAP)
         return False
@@ -101,8 +108,8 @@ class Engine:
     def advance(self, transfer: Transfer, is_alone: Callable[[], bool]) -> bool:
         """Post batches and poll them, for a moment. True once all have landed."""
         handles = transfer.handles
-        if not transfer.link.is_tuned:  # only now is it sure to have its socket
-            transfer.link.is_tuned = True
+        if not transfer.remote.is_tuned:  # only now is it sure to have its socket
+            transfer.remote.is_tuned = True
             shrink_near_buffers()
         for _ in _slice(is_alone):
             if len(handles) < _IN_FLIGHT and (batch := transfer.batches.take()) is not None:
@@ -111,7 +118,7 @@ class Engine:
                 return True
             elif self._agent.getXferStatus(handles[0][0]) == self._nixl.NIXL_SUCCESS:
                 self._release(*handles.popleft())
-                transfer.link.proven = transfer.link.used = time.monotonic()
+                transfer.remote.reached_at = transfer.remote.used_at = time.monotonic()
             else:
                 time.sleep(_NAP)
         return False
@@ -125,12 +132,12 @@ class Engine:
                 if self._agent.getXferStatus(transfer.handles[0][0]) != self._nixl.NIXL_SUCCESS:
                     return False
                 # Others to this reader queue behind these batches, and must not time out.
-                transfer.link.proven = time.monotonic()
+                transfer.remote.reached_at = time.monotonic()
             self._release(*transfer.handles.popleft())
         return True
 
     def destroy(self) -> None:
-        """After this, nothing reads or writes the pool through the agent."""
+        """Destroy the NIXL agent. After this, nothing reads or writes the pool through it."""
         while self._handles:
             with suppress(Exception):
                 self._agent.releaseXferReq(self._handles.pop())
@@ -146,7 +153,7 @@ class Engine:
             lists.append(nixl.nixlXferDList(nixl.DRAM_SEG, descriptors))
         try:
             # This refuses an address outside the memory that either side has registered.
-            handle = self._agent.createXferReq(nixl.NIXL_WRITE, *lists, transfer.link.name)
+            handle = self._agent.createXferReq(nixl.NIXL_WRITE, *lists, transfer.remote.name)
         except Exception:
             self._give_back(buffer)
             raise
@@ -163,12 +170,13 @@ class Engine:
         if self._gatherer and buffer is not None:
             self._gatherer.give_back(buffer)
 
-    def _disconnect(self, link: Link) -> None:
+    def _disconnect(self, remote: RemoteAgent) -> None:
         with suppress(Exception):  # NIXL drops a failed peer by itself
-            self._agent.invalidateRemoteMD(link.name)
+            self._agent.invalidateRemoteMD(remote.name)
 
 
 def _slice(is_alone: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Yield for as long as one call may keep the thread."""
     started = time.monotonic()
     yield
     while time.monotonic() - started < (_SLICE_ALONE if is_alone() else _SLICE):

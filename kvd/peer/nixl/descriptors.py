@@ -17,7 +17,7 @@ _BATCH_RUNS = 512
 _RUNS_AT_ONCE = 1 << 15
 
 
-class Copy(NamedTuple):
+class SlotCopy(NamedTuple):
     """All that `target` holds of blocks of `length` tokens, from own slots to a reader's."""
 
     frame: Frame
@@ -26,7 +26,7 @@ class Copy(NamedTuple):
     slots: np.ndarray  # int64 [key, 2]: the two addresses
 
 
-def batches_of(copies: Iterable[Copy]) -> Iterator[np.ndarray]:
+def batches_of(copies: Iterable[SlotCopy]) -> Iterator[np.ndarray]:
     """Rows of (own address, reader's address, bytes). Runs that touch on both sides are one."""
     for frame, target, length, slots in copies:
         template = _runs_of_one(frame, target, length)
@@ -40,6 +40,7 @@ def batches_of(copies: Iterable[Copy]) -> Iterator[np.ndarray]:
 
 @cached(LRUCache(32 << 20, lambda runs: runs.nbytes + 512), lambda *key: key, Lock())
 def _runs_of_one(frame: Frame, target: Frame, length: int) -> np.ndarray:
+    """The runs of one block, as offsets into its two slots."""
     own = slot_layout(frame)
     plan = plan_of(own, target, cut(frame.space, target.region, length), True)
     runs = runs_of(Move(plan, np.zeros(1, np.int64), np.arange(own.page_count)[None]))
@@ -47,6 +48,7 @@ def _runs_of_one(frame: Frame, target: Frame, length: int) -> np.ndarray:
 
 
 def _split(runs: np.ndarray) -> Iterator[np.ndarray]:
+    """Cut runs into batches of at most BATCH_BYTES."""
     parts = -(-runs[:, 2] // BATCH_BYTES)
     runs = np.repeat(runs, parts, axis=0)
     offsets = (np.arange(len(runs)) - np.repeat(np.cumsum(parts) - parts, parts)) * BATCH_BYTES

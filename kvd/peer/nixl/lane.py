@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from kvd.errors import PullFailed
-from kvd.peer.nixl.blocking_agent import Engine, Link, Transfer
+from kvd.peer.nixl.blocking_agent import BlockingAgent, RemoteAgent, Transfer
 
 T = TypeVar("T")
 
@@ -18,71 +18,74 @@ _CHECK_PATH = "check that both nodes are up, and that the source reaches the rea
 
 
 class Lane:
-    def __init__(self, create: Callable[[], Engine]) -> None:
+    """Runs a `BlockingAgent`'s calls, with deadlines, and turns their errors into PullFailed."""
+
+    def __init__(self, create: Callable[[], BlockingAgent]) -> None:
         self._thread = ThreadPoolExecutor(1, "nixl")
-        self._engine = self._thread.submit(_new_engine, create)
+        self._agent = self._thread.submit(_new_agent, create)
         self._calls = 0  # running or queued
 
     @property
     def failed_to_start(self) -> bool:
-        return self._engine.done() and self._engine.exception() is not None
+        return self._agent.done() and self._agent.exception() is not None
 
     async def metadata(self) -> bytes:
-        """Waits until the agent is made, which takes as long as registering the pool does."""
-        if self._engine.done() and not self._engine.exception():
-            return self._engine.result().metadata
-        return await self._call(lambda engine: engine.metadata, None)
+        """What a source needs to reach this lane. It waits until the pool is registered."""
+        if self._agent.done() and not self._agent.exception():
+            return self._agent.result().metadata
+        return await self._call(lambda agent: agent.metadata, None)
 
-    async def link(self, metadata: bytes, timeout: float) -> Link:
+    async def connect(self, metadata: bytes, timeout: float) -> RemoteAgent:
         await self.metadata()
-        return await self._call(lambda engine: engine.link(metadata), timeout)
+        return await self._call(lambda agent: agent.connect(metadata), timeout)
 
-    async def greet(self, metadata: bytes, words: str, timeout: float) -> None:
-        await self._call(lambda engine: engine.greet(metadata, words), timeout)
+    async def greet(self, metadata: bytes, greeting: str, timeout: float) -> None:
+        await self._call(lambda agent: agent.greet(metadata, greeting), timeout)
 
-    async def await_greeting(self, words: str, timeout: float) -> None:
+    async def await_greeting(self, greeting: str, timeout: float) -> None:
+        """Wait until the greeting has come through NIXL."""
         deadline = time.monotonic() + timeout
-        while not await self._call(lambda engine: engine.was_greeted(words), timeout):
+        while not await self._call(lambda agent: agent.was_greeted(greeting), timeout):
             if time.monotonic() > deadline:
                 raise PullFailed(f"NIXL made no connection in {timeout:g} s; {_CHECK_PATH}")
 
     async def send(self, transfer: Transfer, timeout: float) -> None:
-        """Returns once no batch is left, and those that this lane took have landed."""
-        link, started = transfer.link, time.monotonic()
+        """Write batches until none is left, and those that this lane took have landed."""
+        remote, started = transfer.remote, time.monotonic()
 
-        def advance(engine: Engine) -> bool:
-            return engine.advance(transfer, lambda: self._calls == 1)
+        def advance(agent: BlockingAgent) -> bool:
+            return agent.advance(transfer, lambda: self._calls == 1)
 
-        link.transfers += 1
+        remote.transfers += 1
         try:
             while not await self._call(advance, timeout):
                 # Transfers to one reader queue behind each other, so any one's progress counts.
-                if time.monotonic() - max(link.proven, started) > timeout:
+                if time.monotonic() - max(remote.reached_at, started) > timeout:
                     raise PullFailed(f"NIXL moved nothing for {timeout:g} s; {_CHECK_PATH}")
         finally:
-            link.transfers -= 1
+            remote.transfers -= 1
 
     async def wind_down(self, transfer: Transfer, timeout: float) -> None:
-        """Returns once NIXL reads nothing more for a transfer that was given up."""
+        """Wait until NIXL reads nothing more for a transfer that was given up."""
         started = time.monotonic()
-        while not await self._call(lambda engine: engine.wind_down(transfer), timeout):
-            if time.monotonic() - max(transfer.link.proven, started) > timeout:
+        while not await self._call(lambda agent: agent.wind_down(transfer), timeout):
+            if time.monotonic() - max(transfer.remote.reached_at, started) > timeout:
                 raise PullFailed("NIXL does not end a transfer")
             await asyncio.sleep(_WIND_DOWN_PAUSE)
 
     def destroy(self) -> "asyncio.Future[None]":
-        """The future ends after every earlier call, even one whose caller has given up."""
+        """Destroy the agent, after every earlier call, even one whose caller has given up."""
 
         def destroy() -> None:
-            if not self._engine.exception():
-                self._engine.result().destroy()
+            if not self._agent.exception():
+                self._agent.result().destroy()
 
         job = self._thread.submit(destroy)
         self._thread.shutdown(wait=False)
         return asyncio.wrap_future(job)
 
-    async def _call(self, step: Callable[[Engine], T], timeout: float | None) -> T:
-        job = asyncio.wrap_future(self._thread.submit(lambda: step(self._engine.result())))
+    async def _call(self, step: Callable[[BlockingAgent], T], timeout: float | None) -> T:
+        job = asyncio.wrap_future(self._thread.submit(lambda: step(self._agent.result())))
         self._calls += 1
         try:
             return await asyncio.wait_for(job, timeout)
@@ -94,6 +97,6 @@ class Lane:
             self._calls -= 1
 
 
-def _new_engine(create: Callable[[], Engine]) -> Engine:
+def _new_agent(create: Callable[[], BlockingAgent]) -> BlockingAgent:
     with _CREATING:
         return create()

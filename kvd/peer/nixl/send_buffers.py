@@ -20,7 +20,7 @@ _LEAST_ROUND_TRIP = struct.Struct("148xI")  # tcpi_min_rtt in struct tcp_info
 
 
 def shrink_near_buffers() -> None:
-    """For every TCP connection of this process. The few that are not UCX's carry little."""
+    """Shrink those of all near TCP connections. The few that are not UCX's carry little."""
     with suppress(OSError):
         # A lower limit would make the buffer smaller still.
         limit = int(Path("/proc/sys/net/core/wmem_max").read_text())

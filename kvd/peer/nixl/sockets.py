@@ -7,7 +7,7 @@ from contextlib import suppress
 
 
 def for_each_socket(visit: Callable[[socket.socket], None]) -> None:
-    """An OSError passes over that socket: it is closed by now, or of another kind."""
+    """Visit each open socket. An OSError passes over it: it is closed, or of another kind."""
     for name in os.listdir("/proc/self/fd"):
         with suppress(OSError):
             borrowed = socket.socket(fileno=int(name))

@@ -68,7 +68,7 @@ def _load_host_libnl() -> None:
 
 
 class Ucx:
-    """UCX reads its settings from the environment, so make only one of these in a process."""
+    """Makes NIXL agents. It sets UCX's variables in the environment, so a process has only one."""
 
     def __init__(self, data_ports: str) -> None:
         if data_ports and len(_port_range(data_ports)) < _MIN_PORTS:
@@ -103,7 +103,7 @@ class Ucx:
 
 
 def rdma_devices(interface: str) -> list[str]:
-    """Those that an agent on this interface also uses."""
+    """The RDMA devices that an agent on this interface also uses."""
     ports = Path("/sys/class/infiniband").glob("*/ports/*") if interface != "lo" else ()
     return [f"{port.parents[1].name}:{port.name}" for port in ports]
 
@@ -126,7 +126,7 @@ def _port_range(text: str) -> range:
 
 
 def _free_port_at_close(listener: socket.socket) -> None:
-    """A closed connection would keep a data port for a minute. A reset one does not."""
+    """Have a data port's connections reset at their close, or they keep it for a minute."""
     listens = listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
     ports = _port_range(os.environ.get(_PORTS, ""))
     if listens and listener.proto == socket.IPPROTO_TCP and listener.getsockname()[1] in ports:
@@ -135,7 +135,7 @@ def _free_port_at_close(listener: socket.socket) -> None:
 
 
 def _check_ports(needed: int) -> None:
-    """UCX spins for ever if its range is used up."""
+    """Raise OSError if too few data ports are free: UCX would spin for ever."""
     ports = _port_range(os.environ.get(_PORTS, ""))
     needed = min(needed, (len(ports) + 1) // 2)
     for port in ports:

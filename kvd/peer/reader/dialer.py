@@ -101,6 +101,7 @@ class Dialer:
 
 
 def _translated(error: grpc.aio.AioRpcError) -> PullFailed:
+    """gRPC's error, with its cause and cure."""
     if error.code() == grpc.StatusCode.PERMISSION_DENIED:
         return PullFailed(error.details())
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:

@@ -14,7 +14,10 @@ from kvd.store import Batch, EventKind, EventsLost, Lease, Listener, Store
 
 
 class Offer:
-    """With a lease, only its blocks are offered. They stay pinned even if it ends meanwhile."""
+    """The blocks that a reader may have: with a lease, only its own.
+
+    They stay pinned until `close`, even if the lease ends meanwhile.
+    """
 
     def __init__(self, store: Store, lease: Lease | None, model: Model, keys: np.ndarray) -> None:
         if lease and lease.model != model:

@@ -30,7 +30,10 @@ _OPTIONS = [
 
 
 class Port(peer_pb2_grpc.PeerServicer):
-    """With `shared`, a node that is let in may read any block whose key it knows."""
+    """The gRPC server that other nodes call.
+
+    With `shared`, a node that is let in may read any block whose key it knows.
+    """
 
     def __init__(
         self,
@@ -96,7 +99,7 @@ class Port(peer_pb2_grpc.PeerServicer):
         return kvd_pb2.ReleaseReply()
 
     def _admit(self, context: grpc.aio.ServicerContext) -> Host:
-        """Serving a reader means dialling its agent, so the allow-list holds for readers too."""
+        """The reader's host, if it is on the allow-list: serving it means dialling its agent."""
         try:
             reader = parse_address(unquote(context.peer()).partition(":")[2]).host
         except ValueError:
@@ -105,6 +108,7 @@ class Port(peer_pb2_grpc.PeerServicer):
         return reader
 
     def _lease(self, ticket: str) -> Lease | None:
+        """The lease behind a reader's ticket, or None for a pull that the directory led to."""
         if not ticket and not self._shared:
             raise errors.PullFailed("the source has no directory, so it serves only tickets")
         lease = self._issuer.lease(ticket)

@@ -16,7 +16,7 @@ from kvd.peer.addresses import Host
 from kvd.peer.heartbeat_stream import HeartbeatStream
 from kvd.peer.messages import malformed
 from kvd.peer.nixl.agents import Agents
-from kvd.peer.nixl.descriptors import Copy, batches_of
+from kvd.peer.nixl.descriptors import SlotCopy, batches_of
 from kvd.peer.server.offer import Offer
 from kvd.protocol import wire
 from kvd.store import Lease, Store, Use, kept
@@ -24,6 +24,8 @@ from kvd.v1 import peer_pb2 as pb
 
 
 class Session:
+    """One `Read` call: sends offers, and writes the blocks that the reader asks for."""
+
     def __init__(self, store: Store, agents: Agents, stream: HeartbeatStream, reader: Host) -> None:
         self._store = store
         self._agents = agents
@@ -80,9 +82,9 @@ class Session:
             metrics.SERVED_BYTES.inc(size)
             await self._stream.send(pb.FromSource(written=size))
 
-    async def _write(self, metadata: list[bytes], copies: list[Copy], offer: Offer) -> None:
+    async def _write(self, metadata: list[bytes], copies: list[SlotCopy], offer: Offer) -> None:
         def hold() -> ExitStack:
-            """NIXL must not find the slots' next owners there."""
+            """Pin the offer past this call: NIXL must not find the slots' next owners there."""
             pins = ExitStack()
             for space, rows in offer.rows.items():
                 pins.enter_context(self._store.hold(space, rows))
@@ -93,12 +95,14 @@ class Session:
                 metadata, batches_of(copies), self._confirm, hold, self._stream.timeout
             )
 
-    async def _confirm(self, words: str) -> None:
-        await self._stream.send(pb.FromSource(greeting=words))
-        if (await self._inbox.get()).greeted != words:
+    async def _confirm(self, greeting: str) -> None:
+        """Wait for the reader's word that the greeting has reached each of its lanes."""
+        await self._stream.send(pb.FromSource(greeting=greeting))
+        if (await self._inbox.get()).greeted != greeting:
             raise malformed("no answer to a greeting")
 
-    def _checked(self, offer: Offer, message: pb.Write.Copy, version: int) -> list[Copy]:
+    def _checked(self, offer: Offer, message: pb.Write.Copy, version: int) -> list[SlotCopy]:
+        """A reader's copy, checked against the offer, with this pool's addresses."""
         if message.group >= len(offer.rows):
             raise malformed("a group that was not offered")
         space, rows = list(offer.rows.items())[message.group]
@@ -122,7 +126,7 @@ class Session:
         for own, extents in found.items():
             held = extents != 0
             addresses = np.column_stack([self._store.addresses(extents[held]), slots[held]])
-            copies.append(Copy(own, target, piece.length, addresses))
+            copies.append(SlotCopy(own, target, piece.length, addresses))
         return copies
 
     def _find(self, rows: np.ndarray, wanted: Piece, version: int) -> dict[Frame, np.ndarray]:
