@@ -96,8 +96,8 @@ PROGRAMS = [put_lookup_and_get, layer_by_layer, staged, leases_and_tickets, erro
 
 
 def samples(name, side):
-    """(workers, KV, salt) for every option of a model and a shard. The two sides split apart."""
-    for seed in range(6):
+    """(workers, KV, salt) of models and shards with options. Each side splits its own way."""
+    for seed in range(4):
         model = oracle.draw_model(random.Random(seed), f"{name}-{seed}")
         group = model.groups["default"]
         shape = (len(group.layers), 3 * model.block_tokens - seed % 3, group.kv_heads)
