@@ -10,7 +10,7 @@ from kvd.geometry.model import space_of
 from kvd.store import Pool, Store, Writers, pack_keys
 from tests import oracle
 from tests.peer.nodes import Blocks, Node
-from tests.store.test_books import frame_of, model_of
+from tests.store.index.test_allocator import frame_of, model_of
 
 
 def test_every_group_and_shard_of_a_key_goes_and_no_other_model(client, name):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.store.eviction_rig import Rig, chain, lru_hits
+from tests.store.eviction.rig import Rig, chain, lru_hits
 
 POOL = 1024
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 import kvd
-from tests.store.eviction_rig import MODEL, Rig, chain, model_of
+from tests.store.eviction.rig import MODEL, Rig, chain, model_of
 
 
 def is_prefix(there):
