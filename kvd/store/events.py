@@ -46,7 +46,7 @@ class Batch:
         self._index = index
         self.space = space
         self.kinds: np.ndarray = events["kind"]
-        self.keys: np.ndarray = events["key"].copy()  # packed
+        self.keys: np.ndarray = events["key"]  # packed
         self.rows: np.ndarray = events["row"].astype(np.int64)  # where each block was then
 
     def whole(self) -> np.ndarray:
@@ -81,8 +81,7 @@ class Listener:
         if start < stream.oldest:
             self.cursor = stream.end
             raise EventsLost(f"{stream.end - start} events were skipped; scan the store")
-        self.cursor = min(start + _READ_EVENTS, stream.end)
-        batches = stream.between(start, self.cursor)
+        self.cursor, batches = stream.read(start)
         # A scan shows the present, so no older event may follow it.
         if self._scan and self.cursor == stream.end:
             rows, self._scan = self._scan[:_READ_EVENTS], self._scan[_READ_EVENTS:]
@@ -145,15 +144,15 @@ class EventStream:
             for listener in self._listeners:
                 listener.wake()
 
-    def between(self, start: int, stop: int) -> list[Batch]:
-        """The events with these numbers, which must be in the ring."""
-        if start == stop:
-            return []
+    def read(self, start: int) -> tuple[int, list[Batch]]:
+        """Some events from `start` on, which must be in the ring, and the number of the next."""
+        place = start % len(self._ring)
+        events = self._ring[place : place + min(self.end - start, _READ_EVENTS)]
+        stop = start + len(events)
         # Listeners that keep up all ask for the same.
-        if self._last_read[:2] != (start, stop):
-            events = self._ring.take(np.arange(start, stop) % len(self._ring))
+        if events.size and self._last_read[:2] != (start, stop):
             self._last_read = start, stop, self._batches(events)
-        return self._last_read[2].copy()
+        return stop, self._last_read[2].copy() if events.size else []
 
     def blocks_in(self, rows: np.ndarray) -> list[Batch]:
         """A STORED event for each of these rows that has a block with a committed piece."""
@@ -164,7 +163,7 @@ class EventStream:
         """One for each space: evictions mix spaces, and a batch for each run would be too many."""
         if not len(events):
             return []
-        events = events.take(events["space"].argsort(kind="stable"))
+        events = events.take(events["space"].argsort(kind="stable"))  # a copy
         numbers, spaces = events["space"], self._index.catalog.spaces
         starts = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist()]
         batches = []

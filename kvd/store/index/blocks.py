@@ -49,7 +49,7 @@ def drop(t: Tables, policy: Policy, block: int, evicted: bool) -> int:
     eviction.forget(t, policy, block, evicted)
     if evicted:
         t.state[0].evictions += 1
-        event_ring.append(t, block, i64(event_ring.EVICTED))
+        event_ring.append(t.state[0], t.events, t.names[block], block, i64(event_ring.EVICTED))
     unindex(t, block)
     hole, extent = i64(0), i64(t.blocks[block].first)
     while extent:
@@ -140,7 +140,7 @@ def commit(t: Tables, rows: np.ndarray, extents: np.ndarray, word: np.uint64) ->
             state.stored += size
             count_piece(t, rows[i], size)
         checksums.fill(t, extents[i], word)
-        event_ring.append(t, rows[i], i64(event_ring.STORED))
+        event_ring.append(state, t.events, t.names[rows[i]], rows[i], i64(event_ring.STORED))
 
 
 @compiled
@@ -191,7 +191,7 @@ def remove(t: Tables, policy: Policy, rows: np.ndarray, kind: int) -> int:
         # A row with no piece and no writer belongs to a pending lease, and holds nothing old.
         if t.names[block].space and (row.first or row.writers):
             count += stored_size(t, block) > 0
-            event_ring.append(t, block, kind)
+            event_ring.append(t.state[0], t.events, t.names[block], block, kind)
             if row.pins:
                 unindex(t, block)
             else:
@@ -205,7 +205,7 @@ def describe_stored(t: Tables, rows: np.ndarray, events: np.ndarray) -> int:
     count = 0
     for block in rows:
         if t.names[block].space and stored_size(t, block):
-            event_ring.describe(t, block, i64(event_ring.STORED), events[count])
+            event_ring.describe(t.names[block], block, i64(event_ring.STORED), events[count])
             count += 1
     return count
 
