@@ -58,7 +58,7 @@ def _take(t: Tables, hole: int, size: int, frame: int) -> int:
         list_hole(t, rest)
     slot = t.extents[hole]
     slot.frame, slot.block, slot.next = frame, 0, 0
-    t.frame_slots[frame] += 1
+    state.frame_slots[frame] += 1
     state.free -= size
     state.reserved += size
     state.allocated += size
@@ -75,7 +75,7 @@ def free(t: Tables, extent: int) -> int:
     else:
         state.reserved -= size
     state.free += size
-    t.frame_slots[slot.frame] -= 1
+    state.frame_slots[slot.frame] -= 1
     checksums.empty(t, extent)
     slot.frame = 0
     before, after = i64(slot.before), i64(slot.after)

@@ -140,7 +140,7 @@ class Catalog:
     def _sweep(self, space: int, frames: list[int], more: np.ndarray) -> None:
         """Drop unused entries, and old ones if need be, for `more` bytes and entries of a space."""
         kept = {space, *map(self.find, self._kept)}
-        used = np.flatnonzero(self._tables.frame_slots).tolist()
+        used = np.flatnonzero(self._tables.state["frame_slots"][0]).tolist()
         members = self._members_among(kept, {*used, *frames})
         if _fullness(more + self._load(members)) > _EVICT_ABOVE:
             members = self._evict_oldest(members, kept, frames, more)

@@ -99,5 +99,5 @@ def _restore_piece(t: Tables, extent: int, size: int) -> None:
     usage.granules += size
     t.blocks[block].size += size
     blocks.link(t, block, extent)
-    t.frame_slots[t.extents[extent].frame] += 1
+    t.state[0].frame_slots[t.extents[extent].frame] += 1
     t.state[0].stored += size

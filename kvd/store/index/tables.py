@@ -71,6 +71,7 @@ STATE = np.dtype(
             "zone_size",  # in granules. A zone is the part of the pool that is on one NUMA node.
         )
     ]
+    + [("frame_slots", "i8", MAX_IDS)]  # for each frame, the slots that have it
 )
 USAGE = np.dtype([("blocks", "i8"), ("granules", "i8")])
 BINS = 256
@@ -79,7 +80,7 @@ RING_EVENTS = 1 << 17  # 7 MiB
 
 
 class Tables(NamedTuple):
-    """Every array of the index, as one argument for compiled code."""
+    """Every array of the index, as one argument for compiled code. Each slows every call."""
 
     marks: np.ndarray  # MARKS [1]
     names: np.ndarray  # NAME [block]
@@ -89,7 +90,6 @@ class Tables(NamedTuple):
     buckets: np.ndarray  # uint32: the first block of each hash bucket
     bins: np.ndarray  # uint32 [zone, size class]: the first of the holes that start in the zone
     straddlers: np.ndarray  # uint32 [zone]: the hole that reaches into it from below
-    frame_slots: np.ndarray  # int64 [frame]: slots that have this frame
     usage: np.ndarray  # USAGE [space]: what is stored
     events: np.ndarray  # EVENT: a ring
 
@@ -110,7 +110,6 @@ def new_tables(marks: np.ndarray, names: np.ndarray, extents: np.ndarray, zones:
         np.zeros(len(names) + 1, np.uint32),
         np.zeros((zones, BINS), np.uint32),
         np.zeros(zones, np.uint32),
-        np.zeros(MAX_IDS, np.int64),
         np.zeros(MAX_IDS, USAGE),
         np.zeros(RING_EVENTS, EVENT),
     )
