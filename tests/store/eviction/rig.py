@@ -49,6 +49,8 @@ def lru_hits(requests, pool):
 
 
 class _NoCopies:
+    dma_run = None
+
     async def run(self, moves, to_pool):
         pass
 
