@@ -1,5 +1,6 @@
 """Knows a checkpoint in the Hugging Face format by the contents of its files."""
 
+import os
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
@@ -52,8 +53,11 @@ def weights_digest(
 
 
 def side_file_digests(folder: Path, cache: DigestCache) -> dict[str, str]:
-    """The digests of a model's code and further settings, by file name."""
-    files = _side_paths(folder)
+    """The digests of a model's code and further settings, by file name. Raises OSError.
+
+    A file that this user may not read is left out, since the engine has not read it either.
+    """
+    files = [file for file in _side_paths(folder) if os.access(file, os.R_OK, effective_ids=True)]
     return dict(zip((file.name for file in files), cache.digests(files), strict=True))
 
 

@@ -1,5 +1,6 @@
 """The parts of vLLM's interface that differ between its versions."""
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -101,6 +102,16 @@ def fail_request(scheduler: Any, request_id: str, message: str) -> None:
         from vllm.outputs import RequestError
 
         failing[request_id] = RequestError("kv_load_failed", message, retryable=True)
+
+
+def without_dp_rank(name: str) -> str:
+    """An engine's or an instance's id as all data-parallel ranks of its launch have it."""
+    return re.sub(r"(_dp\d+)+$", "", name)
+
+
+def has_encoding(scheduler: Any, identifier: str) -> bool:
+    """Whether the engine's encoder cache holds a media item."""
+    return identifier in getattr(scheduler.encoder_cache_manager, "cached", ())
 
 
 def lookahead_tokens(config: Any) -> int:

@@ -10,6 +10,7 @@ class Handoff(NamedTuple):
     model: str
     epoch: str  # prefill's: each engine's cache reset moves it to keys of its own
     began: float  # so that decode can refuse KV from before its own reset
+    weights: str = ""  # its weight version and its updates since. Older connectors leave it out
 
 
 def wants_remote_decode(request: Any) -> bool:
@@ -40,10 +41,10 @@ def parse(request: Any) -> Handoff | None:
     """The request's "kvd" parameter, or None if that is missing or malformed."""
     try:
         given = request.kv_transfer_params["kvd"]
-        handoff = Handoff(*(given[name] for name in Handoff._fields))
+        handoff = Handoff(**{name: given[name] for name in Handoff._fields if name in given})
     except (TypeError, KeyError):
         return None
     if not isinstance(handoff.tickets, list) or not isinstance(handoff.began, int | float):
         return None
-    texts = [handoff.model, handoff.epoch, *handoff.tickets]
+    texts = [handoff.model, handoff.epoch, handoff.weights, *handoff.tickets]
     return handoff if handoff.tickets and all(isinstance(t, str) for t in texts) else None

@@ -4,7 +4,9 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
@@ -100,6 +102,19 @@ def test_side_files(folder, cache):
     assert checkpoint.side_file_digests(folder, cache) == {
         name: hashlib.sha256(name.encode()).hexdigest() for name in ("modeling.py", "rope.json")
     }
+
+
+def test_a_side_file_that_the_engine_may_not_read_is_left_out(cache):
+    user = os.geteuid()
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).chmod(0o755)
+        (folder / "notes.json").touch(0o000)
+        (folder / "rope.json").touch(0o644)
+        os.seteuid(user or 65534)  # root may read anything
+        try:
+            assert list(checkpoint.side_file_digests(folder, cache)) == ["rope.json"]
+        finally:
+            os.seteuid(user)
 
 
 def test_a_hub_snapshot_by_branch_or_commit(tmp_path):

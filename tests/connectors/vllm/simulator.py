@@ -67,6 +67,18 @@ class Model(CPUWorker):
         self.result.kv_connector_output = connector.post_forward(output.finished_req_ids)
         return None
 
+    def retrain(self):
+        """An update that kvd cannot see, as by a trainer's own worker method."""
+        self.weights += 1
+
+    def reset_weights(self):
+        self.weights += 1
+
+    def checkpoint_prepare(self):
+        """There is no communicator to let go of."""
+
+    checkpoint_restore = checkpoint_prepare
+
     def sample_tokens(self, grammar):
         return self.result
 

@@ -3,6 +3,8 @@
 import itertools
 import json
 import shutil
+import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -172,6 +174,27 @@ def test_files_that_change_while_a_request_waits(engines, answers, prompt, tmp_p
         assert engine.run(tokens, lora=adapter(tmp_path / "oracle1"))[:2] == (old, 256 * stored)
 
 
+@pytest.mark.parametrize("retrained", [False, True])
+def test_pages_from_before_a_slow_hash_count_as_its_adapters(engines, prompt, tmp_path, retrained):
+    def run_unnamed(driver, tokens, lora):
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        watcher, gate = get_kv_transfer_group()._worker._watcher, threading.Event()
+        watcher._background.submit(gate.wait)
+        with mock.patch.object(watcher, "_timeout", 0):
+            driver.run(tokens, lora=lora)
+        gate.set()
+
+    engine, tokens, lora = engines[0], prompt(600), adapter(train(tmp_path / "a", 1))
+    with engine.bypassing("unknown_adapter"):
+        engine.call(run_unnamed, tokens[:200], lora)
+    if retrained:
+        train(tmp_path / "a", 2)
+        engine.call(add_lora, in_place(lora))
+    assert engine.run_warm(tokens, lora=lora).loaded == 128
+    assert engine.run(tokens, lora=lora).loaded == (0 if retrained else 512)
+
+
 def test_an_adapter_in_memory(engine, other, answers, prompt, tmp_path):
     """A trainer gives the workers tensors. The path is only a label, though it holds files."""
 
@@ -223,9 +246,6 @@ def test_the_schedulers_thread_reads_no_adapter(engines, prompt, tmp_path):
     """With one rank, that is also the thread that runs the model."""
 
     def threads_that_hash(driver, tokens, lora):
-        import threading
-        from unittest import mock
-
         from kvd.connectors.vllm.worker import watcher
 
         threads, name = set(), watcher._name

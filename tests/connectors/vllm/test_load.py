@@ -1,6 +1,7 @@
 """Under load, an engine with kvd is no worse off than one without."""
 
 import random
+import time
 from contextlib import ExitStack
 from unittest import mock
 
@@ -14,12 +15,14 @@ from tests.connectors.vllm.simulator import PAGE, PREFILL, Server, text
 from tests.daemons import Daemon, wait_until
 
 SMALL = {"num_gpu_blocks_override": 41, "max_model_len": 512, "max_num_batched_tokens": 200}
+TRAINED = {"revision": "run-{weight_version}", "verify": 0.3}
 ENGINES = {
     "roomy": {"num_gpu_blocks_override": 257},
     "small": SMALL,
     "async": SMALL | {"model": "AsyncModel", "scheduling_policy": "priority"},
     "early": SMALL | {"model": "AsyncModel", "max_num_inflight_kv_loads": 3},
     "window": SMALL | {"family": "window", "num_gpu_blocks_override": 121},
+    "trained": SMALL | {"model": "AsyncModel", "settings": TRAINED},
     "producer": {"role": "kv_producer"},
     "consumer": {"role": "kv_consumer"},
 }
@@ -35,8 +38,10 @@ def own_daemon():
 def engines(start_engine, own_daemon):
     started = {}
 
-    def start(family="gqa", model="Model", role="kv_both", **args):
-        config = kvd_config(own_daemon.socket, role, block_tokens=2 * PAGE, timeout=3)
+    def start(family="gqa", model="Model", role="kv_both", settings=(), **args):
+        config = kvd_config(
+            own_daemon.socket, role, block_tokens=2 * PAGE, timeout=3, **dict(settings)
+        )
         args |= {"worker_cls": f"tests.connectors.vllm.simulator.{model}", "block_size": PAGE}
         return stack.enter_context(start_engine(config, family, max_num_seqs=8, **args))
 
@@ -129,6 +134,27 @@ def test_a_standing_queue_starves_nobody(run, crowd):
         return list(server.ended).index(name) - before
 
     assert run("roomy", overtakers) <= 80 + 8
+
+
+@pytest.mark.parametrize("kind", ["hits", "hand-offs"])
+def test_later_misses_do_not_overtake(run, kind):
+    def overtakers(server, prompts):
+        tickets = server.store(*prompts)
+        for unused in tickets if kind == "hits" else ():
+            server.refuse(unused)
+        server.model.delay = lambda: 3
+        first = [
+            server.add(prompt, 20 + n % 7, None if kind == "hits" else tickets[n])
+            for n, prompt in enumerate(prompts)
+        ]
+        later = [server.add(text(70), 20) for _ in range(40)]
+        server.finish(*first)
+        ended = sum(name in server.ended for name in later)
+        server.core.abort_requests(later)
+        return ended, server.counts["loads"]
+
+    ended, loads = run("roomy", overtakers, [text(70) for _ in range(40)])
+    assert (ended < 8, loads) == (True, 40)  # only those that run beside the last may end first
 
 
 def test_an_urgent_request_takes_the_next_seat(run):
@@ -296,6 +322,85 @@ def test_every_control_works_with_requests_at_every_stage(run, engine):
     run(engine, each)
 
 
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_every_control_works_when_a_load_fails(run, when):
+    def each(server):
+        for control, *args in CONTROLS:
+            server.model.delay = lambda: 0
+            cached(server, prompt := text(70))
+            server.model.delay, server.model.fails = lambda: 3, lambda: True
+            name, failed = server.add(prompt), server.scheduler.failed_recving_kv_req_ids
+            server.until(lambda: failed if when == "before" else loading(server))  # noqa: B023
+            print("control:", control.__name__, *args, flush=True)
+            control(server, *args)
+            server.finish(name)
+
+    run("small", each)
+
+
+def tell(server):
+    """A trainer's update. A request follows it, so that a later reset is not taken for its own."""
+    server.control("pause_generation", "keep", True)
+    server.control("collective_rpc", "retrain")
+    server.control("set_weight_version", f"{server.model.weights} {len(server.requests)}")
+    server.control("resume_scheduler")
+    server.finish(server.add(text(3), 1, priority=-1))
+
+
+def rerun(server, prompt):
+    """The tokens that are loaded for a prompt. The model checks that their KV is its own."""
+    server.forget()
+    with mock.patch.object(server.scheduler.connector._scheduler._verifier, "_share", 0):
+        server.finish(server.add(prompt))
+    return server.counts["loaded_tokens"]
+
+
+@pytest.mark.parametrize("method", ["reset_weights", "retrain"])
+def test_an_update_straight_after_a_version_was_told(run, method):
+    def update(server, prompt):
+        tell(server)
+        cached(server, prompt)
+        server.control("set_weight_version", server.core.get_weight_version())
+        server.core.collective_rpc(method=method)
+        assert server.control("reset_prefix_cache", False, method == "retrain")
+        return rerun(server, prompt), rerun(server, prompt)
+
+    assert run("trained", update, text(70)) == (0, 64)
+
+
+def test_clones_of_a_process_checkpoint_keep_its_keys_until_a_reset(run):
+    def restore(server, prompt):
+        keys = server.scheduler.connector._scheduler.keys
+        server.core.vllm_config.model_config.enable_sleep_mode = True
+        cached(server, prompt)
+        launches = [keys.launch]
+        for _ in range(2):
+            assert server.core.checkpoint_prepare() is None
+            server.until(lambda: server.core.checkpoint_state()[0].name == "PREPARED")
+            server.core.checkpoint_restore()
+            launches.append(keys.launch)
+        return rerun(server, prompt), len(set(map(tuple, launches)))
+
+    assert run("small", restore, text(70)) == (64, 3)
+
+
+def test_a_mismatch_is_replaced_by_the_engines_own_kv(run):
+    def mend(server, prompt):
+        server.model.weights += 1
+        cached(server, prompt)
+        server.model.weights -= 1
+        with mock.patch.object(server.scheduler.connector._scheduler._verifier, "_share", 1):
+            name = server.add(prompt, 300)
+            server.until(lambda: server.tokens[name])
+        while server.scheduler.connector._scheduler._verifier.open:
+            time.sleep(0.05)  # so that the request outlasts its check
+            server.step()
+        server.finish(name)
+        return server.counts["mismatched_blocks"], rerun(server, prompt)
+
+    assert run("small", mend, text(140)) == (2, 128)
+
+
 def test_a_stalled_daemon_holds_up_no_pause_and_no_follower(run, engines, own_daemon):
     def start(driver, prompt):
         server = driver.server
@@ -392,6 +497,7 @@ def storm(server, seed):
             server.core.abort_requests([name])
         elif 0.23 < roll < 0.25:
             control, *args = dice.choice([dice.choice(CONTROLS), (reset, True, False)])
+            control, args = (tell, []) if dice.random() < 0.1 else (control, args)
             control(server, *args)
         elif 0.25 < roll < 0.28 and list(server.states):
             aborted.add(name := any_phase(server, dice))
@@ -415,9 +521,15 @@ def storm(server, seed):
     return server.counts, set(server.states.transitions)
 
 
-@pytest.mark.parametrize("engine", ["small", "async", "early", "window"])
-def test_pages_leases_and_completions_balance_in_a_storm(run, engine):
-    counts, transitions = run(engine, storm, 1)
+@pytest.mark.parametrize(
+    ("engine", "seed"), [("small", 1), ("async", 2), ("early", 3), ("window", 5), ("trained", 4)]
+)
+def test_pages_leases_and_completions_balance_in_a_storm(run, engine, seed):
+    counts, transitions = run(engine, storm, seed)
+    assert (bool(counts["verified_blocks"]), counts["mismatched_blocks"]) == (
+        engine == "trained",
+        0,
+    )
     assert transitions == set(TRANSITIONS)
     assert counts["hits"] == counts["loads"] + counts["failed_loads"]
     assert all(counts[what] for what in ("loads", "failed_loads", "saves", "preemptions"))

@@ -11,6 +11,7 @@ import tokenizers
 import torch
 import transformers as hf
 
+from kvd.connectors.vllm.keys import media
 from tests.connectors.vllm import models
 from tests.connectors.vllm.engines import kvd_config
 from tests.connectors.vllm.test_handoff import PREFILL
@@ -139,6 +140,52 @@ def test_a_uuid_counts_as_used_by_a_request_that_did_not_wait_for_its_hash(engin
     # vLLM itself answers for the first sound, and that KV must not be saved as the second's.
     assert engine.run(tokens, **two, **named).tokens == first
     assert engine.run(tokens, **two, **named).loaded <= 128
+
+
+def test_copies_of_a_model_share_media_under_any_identifier(engines, tokens, sounds):
+    (one, other, _), (sound, answer) = engines, sounds[0]
+    one.run(tokens, **sound)
+    named = {"multi_modal_uuids": {"audio": [f"clip {next(_seeds)}"]}}
+    assert [other.run(tokens, **sound, **uuid)[:2] for uuid in ({}, named)] == [(answer, 384)] * 2
+
+
+def test_an_identifier_is_not_trusted_once_it_may_have_been_forgotten(monkeypatch):
+    monkeypatch.setattr(media, "REMEMBERED", 1)
+    encodings = media.Encodings(is_cached={"in the encoder cache"}.__contains__)
+
+    def is_sound(identifier, contents, in_pages=False):
+        return encodings.use(identifier, media.Encoding((contents, None), 0), in_pages).sound
+
+    for identifier in "only in pages", "in the encoder cache", *"abcd":
+        assert is_sound(identifier, "old")
+    assert not is_sound("in the encoder cache", "new")
+    assert not is_sound("only in pages", "new", in_pages=True)
+
+
+def test_media_that_are_streamed_in_later(engines, tokens, sounds):
+    def stream(driver, tokens, sounds):
+        from vllm import SamplingParams
+
+        core, sampling = driver.engine.engine_core.engine_core, SamplingParams(ignore_eos=True)
+
+        def step_until(status):
+            while driver.scheduler.requests["s"].status.name != status:
+                core.post_step(core.step_fn()[1])
+
+        for sound in sounds:
+            inputs = {"prompt_token_ids": tokens, **sound}
+            process = driver.engine.input_processor.process_inputs
+            chunk = process("s", inputs, sampling, ("generate",), resumable=True)
+            core.add_request(*core.preprocess_add_request(chunk))
+            step_until("RUNNING")
+            assert core.reset_prefix_cache(True)  # preempts it, as a full cache does
+            step_until("WAITING_FOR_STREAMING_REQ")
+        length = driver.scheduler.requests["s"].num_prompt_tokens
+        core.abort_requests(["s"])
+        driver.settle()
+        return length
+
+    assert engines[1].call(stream, tokens, [sound for sound, _ in sounds]) > 2 * LENGTH
 
 
 def test_media_that_the_scheduler_cannot_see(engines, tokens, sounds):

@@ -3,6 +3,7 @@ no engine."""
 
 import dataclasses
 import importlib
+import inspect
 import json
 import logging
 import os
@@ -11,7 +12,9 @@ import re
 import shutil
 import time
 import typing
+from copy import deepcopy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,9 +24,10 @@ from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
 
 from kvd.connectors.common import digests
-from kvd.connectors.vllm.identity import classified, fields
+from kvd.connectors.vllm.identity import classified, fields, worker_methods
 from kvd.connectors.vllm.identity.model_name import adapter_settings, model_name, starts_private
 from kvd.connectors.vllm.identity.weights import OWN_FILES
+from kvd.connectors.vllm.keys.keys import Keys
 
 MIB = 1 << 20
 
@@ -50,9 +54,13 @@ def folder(weights, tmp_path):
 @pytest.fixture
 def warnings(monkeypatch):
     lines = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: lines.append(record.getMessage())
-    monkeypatch.setattr(logging.getLogger("vllm.kvd"), "handlers", [handler])
+
+    def note(record):
+        lines.extend([record.getMessage()] * (record.levelno >= logging.WARNING))
+        return True
+
+    # Not a handler, since vLLM removes those when it sets up its log.
+    monkeypatch.setattr(logging.getLogger("vllm.kvd"), "filters", [note])
     return lines
 
 
@@ -89,6 +97,14 @@ def test_every_field_is_classified():
 def test_every_environment_variable_is_classified():
     names = [variable.removeprefix("VLLM_") for variable in envs.environment_variables]
     assert [name for name in names if not classified.ENVIRONMENT.verdict(name)] == []
+
+
+def test_every_worker_method_is_classified():
+    from vllm.v1.worker.cpu_worker import CPUWorker  # it has the GPU worker's methods too
+
+    methods = {name for name, _ in inspect.getmembers(CPUWorker, inspect.isfunction)}
+    known = worker_methods.UPDATES | worker_methods.OPAQUE | worker_methods.HARMLESS
+    assert {name for name in methods - known if not name.startswith("_")} == set()
 
 
 def test_every_model_that_chooses_its_own_files_is_listed():
@@ -135,6 +151,8 @@ def test_environment(folder, monkeypatch):
         ("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "0", True),
         ("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "1", False),
         ("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "uniform_random", False),
+        ("VLLM_BATCH_INVARIANT", "1", False),
+        ("VLLM_MARLIN_INPUT_DTYPE", "int8", not vllm.__version__.startswith("0.28")),
         ("VLLM_KV_CACHE_LAYOUT", "HND", True),
         ("VLLM_NIXL_SIDE_CHANNEL_PORT", "5601", True),
     ]:
@@ -316,6 +334,27 @@ def test_files_beside_the_weights(folder):
             names += [name(folder), name(folder, "v1")]
     names.append(name(folder, trust_remote_code=True))
     assert len(set(names)) == len(names)
+
+
+def test_a_file_that_fails_to_be_read_costs_only_the_sharing(folder, warnings, monkeypatch):
+    (folder / "notes.json").write_text("{}")
+    monkeypatch.setattr(os, "preadv", mock.Mock(side_effect=OSError("Stale file handle")))
+    assert name(folder, "v1") != name(folder, "v1")
+    assert "could not be read" in warnings[0]
+
+
+@pytest.mark.parametrize("loader", ["auto", "dummy"])
+def test_rays_data_parallel_ranks_share_even_their_private_keys(folder, loader):
+    from vllm.v1.engine.utils import _apply_dp_identity_suffix
+
+    connector = vllm.config.KVTransferConfig("KvdConnector", kv_role="kv_both")
+    config, found = configure(folder, load_format=loader, kv_transfer_config=connector), set()
+    for rank in range(2):
+        own = deepcopy(config)
+        _apply_dp_identity_suffix(own, rank)
+        (keys := Keys(own, None)).reset()
+        found.add((model_name(own, None), keys.epoch))
+    assert found == {(model_name(config, None), keys.epoch)}
 
 
 def test_shards_in_a_folder_of_their_own_count(folder):

@@ -11,6 +11,8 @@ TESTS = [
     "test_gate.py::test_the_same_engine",
     "test_names.py::test_every_field_is_classified",
     "test_names.py::test_every_environment_variable_is_classified",
+    "test_names.py::test_every_worker_method_is_classified",
+    "test_names.py::test_environment",
     "test_requests.py::test_every_field_is_classified",
     "test_handoff.py::test_every_length",
     "test_failures.py::test_the_daemon_is_killed_during_a_load",

@@ -173,6 +173,8 @@ def test_an_engine_without_a_run_leaves_the_others(start_engine, daemon, plain, 
             engine.call(lambda driver: driver.scheduler.connector._scheduler.keys.version) is None
         )
         assert engine.log.read_text().count("update_weight_version()") == 1
+        tokens = prompt(300)
+        assert decoded(plain, tokens, engine.run(tokens, **PREFILL).params) == (greedy(tokens), 0)
 
 
 @pytest.mark.parametrize(
@@ -237,9 +239,18 @@ def test_a_handoff_between_versions(pair, tuned, weights, prompt):
     decode.call(tell, version)
     assert decoded(decode, tokens, prefill.run(tokens, **PREFILL).params) == (expected(tokens), 0)
 
-    # Weights without a name may be any. Decode takes their KV, but must not pass it on as its own.
+    # Prefill has been updated since it was told decode's version.
     tokens = prompt(300)
+    prefill.call(tell, version)
     prefill.call(reload, weights("gqa"))
+    assert decoded(decode, tokens, prefill.run(tokens, **PREFILL).params) == (expected(tokens), 0)
+    assert "prefill was told another weight version" in decode.log.read_text()
+
+    # A reset may hide any change. Decode takes the KV, but must not pass it on as its own.
+    tokens = prompt(300)
+    prefill.call(tell, version)
+    prefill.run(prompt(4))
+    prefill.call(pause)
     with decode.bypassing("foreign_kv"):
         assert decoded(decode, tokens, prefill.run(tokens, **PREFILL).params)[1] == 299
     with decode.bypassing("stale_prefix"):

@@ -55,7 +55,8 @@ def test_only_the_blocks_from_a_wrong_one_on_are_dropped(checker, plain, prompt)
     plain.call(spoil_the_rest, tokens)
     result, _, differed = verified(checker, tokens)
     assert result.tokens == greedy(tokens) and differed > 0
-    assert plain.run(tokens)[:2] == (greedy(tokens), 256)
+    again = plain.run(tokens)  # with more, if the request outlasted its check and saved its own
+    assert again.tokens == greedy(tokens) and again.loaded >= 256
 
 
 def test_two_checkpoints_under_one_revision(start_engine, daemon, weights, prompt, tmp_path):
@@ -76,7 +77,7 @@ def test_two_checkpoints_under_one_revision(start_engine, daemon, weights, promp
         result, compared, differed = verified(engine, tokens)
         assert (result.tokens, compared, differed) == (greedy(tokens), 4, 4)
         assert re.search(r"stored KV differs.*tokens 0 to 128.*layer 3", engine.log.read_text())
-        assert verified(engine, tokens)[1:] == (0, 0)  # they are gone, and it saves its own
+        assert verified(engine, tokens)[2] == 0  # they are gone, and by now it has saved its own
         assert verified(engine, tokens)[1:] == (4, 0)
 
 

@@ -11,6 +11,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from kvd.connectors.common.checkpoint import UnknownWeights
 from kvd.connectors.common.digests import digest
 from kvd.connectors.common.logs import log
+from kvd.connectors.vllm.compat import without_dp_rank
 from kvd.connectors.vllm.identity.fields import plain, survey, survey_environment
 from kvd.connectors.vllm.identity.weights import (
     digest_cache,
@@ -46,12 +47,12 @@ def model_name(config: Any, revision: str | None) -> str:
         "fp8": current_platform.fp8_dtype() if "fp8" in cache.cache_dtype else None,
         "dummy": config.load_config.load_format == "dummy",
     }
-    unusual = _unusual_settings(config) | _code_and_files(model)
+    unusual = _unusual_settings(config) | _code_and_files(model, config)
     draft = getattr(config.speculative_config, "draft_model_config", None)
     if draft is not None and draft is not model:
         load = getattr(config.speculative_config, "draft_load_config", None) or config.load_config
         facts["draft"] = [revision or _weights(draft, load, config), _settings(draft)]
-        unusual["draft"] = _code_and_files(draft)
+        unusual["draft"] = _code_and_files(draft, config)
     # Only what is there joins, so that a longer list leaves other engines' names as they are.
     if unusual := {key: value for key, value in unusual.items() if value}:
         facts["unusual"] = unusual
@@ -78,16 +79,18 @@ def adapter_settings(config: Any) -> dict[str, Any]:
 
 
 def _weights(model: Any, load: Any, config: Any) -> str:
+    launch = without_dp_rank(config.instance_id)
     try:
-        # vLLM makes an engine's id of the time at which it was configured.
-        return weights_digest(model, load, started_ns=int(config.instance_id))
+        if not launch.isdecimal():  # vLLM makes it of the time at which the engine was configured
+            raise UnknownWeights(f"the instance_id {launch!r} does not say when the engine started")
+        return weights_digest(model, load, started_ns=int(launch))
     except UnknownWeights as cause:
         log.warning(
             "kvd: the weights are unknown, since %s. So this engine shares no blocks with others, "
             'nor with its next run. Name them with "revision" in kv_connector_extra_config.',
             cause,
         )
-        return config.instance_id
+        return launch
 
 
 def _settings(model: Any) -> dict[str, Any]:
@@ -144,15 +147,23 @@ def _unusual_settings(config: Any) -> dict[str, Any]:
     }
 
 
-def _code_and_files(model: Any) -> dict[str, Any]:
-    files = side_files(model)
-    has_code = "auto_map" in _written_config(model) or any(n.endswith(".py") for n in files)
+def _code_and_files(model: Any, config: Any) -> dict[str, Any]:
     scales = getattr(model.multimodal_config, "mm_encoder_fp8_scale_path", None)
+    try:
+        files, scales = side_files(model), scales and digest_cache().digests([Path(scales)])
+    except OSError as error:
+        log.warning(
+            "kvd: one of the model's files could not be read (%s), so this engine shares no blocks "
+            "with others. Start it again once the file can be read.",
+            error,
+        )
+        return {"files": without_dp_rank(config.instance_id)}
+    has_code = "auto_map" in _written_config(model) or any(n.endswith(".py") for n in files)
     facts = {
         "files": files,
         "remote_code": has_code and model.trust_remote_code,
         "model_class": _foreign_code(model_module(model)),
-        "encoder_scales": scales and digest_cache().digests([Path(scales)]),
+        "encoder_scales": scales,
     }
     return {key: value for key, value in facts.items() if value}
 

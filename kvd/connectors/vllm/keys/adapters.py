@@ -12,7 +12,7 @@ class AdapterNames:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
         self._asks: dict[str, Any] = {}  # for the next step
-        self.replacements: Counter[str] = Counter()  # how often each name gave way to another
+        self.replacements: Counter[str | int] = Counter()  # how often each name or id gave way
         self._answers: dict[str, dict[int, ModelEvent]] = {}  # by request and rank
         self._names: dict[int, str | None] = {}  # the last that each id had
         self._loaded: set[int] = set()  # on every rank, so its name holds whatever its files do
@@ -53,6 +53,7 @@ class AdapterNames:
             return
         self._loaded.discard(event.subject)
         changed = event.kind == "changed"
+        self.replacements[event.subject] += changed
         if changed and (name := self._names.pop(event.subject, None)):
             self.replacements[name] += 1
         for answers in self._answers.values():

@@ -1,6 +1,5 @@
 """Gathers what shapes a request's KV, and starts its key chain from that."""
 
-import re
 import time
 import weakref
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ import kvd
 from kvd.connectors.common.digests import digest
 from kvd.connectors.common.key_chain import KeyChain, Medium, chain_root
 from kvd.connectors.common.logs import log
-from kvd.connectors.vllm.compat import lookahead_tokens
+from kvd.connectors.vllm.compat import lookahead_tokens, without_dp_rank
 from kvd.connectors.vllm.identity.model_name import adapter_settings
 from kvd.connectors.vllm.identity.request_fields import Unkeyable, unknown_fields
 from kvd.connectors.vllm.keys.bypasses import Bypasses
@@ -48,10 +47,11 @@ class Keys:
         self.reset_at = 0.0
         self.resets = 0
         self.updates = 0  # of the weights, as the workers count them
+        self.weights = ""  # what is known of their changes, for a hand-off's two engines to compare
         self.version: str | None = None  # the weights' name, if the next epoch is to be shared
         # The data-parallel ranks of one launch agree on this, and no other engine has it.
-        engine = re.sub(r"(_dp\d+)+$", "", config.kv_transfer_config.engine_id)
-        self._launch = [config.instance_id, engine]
+        ids = config.instance_id, config.kv_transfer_config.engine_id
+        self.launch = list(map(without_dp_rank, ids))
         self._lora_settings = adapter_settings(config)
         self._inputs: weakref.WeakKeyDictionary[Any, Inputs] = weakref.WeakKeyDictionary()
         self._logged_fields = False
@@ -61,7 +61,7 @@ class Keys:
         self.resets += 1
         self.reset_at = time.time()
         if self.version is None:  # counts alone would meet another run's weights
-            self.epoch = digest([self._launch, self.resets, self.updates]).hex()[:32]
+            self.epoch = digest([self.launch, self.resets, self.updates]).hex()[:32]
         else:
             self.epoch = NAMED + digest(self.version).hex()[:32]
 
@@ -71,8 +71,6 @@ class Keys:
         if not inputs.may_load or (lora and not inputs.adapter):
             return None
         if epoch is not None and epoch != self.epoch:
-            if epoch.startswith(NAMED) and self.epoch.startswith(NAMED):
-                return None
             inputs.foreign = True
         adapter = [lora.lora_name, inputs.adapter, self._lora_settings] if lora else None
         epoch = self.epoch if epoch is None else epoch

@@ -6,6 +6,7 @@ vLLM's identifier proves nothing: it may be a client's uuid, or the hash of one.
 import secrets
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -19,16 +20,17 @@ from kvd.connectors.common.key_chain import Medium
 REMEMBERED = 1 << 16  # identifiers
 
 
-def describe(item: Any, contents: str | None) -> Medium:
+def describe(item: Any, contents: str | None, by_identifier: bool = False) -> Medium:
     """One of vLLM's media items, for the keys. Unknown contents get a name that nothing else has.
 
-    Only a hand-off can find the blocks of such a name.
+    Only a hand-off can find the blocks of such a name. `by_identifier` is for an engine that takes
+    encodings from elsewhere, unseen: the misuse of a uuid then harms only that uuid's users.
     """
     place = item.mm_position
     if contents and place.is_embed is not None:
         contents = digest([contents, place.is_embed.tolist()]).hex()
-    # With the identifier in it, a client that misuses a uuid can harm only that uuid's users.
-    name = digest([item.identifier, contents]).hex() if contents else secrets.token_hex(32)
+    identifier = item.identifier if by_identifier else None
+    name = digest([identifier, contents]).hex() if contents else secrets.token_hex(32)
     return Medium(place.offset, place.length, item.modality, contents, name)
 
 
@@ -70,15 +72,22 @@ class Encoding:
 class Encodings:
     """Notices when an identifier comes to stand for something else."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_cached: Callable[[str], bool]) -> None:
+        self._is_cached = is_cached
         self._known: OrderedDict[str, Encoding] = OrderedDict()
 
-    def use(self, identifier: str, wanted: Encoding) -> Encoding:
+    def use(self, identifier: str, wanted: Encoding, in_pages: bool) -> Encoding:
+        """What a request gets for an item. `in_pages`: the prefix cache gave it some of the KV."""
+        is_forgotten = in_pages and identifier not in self._known
         known = self._known.setdefault(identifier, wanted)
-        known.sound = known == wanted
+        known.sound = known == wanted and not is_forgotten
         self._known.move_to_end(identifier)
         if len(self._known) > REMEMBERED:
-            self._known.popitem(last=False)
+            oldest = next(iter(self._known))
+            if self._is_cached(oldest):
+                self._known.move_to_end(oldest)
+            else:
+                del self._known[oldest]
         return known
 
     def forget_before(self, resets: int) -> None:

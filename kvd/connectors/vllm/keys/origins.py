@@ -16,7 +16,7 @@ class Origin(NamedTuple):
     """The weights, by the count of resets, and the adapter that computed a page."""
 
     resets: int = 0
-    adapter: str | None = None
+    adapter: str | int | None = None  # its name, or its id if it had no name yet
     replacements: int = 0  # pages that were filling when the adapter gave way hold some of both
 
 
@@ -30,6 +30,16 @@ class Origins:
         self._spans = {index: table.span for index, table in tables.items()}
         self.grid = math.lcm(*self._spans.values())
         self._pages: dict[int, Origin | None] = {}  # those that are not FIRST
+        self._late_names: dict[Origin | None, Origin] = {}  # for origins that go by an adapter's id
+
+    def by_id(self, unnamed: Origin) -> Origin:
+        """The origin of a request whose adapter has no name yet."""
+        return self._late_names.setdefault(unnamed, unnamed)
+
+    def name(self, unnamed: Origin, named: Origin) -> None:
+        """Counts the pages that an adapter computed before it had a name as that name's."""
+        if unnamed in self._late_names:
+            self._late_names[unnamed] = named
 
     def admit(
         self, blocks: Sequence[Sequence[Any]], reused: int, origin: Origin | None
@@ -57,7 +67,8 @@ class Origins:
         self.fill([target], self._of(source))
 
     def _of(self, page: int) -> Origin | None:
-        return self._pages.get(page, FIRST)
+        origin = self._pages.get(page, FIRST)
+        return self._late_names.get(origin, origin)
 
 
 def _ids(blocks: Sequence[Any]) -> Iterable[int]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,13 +16,21 @@ from kvd.connectors.vllm.messages import Plan
 class Provenance:
     """Checks each request's pages and media encodings against its keys, as it is admitted.
 
-    `replacements` counts, by name, how often an adapter gave way to another.
+    `replacements` counts, by name and by id, how often an adapter gave way to another.
+    `is_cached` says whether the engine's encoder cache holds an identifier.
     """
 
-    def __init__(self, config: Any, plan: Plan, keys: Keys, replacements: Counter[str]) -> None:
+    def __init__(
+        self,
+        config: Any,
+        plan: Plan,
+        keys: Keys,
+        replacements: Counter[str | int],
+        is_cached: Callable[[str], bool],
+    ) -> None:
         self._keys, self._replacements = keys, replacements
         self._adapts_encoder = getattr(config.lora_config, "enable_tower_connector_lora", False)
-        self._encodings = Encodings()
+        self._encodings = Encodings(is_cached)
         self._origins = Origins(plan.tables)
         self._admitted: list[tuple[Any, Any, int | None, int]] = []
         self._local: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
@@ -54,9 +63,7 @@ class Provenance:
     def _check(self, request: Any, blocks: Any, local: int | None, external: int) -> None:
         """Decides whether a request that has just been given pages may save them."""
         inputs, reused = self._keys.inputs(request), request.num_computed_tokens
-        origin = Origin(self._keys.resets, inputs.adapter)
-        if inputs.adapter:
-            origin = origin._replace(replacements=self._replacements[inputs.adapter])
+        origin = self._origin(request, inputs)
         if local is not None:
             # Tokens past `local` are loaded, unless they are the engine's hit on part of a page.
             loads = request.status.name == "WAITING_FOR_REMOTE_KVS"
@@ -64,14 +71,14 @@ class Provenance:
                 reused = local
                 inputs.foreign |= not external and origin != FIRST
             inputs.may_save = inputs.may_load
-            inputs.encodings = self._use_encodings(request, inputs)
+        if local is not None or len(inputs.encodings) < len(request.mm_features):
+            inputs.encodings = self._use_encodings(request, inputs, local or 0)
         doubt = None
         if inputs.foreign:
             doubt = "foreign_kv"
         elif not all(encoding.sound for encoding in inputs.encodings):
             doubt = "stale_media"
-        known = not doubt and bool(inputs.adapter or not request.lora_request)
-        inputs.origin = self._origins.admit(blocks.blocks, reused, origin if known else None)
+        inputs.origin = self._origins.admit(blocks.blocks, reused, None if doubt else origin)
         if inputs.origin is None:
             self._keys.bypass(request, doubt or "stale_prefix", may_load=True)
         elif not (
@@ -79,9 +86,26 @@ class Provenance:
         ):
             self._keys.bypass(request, "unknown_media", may_load=True)
 
-    def _use_encodings(self, request: Any, inputs: Inputs) -> list[Encoding]:
+    def _origin(self, request: Any, inputs: Inputs) -> Origin | None:
+        """The origin of the KV that a request computes from now on."""
+        resets, lora = self._keys.resets, request.lora_request
+        if not lora or lora.load_inplace:
+            return None if lora else Origin(resets)
+        unnamed = Origin(resets, lora.lora_int_id, self._replacements[lora.lora_int_id])
+        if not inputs.adapter:
+            return self._origins.by_id(unnamed)
+        named = Origin(resets, inputs.adapter, self._replacements[inputs.adapter])
+        self._origins.name(unnamed, named)
+        return named
+
+    def _use_encodings(self, request: Any, inputs: Inputs, local: int) -> list[Encoding]:
         adapter, resets = inputs.adapter if self._adapts_encoder else None, self._keys.resets
+        # Items that were streamed in later have not been hashed.
         return [
-            self._encodings.use(item.identifier, Encoding((contents, adapter), resets))
-            for item, contents in zip(request.mm_features, inputs.contents, strict=True)
+            self._encodings.use(
+                item.identifier,
+                Encoding((contents, adapter), resets),
+                local > item.mm_position.offset,
+            )
+            for item, contents in zip_longest(request.mm_features, inputs.contents)
         ]

@@ -1,15 +1,18 @@
 """Moves the engine's keys when its weights change, or are given a name."""
 
+import secrets
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from kvd.connectors.common.digests import digest
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm.identity.model_name import starts_private
 from kvd.connectors.vllm.keys.keys import Keys
 
 # Trainers number their versions alike, so versions are shared only by a run that asks for it.
 PLACEHOLDER = "{weight_version}"
+FIRST_VERSION = "default"  # as vLLM starts
 
 
 class WeightUpdates:
@@ -23,10 +26,10 @@ class WeightUpdates:
     ) -> None:
         self._keys, self._reset = keys, reset
         self._shares_versions = PLACEHOLDER in (revision or "")
-        self._told = "default"  # as vLLM starts
+        self._told, self._updates_when_told = FIRST_VERSION, 0
         self._counts: Counter[int] = Counter()
         self._explained = False
-        self.just_named = False  # and no request has run since
+        self.just_named = False  # and no request has run since, nor an opaque worker method
         if self._shares_versions:
             keys.reset()
             log.info("kvd: this engine shares no blocks until it is told its weight version")
@@ -38,11 +41,15 @@ class WeightUpdates:
         """Takes one entry for each update that a rank has made."""
         self._counts.update(ranks)
         self._keys.updates = max(self._counts.values())
+        self._describe_weights()
         self._go_private()
 
     def named(self, version: str) -> None:
         """Takes the weight version that the engine was told."""
         told, self._told = self._told, version
+        if self._shares_versions or version != told:
+            self._updates_when_told = self._keys.updates
+            self._describe_weights()
         if not self._shares_versions:
             if version != told:
                 self._go_private()
@@ -62,6 +69,14 @@ class WeightUpdates:
             return self._go_private()
         self.just_named = False
         return self._reset()
+
+    def restored(self) -> None:
+        """Parts an engine's future keys from those of other clones of its process checkpoint."""
+        self._keys.launch = [secrets.token_hex(16)]
+
+    def _describe_weights(self) -> None:
+        known = self._told, self._keys.updates - self._updates_when_told
+        self._keys.weights = "" if known == (FIRST_VERSION, 0) else digest(known).hex()[:32]
 
     def _go_private(self) -> bool:
         self._keys.version, self.just_named = None, False

@@ -10,6 +10,7 @@ from kvd.connectors.vllm.handoff_params import (
     wants_remote_decode,
     wants_remote_prefill,
 )
+from kvd.connectors.vllm.keys.keys import Keys
 
 
 def is_alone(own: Any, outer: Any) -> bool:
@@ -32,7 +33,7 @@ class HandoffRole:
     def gives(self, request: Any) -> bool:
         return self._gives and wants_remote_decode(request)
 
-    def takes(self, request: Any, reset_at: float) -> Handoff | None:
+    def takes(self, request: Any, keys: Keys) -> Handoff | None:
         """The hand-off that this request brings, if it can be used."""
         if not wants_remote_prefill(request):
             return None
@@ -51,8 +52,13 @@ class HandoffRole:
                 "prefill has other weights, settings or block_tokens. If the weights are the same, "
                 'give both engines the same "revision" in kv_connector_extra_config'
             )
-        elif handoff.began < reset_at:
+        elif handoff.began < keys.reset_at:
             why = "its prefill began before this engine's cache was reset"
+        elif handoff.epoch != keys.epoch and handoff.weights != keys.weights:
+            why = (
+                "prefill was told another weight version, or has had other updates since. "
+                "Update both engines, and tell them the same version"
+            )
         else:
             return handoff
         self.miss(request, why)

@@ -43,7 +43,7 @@ class Handoffs:
         request, handoff, role = state.request, state.handoff, self.role
         tokens = max(request.num_prompt_tokens - max(self._keys.lookahead, 1), 0)
         # vLLM tells of a request that it has refused by adding one of one token, and aborting it.
-        received = role.takes(request, self._keys.reset_at) if tokens else None
+        received = role.takes(request, self._keys) if tokens else None
         gives = tokens and role.gives(request)
         role.check_giving(request)
         if (received or gives) and not (chain and state.load.allowed):
@@ -72,13 +72,14 @@ class Handoffs:
         request, handoff, offered = state.request, state.handoff, None
         answered, promise = request.status.name not in UNANSWERED, handoff.promise
         if answered and promise and promise.tickets and not handoff.promised_keys:
-            offered = Handoff(promise.tickets, self._model, self._keys.epoch, handoff.began)
+            epoch, weights = self._keys.epoch, self._keys.weights
+            offered = Handoff(promise.tickets, self._model, epoch, handoff.began, weights)
         else:
             self.withdraw(state)
         gives = self.role.gives(request)
         if gives and answered and handoff.tokens and not offered:
             why = "the daemon is absent, stalled or full, or the cache was reset meanwhile"
-            self.role.miss(request, why)
+            self.role.miss(request, why if self._keys.may_save(request) else "it bypasses kvd")
         self.settle(state)
         return handoff_params.params_for_decode(offered) if gives else None
 

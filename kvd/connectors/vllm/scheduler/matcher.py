@@ -35,36 +35,34 @@ class Matcher:
 
     def match(self, state: RequestState, local: int) -> int | None:
         """The tokens to load after the engine's own `local`, or None if it is to ask again."""
-        request, load, queue = state.request, state.load, self._lookups.queue
+        request, load, lookups = state.request, state.load, self._lookups
+        self._loads.unpark(state)  # vLLM asks only for a request without pages
         if state.phase in ADMITTED:  # it was preempted, or its load failed
-            self._lookups.start_over(state)
+            lookups.start_over(state)
         elif state.phase is Phase.QUEUED:
-            if not queue.may_jump and (
-                state.handoff.promised_keys or self._lookups.loadable(state)
-            ):
+            has_to_ask = state.handoff.promised_keys or lookups.loadable(state)
+            if has_to_ask and not lookups.queue.may_jump:
                 return None
-            self._lookups.start(state)
+            lookups.start(state)
         load.local = load.hit = local
-        if not self._lookups.is_answered(state):
-            queue.pass_over(state)
+        if not lookups.is_answered(state) or (self._loads.fill_the_engine and not self.is_stuck()):
+            lookups.queue.pass_over(state)
             return None
         if not (query := state.lookup.query) or self._fanout.stalled:
             return 0
         hit = min(query.count * self._size, state.lookup.tokens)
         is_hit = local < hit < request.num_tokens
         keys, index = query.call.keys, local // self._size
-        if (
-            is_hit
-            and not state.handoff.received
-            and self._verifier.takes(request, keys, local, hit)
-        ):
+        may_verify = is_hit and not state.handoff.received
+        if may_verify and self._verifier.takes(request, keys, local, hit):
             return 0
         may_follow = self._engine_caches and index < len(keys)
         follows = may_follow and self._loads.follow(state, keys[index])
-        if follows or (is_hit and not self._loads.may_start):
+        # A voided request goes first, so it needs the free pages first.
+        if follows or (is_hit and (self._loads.voided or self._loads.fill_the_engine)):
             if self.is_stuck():
                 return 0
-            queue.pass_over(state)
+            lookups.queue.pass_over(state)
             return None
         load.hit = hit if is_hit else local
         return load.hit - local

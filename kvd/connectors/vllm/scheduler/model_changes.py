@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvd.connectors.vllm.hooks import Hooks
+from kvd.connectors.vllm.identity.worker_methods import HARMLESS
 from kvd.connectors.vllm.keys.provenance import Provenance
 from kvd.connectors.vllm.keys.updates import WeightUpdates
 from kvd.connectors.vllm.messages import WEIGHTS, ModelEvent
@@ -19,7 +20,9 @@ class ModelChanges:
         self._core, self._updates, self._namer, self._provenance = core, updates, namer, provenance
         self.acked: dict[int, int] = {}  # the number of each rank's last event
         self._hooks = Hooks()
-        for name in "collective_rpc", "add_lora", "remove_lora", "wake_up":
+        self._hooks.wrap(core, "collective_rpc", self._collective_rpc)
+        self._hooks.wrap(core, "release_kv_cache_memory", self._release_kv_cache_memory)
+        for name in "add_lora", "remove_lora", "wake_up":
             self._hooks.wrap(core, name, self._call_workers)
         self._hooks.wrap(core, "set_weight_version", self._set_weight_version)
         self._hooks.wrap(core, "reset_encoder_cache", self._reset_encoder_cache)
@@ -48,7 +51,18 @@ class ModelChanges:
         for events in self._core.model_executor.collective_rpc("kvd_events", args=(self.acked,)):
             self.update(events)
 
-    def _call_workers(self, method: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _collective_rpc(self, call: Callable, /, method: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (isinstance(method, str) and method in HARMLESS):
+            self._updates.just_named = False  # the next reset may be for what this changes
+        elif method == "checkpoint_restore":
+            self._updates.restored()
+        return self._call_workers(call, method, *args, **kwargs)
+
+    def _release_kv_cache_memory(self, method: Callable, reset_connector: bool = True) -> None:
+        """Keeps the keys through a process checkpoint, which changes no weights."""
+        method(reset_connector and self._core.checkpoint_state()[0].name != "PREPARING")
+
+    def _call_workers(self, method: Callable, /, *args: Any, **kwargs: Any) -> Any:
         """Makes a call, and asks at once what it changed: a step would tell too late."""
         result = method(*args, **kwargs)
         self._poll()

@@ -19,6 +19,7 @@ class Namer:
     ) -> None:
         self._requests, self._keys, self._on_named = requests, keys, on_named
         self._decodes = config.kv_transfer_config.kv_role != "kv_producer"
+        self._shares_encodings = config.ec_transfer_config is not None
         self._hasher = media.MediaHasher(config.model_config.multimodal_config)
         self.adapters = AdapterNames(config.parallel_config.world_size)
 
@@ -52,7 +53,8 @@ class Namer:
                 self._keys.bypass(request, "unknown_adapter", lora.lora_path)
         if request.mm_features:
             inputs.contents = [_result(job) for job in state.media_hashes]
-            inputs.media = list(map(media.describe, request.mm_features, inputs.contents))
+            items = zip(request.mm_features, inputs.contents, strict=False)  # more may be streamed
+            inputs.media = [media.describe(*item, self._shares_encodings) for item in items]
             if self._decodes:
                 carried_media.adopt(request, inputs)
         self._on_named(state)

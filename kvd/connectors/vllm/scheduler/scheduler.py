@@ -73,7 +73,10 @@ class Scheduler:
             self._saves,
             self._verifier,
         )
-        self._provenance = Provenance(config, plan, keys, self._namer.adapters.replacements)
+        replacements = self._namer.adapters.replacements
+        self._provenance = Provenance(
+            config, plan, keys, replacements, lambda name: compat.has_encoding(core.scheduler, name)
+        )
         self._updates = WeightUpdates(config, keys, settings.revision, self._move_keys)
         self._changes = ModelChanges(core, self._updates, self._namer, self._provenance)
         allow_resets(pool, manager, pins, self._loads)
@@ -105,7 +108,7 @@ class Scheduler:
         self._provenance.match(request, local)
         if state.phase is Phase.NAMING:
             return None
-        if (tokens := self._matcher.match(state, local) if state.phase in KEYED else 0) is None:
+        if (tokens := self._matcher.match(state, local)) is None:
             return None
         if not (self.keys.inputs(request).may_load and state.is_sound):
             tokens = 0
@@ -164,7 +167,10 @@ class Scheduler:
     def update(self, report: Report | None, loaded: set[str], failed: set[str]) -> None:
         """Takes the workers' report on a step, and the ids of the loads that have ended."""
         self._fanout.collect(report.answers if report else ())
-        self._verifier.update(report.verdicts if report else ())
+        for request, index in self._verifier.update(report.verdicts if report else ()):
+            # It saves its own in their place, lest a pull fetch the wrong ones again.
+            if state := self.requests.get(request.request_id):
+                state.save.saved = min(state.save.saved, index)
         for number, succeeded in report.saves if report else ():
             if state := self._saves.answer(number, succeeded):
                 self._handoffs.settle(state)

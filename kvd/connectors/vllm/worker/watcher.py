@@ -15,15 +15,9 @@ from kvd.connectors.common.background import BackgroundThread
 from kvd.connectors.common.digests import digest, stamp
 from kvd.connectors.vllm.hooks import Hooks
 from kvd.connectors.vllm.identity.weights import digest_cache
+from kvd.connectors.vllm.identity.worker_methods import UPDATES
 from kvd.connectors.vllm.messages import WEIGHTS, ModelEvent, Step
 
-UPDATES = [
-    "reload_weights",
-    "start_weight_update",
-    "start_draft_weight_update",
-    "update_weights",
-    "finish_weight_update",
-]
 ADAPTER_FILES = [
     "adapter_config.json",
     "adapter_model.safetensors",
@@ -131,7 +125,7 @@ class ModelWatcher:
                 name = adapter.name.result() if ready else None
                 self._emit("named", adapter_id, request_id, name, lasts)
 
-    def _update_weights(self, method: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _update_weights(self, method: Callable, /, *args: Any, **kwargs: Any) -> Any:
         self._emit("changed", WEIGHTS)  # first, since an update that fails may be half done
         return method(*args, **kwargs)
 

@@ -36,7 +36,7 @@ class Loads:
             str, tuple[RequestState, float]
         ] = {}  # copies in flight, and when each began
         self.parked: dict[RequestState, _Parked] = {}
-        self._voided: set[RequestState] = set()  # by a reset, and not yet admitted again
+        self.voided: set[RequestState] = set()  # by a reset, and not yet admitted again
         self._bringers: dict[bytes, _Parked] = {}
 
     @property
@@ -45,16 +45,14 @@ class Loads:
         return next((time.monotonic() - began for _, began in self.open.values()), 0.0)
 
     @property
-    def may_start(self) -> bool:
-        """Whether a load may take its pages now.
+    def fill_the_engine(self) -> bool:
+        """Whether the room that vLLM sees for another request is a parked request's.
 
-        While there is room for one more request, vLLM starts every load in its queue, and later
-        preempts running requests for those pages. And a voided request goes first, so it needs
-        them first.
+        vLLM counts only those that run. It would give a miss the place of an earlier hit, and start
+        every load in its queue, for whose pages it later preempts running requests.
         """
         most = self._most_admitted
-        is_full = most is not None and self._requests.count(*ADMITTED) >= most
-        return not (is_full and self.parked) and not self._voided
+        return bool(self.parked) and most is not None and self._requests.count(*ADMITTED) >= most
 
     def follow(self, state: RequestState, key: bytes) -> bool:
         """Whether to wait for another request's load of `key`, which the engine will then share."""
@@ -89,26 +87,28 @@ class Loads:
         if failed or state.request.num_computed_tokens < state.load.hit:
             state.load.allowed, state.save.saved = False, 0
             self._counts["failed_loads"] += 1
-            self._unpark(state)
+            # It stays parked, since vLLM takes its pages back only when it next schedules it.
+            if self.unpark(state):
+                self.parked[state] = _Parked([], {})
         else:
             self._counts["loads"] += 1
             self._counts["loaded_tokens"] += state.load.hit - state.load.local
-            if state.request.is_finished():
-                self._unpark(state)
+        if state.request.is_finished():
+            self.unpark(state)
         return state
 
     def admit(self, state: RequestState) -> None:
         """Lets a request's followers go on: it runs, so its load is in the engine's own cache."""
-        self._voided.discard(state)
-        if parked := self._unpark(state):
+        self.voided.discard(state)
+        if parked := self.unpark(state):
             for follower, local in parked.followers.items():
                 follower.load.followed_at = local
 
     def finish(self, state: RequestState) -> None:
         """Forgets a request that has ended, unless its load is still in flight."""
-        self._voided.discard(state)
+        self.voided.discard(state)
         if state.phase is Phase.DONE:
-            self._unpark(state)
+            self.unpark(state)
 
     def void(self, manager: Any) -> None:
         """Takes back the parked requests' pages, as vLLM does after a failed load. They compute."""
@@ -121,11 +121,12 @@ class Loads:
             manager.free(request)
             # vLLM still reserves its pages, and would count them twice for a second load.
             state.load.allowed, state.save.saved = False, 0
-            self._unpark(state)
+            self.unpark(state)
             if not request.is_finished():
-                self._voided.add(state)
+                self.voided.add(state)
 
-    def _unpark(self, state: RequestState) -> _Parked | None:
+    def unpark(self, state: RequestState) -> _Parked | None:
+        """Notes that a request no longer holds pages for a load, if it did."""
         parked = self.parked.pop(state, None)
         for key in parked.brings if parked else ():
             del self._bringers[key]

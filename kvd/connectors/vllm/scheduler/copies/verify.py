@@ -82,14 +82,18 @@ class Verifier:
         hit.done = indices.stop
         return [check]
 
-    def update(self, verdicts: Sequence[Verdict]) -> None:
+    def update(self, verdicts: Sequence[Verdict]) -> list[tuple[Any, int]]:
+        """Takes verdicts. Returns each request with a mismatch, and its first dropped key."""
+        dropped = []
         for verdict in verdicts:
             check = self.open[verdict.number]
             check.verdicts.append(verdict)
             if len(check.verdicts) == self._ranks:
                 del self.open[verdict.number]
                 self._pins.release(("check", verdict.number))
-                self._conclude(check)
+                if (index := self._conclude(check)) is not None:
+                    dropped.append((check.hit.request, index))
+        return dropped
 
     def forget(self, request_id: str) -> None:
         """Starts no more checks for a request that has ended, or whose keys no longer hold."""
@@ -105,12 +109,13 @@ class Verifier:
             for place, block in enumerate(row[index * count : (index + 1) * count])
         ]
 
-    def _conclude(self, check: _OpenCheck) -> None:
+    def _conclude(self, check: _OpenCheck) -> int | None:
+        """Counts and logs a check's outcome. Returns the index of the first key that differs."""
         differences = [d for verdict in check.verdicts for d in verdict.differences]
         compared = {index for verdict in check.verdicts for index in verdict.compared}
         self._counts["verified_blocks"] += len(compared)
         if not differences:
-            return
+            return None
         self._counts["mismatched_blocks"] += len({d.block for d in differences})
         hit, first = check.hit, min(differences)
         hit.done = len(hit.keys)  # the rest has been dropped
@@ -132,3 +137,4 @@ class Verifier:
             first.tolerance,
             len(hit.keys) - index,
         )
+        return index
