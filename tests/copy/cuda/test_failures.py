@@ -70,7 +70,8 @@ def test_dma_serves_without_a_sound_kernel_a_pinned_pool_or_batches(
     "call", ["cuLaunchKernel", "cuMemcpyBatchAsync_v2", "cuEventRecord", "cuEventSynchronize"]
 )
 def test_an_error_commits_nothing_and_the_next_put_works(cuda_daemon, cuda_client, name, call):
-    worker, keys, pages, kv = filled(name, shard=kvd.Shard(tp=(0, 1 + (call == "cuLaunchKernel"))))
+    ranks = 4 if call == "cuLaunchKernel" else 1  # runs of 8 KiB take the kernel
+    worker, keys, pages, kv = filled(name, shard=kvd.Shard(tp=(0, ranks)))
     cache, errors = worker.attach(cuda_client), cuda_daemon.metric("kvd_cuda_errors_total")
     cuda_daemon.steer(call)
     with pytest.raises(kvd.Unavailable, match=call):
