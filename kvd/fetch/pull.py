@@ -50,6 +50,7 @@ class Pull:
         self._changed = asyncio.Event()
         self._all = [Subscription(source, self._changed.set) for source in sources]
         self._subscriptions = self._all  # those that it goes on with
+        self._may_drop = False
         self._pins = ExitStack()
         self._tasks: list[asyncio.Task[None]] = []
         self.moved = 0  # bytes
@@ -76,22 +77,33 @@ class Pull:
             self._check_sources()
 
     async def wait_for_some_offers(self, timeout: float) -> None:
-        """Wait for first offers, and go on with only the sources that make one in time."""
+        """Wait for first offers, and go on without each source that is late, or fails later."""
         timer = asyncio.get_running_loop().call_later(timeout, self._give_up_on_silent)
         try:
             while not all(s.has_offered or s.failure for s in self._all):
                 await self._next_change()
         finally:
             timer.cancel()
-        self._subscriptions = [s for s in self._all if not s.failure]
+        self._may_drop = True
+        self._drop_failed()
 
     async def fetch(self, fetcher: Fetcher) -> None:
         """Fetch the longest prefix that is to be had.
 
         Raises PoolFull if only some of it fits, and PullFailed if a source that it needs fails.
         """
-        while not await self._fetch_as_offered(fetcher):
-            pass
+        while True:
+            try:
+                if await self._fetch_as_offered(fetcher):
+                    return
+            except PullFailed:
+                if not (self._may_drop and self._drop_failed() and self._subscriptions):
+                    raise
+
+    def _drop_failed(self) -> bool:
+        """Go on without the sources that have failed. False if there are none."""
+        before, self._subscriptions = self._subscriptions, [s for s in self._all if not s.failure]
+        return len(self._subscriptions) < len(before)
 
     async def _fetch_as_offered(self, fetcher: Fetcher) -> bool:
         """Fetch in rounds. False if a source has lost a block: the prefix must be found anew."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from kvd.errors import PullFailed
 from kvd.fetch.inventory import Inventories
 from kvd.fetch.source import Copy, Query, Source
+from kvd.geometry.model import Space
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ class Subscription:
         self.has_offered = False
         self.failure: PullFailed | None = None
         self._changed = changed
+        self._lost: dict[Space, list[int]] = {}  # left out of its later offers too
 
     async def follow(self, query: Query) -> None:
         """Take the source's offers, until this is cancelled or the source fails."""
@@ -38,8 +40,8 @@ class Subscription:
             self.fail(error)
             raise PullFailed(str(self.failure)) from None
         if len(lost):
-            space = copies[0].frame.space
-            self._take(self.offered | {space: self.offered[space].without(lost)})
+            self._lost.setdefault(copies[0].frame.space, []).extend(lost)
+            self._take(self.offered)
         return not len(lost)
 
     def fail(self, error: PullFailed) -> None:
@@ -54,5 +56,6 @@ class Subscription:
             raise PullFailed(str(self.failure))
 
     def _take(self, offered: Inventories) -> None:
-        self.offered, self.has_offered = offered, True
+        sound = {space: offered[space].without(lost) for space, lost in self._lost.items()}
+        self.offered, self.has_offered = offered | sound, True
         self._changed()

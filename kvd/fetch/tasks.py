@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-_Job = Coroutine[Any, Any, Any]
+_Work = Coroutine[Any, Any, Any]
 
 
-async def first_to_end(*jobs: _Job) -> None:
+async def first_to_end(*jobs: _Work) -> None:
     """Run the jobs until one returns or fails. The others have stopped when this does."""
     _results([t for t in await _run(jobs, asyncio.FIRST_COMPLETED) if not t.cancelled()])
 
 
-async def all_or_none(*jobs: _Job) -> list[Any]:
+async def all_or_none(*jobs: _Work) -> list[Any]:
     """Run the jobs until all return or one fails. The others have stopped when this does."""
     return _results(await _run(jobs, asyncio.FIRST_EXCEPTION)) if jobs else []
 
@@ -29,7 +29,7 @@ def _results(ended: list["asyncio.Task[Any]"]) -> list[Any]:
         ended.clear()
 
 
-async def _run(jobs: tuple[_Job, ...], until: str) -> list["asyncio.Task[Any]"]:
+async def _run(jobs: tuple[_Work, ...], until: str) -> list["asyncio.Task[Any]"]:
     """Run the jobs `until`, stop the rest, and return those that ended by themselves."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:

@@ -17,6 +17,7 @@ from kvd.store.index import blocks, prefix
 from kvd.store.index.index import Index, Run
 from kvd.store.index.tables import GRANULE, MAX_IDS
 from kvd.store.pool import Pool
+from kvd.store.row_watch import RowWatch
 
 _REMOVAL_ROWS = 8192  # between two turns of the event loop
 
@@ -42,6 +43,7 @@ class Store:
         self.pool = pool
         self._index = Index(pool)
         self._events = EventStream(self._index)
+        self.watching = RowWatch(self._events).watching
         self.max_rows = len(self._index.tables.names)
 
     @property

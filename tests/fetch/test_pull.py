@@ -146,3 +146,53 @@ def test_a_pull_can_go_on_without_a_source_that_is_silent(run):
         assert isinstance(pull.failure_of(silent), TimedOut) and not pull.failure_of(other)
         assert pull.moved == 3 * BLOCK_BYTES
         assert await node.serves([oracle.Worker(MODEL)], tokens=24)
+
+
+def test_a_damaged_block_stays_out_of_later_offers(run):
+    class Repeats(MemorySource):
+        async def offer(self, query, report):
+            def keep(offered):
+                self.repeat = lambda: report(offered)
+                self.repeat()
+
+            await super().offer(query, keep)
+
+        async def fill(self, copies):
+            assert self.written < 12 * BLOCK_BYTES, "the pull goes round in circles"
+            asyncio.get_running_loop().call_soon(self.repeat)
+            return await super().fill(copies)
+
+    @run
+    async def scenario(node):
+        source = Repeats("repeats", KV, range(6))
+        source.damaged = {3}
+        assert await node.pull(source) == 3
+
+
+def test_a_pull_can_go_on_without_a_source_that_fails_in_mid_transfer(run):
+    @run
+    async def scenario(node):
+        near, far = MemorySource("near", KV, range(6)), MemorySource("far", KV, range(6))
+        near.error = kvd.PullFailed("it broke")
+        async with Pull(node.store, MODEL, wants_of(MODEL, ()), KEYS, [near, far]) as pull:
+            await pull.wait_for_some_offers(60)
+            await pull.fetch(node.fetcher)
+        assert pull.failure_of(near) and await node.serves([oracle.Worker(MODEL)])
+        assert node.store.usage().quarantined == 6 * BLOCK_BYTES
+
+
+def test_a_commit_or_a_removal_wakes_only_those_who_watch_its_rows(run):
+    @run
+    async def scenario(node):
+        store, space, changed = node.store, space_of(MODEL, None), [asyncio.Event() for _ in "ab"]
+        with (
+            store.hold_or_create(space, KEYS) as hold,
+            store.watching({int(hold.rows[0])}, changed[0]),
+            store.watching({int(hold.rows[3])}, changed[1]),
+        ):
+            await node.pull(MemorySource("first", KV, [0, 1]))
+            await changed[0].wait()
+            changed[0].clear()
+            await store.remove([space], KEYS[:1])
+            await changed[0].wait()
+            assert not changed[1].is_set()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from kvd.errors import PullFailed
 from kvd.fetch.inventory import Inventories, hold_found, take_inventory
 from kvd.geometry.model import Model, Space
 from kvd.peer.tickets import lease_ended
-from kvd.store import Batch, EventKind, EventsLost, Lease, Listener, Store
+from kvd.store import Lease, Store
 
 
 class Offer:
@@ -50,36 +50,22 @@ class Offer:
         lease = self._lease
         expected = lease.wants if lease and lease.pending else {}
         if lease and expected:
-            listener = self._exit.enter_context(closing(self._store.listen(self._changed.set)))
+            offered = {row for rows in self.rows.values() for row in rows.tolist()}
+            self._exit.enter_context(self._store.watching(offered, self._changed))
             watch = asyncio.ensure_future(lease.ended.wait())
             watch.add_done_callback(lambda _: self._changed.set())
             self._exit.callback(watch.cancel)
         while True:
+            self._changed.clear()
             ended = lease and lease.ended.is_set()
             found = {
                 space: await take_inventory(self._store, space, rows, expected.get(space, ()))
                 for space, rows in self.rows.items()
             }
-            awaited = {s: set(self.rows[s][found[s].growing].tolist()) for s in found}
-            if ended and any(awaited.values()):
+            awaited = any(inventory.growing.any() for inventory in found.values())
+            if ended and awaited:
                 raise lease_ended()
             yield found
-            if not any(awaited.values()):
+            if not awaited:
                 return
-            await self._wait_for_change(listener, awaited)
-
-    async def _wait_for_change(self, listener: Listener, awaited: dict[Space, set[int]]) -> None:
-        """Wait for a commit to an awaited row, a removal, or the lease's end."""
-
-        def matters(batch: Batch) -> bool:
-            return batch.space in awaited and (
-                bool(batch.kinds.max() >= EventKind.REMOVED)
-                or not awaited[batch.space].isdisjoint(batch.rows.tolist())
-            )
-
-        with suppress(EventsLost):
-            while self._lease and not self._lease.ended.is_set():
-                self._changed.clear()
-                if any(map(matters, listener.read())):
-                    return
-                await (asyncio.sleep(0) if listener.unread else self._changed.wait())
+            await self._changed.wait()
