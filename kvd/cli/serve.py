@@ -7,7 +7,7 @@ import signal
 
 from kvd.errors import Error, InvalidRequest
 from kvd.system import systemd
-from kvd.system.process import exit_now
+from kvd.system.process import exit_now, exit_soon
 from kvd.system.units import plain
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    status = 1
+    try:
+        status = _serve(arguments)
+    finally:
+        exit_soon(status)
+    return status
+
+
+def _serve(arguments: argparse.Namespace) -> int:
     from kvd.daemon.config import loading
     from kvd.daemon.observe import logs
 
