@@ -1,4 +1,4 @@
-# From the project's root: docker build -f deploy/Dockerfile -t kvd:0.1.0 .
+# From the project's root: docker build -f deploy/Dockerfile -t kvd:0.2.0 .
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /src
 COPY pyproject.toml README.md LICENSE ./

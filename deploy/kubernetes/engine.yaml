@@ -11,7 +11,7 @@ spec:
     - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
   containers:
     - name: vllm
-      image: vllm-with-kvd:0.1.0 # docs/kubernetes.md builds it
+      image: vllm-with-kvd:0.2.0 # docs/kubernetes.md builds it
       command: [vllm, serve, Qwen/Qwen3-0.6B]
       args:
         - --kv-transfer-config

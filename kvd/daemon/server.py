@@ -87,6 +87,7 @@ async def _prepare(settings: Settings, health: Health) -> Node:
     exporter.start(settings.metrics_listen, health.problem)
     startup.check_room(settings.pool_size, file, placement)
     systemd.progress("compiling")
+    log.info("loading compiled code; a release's first start compiles it, for up to a minute")
     await warm_up()
     # Again, now that the compiler has taken its memory.
     startup.check_room(settings.pool_size, file, placement)

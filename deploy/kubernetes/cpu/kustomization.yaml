@@ -6,4 +6,4 @@ resources:
 images:
   - name: kvd
     newName: kvd # where you pushed it
-    newTag: 0.1.0
+    newTag: 0.2.0

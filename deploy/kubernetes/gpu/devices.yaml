@@ -21,6 +21,9 @@ spec:
           # Without it, the runtime's seccomp profile forbids placing the pool on NUMA nodes.
           securityContext:
             capabilities: { add: [SYS_NICE] }
+          resources: # half a GiB more for each of eight GPUs
+            requests: { memory: 24Gi }
+            limits: { memory: 24Gi }
           env:
             - { name: NVIDIA_VISIBLE_DEVICES, value: all }
             - { name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility" }

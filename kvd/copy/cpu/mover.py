@@ -21,7 +21,7 @@ _SMALLEST_CHUNK = 1 << 20
 _Chunk = tuple[Move, int, int]  # steps of a move, from and to
 
 
-class _Job:
+class _CpuCopy:
     def __init__(
         self, moves: Sequence[Move], to_pool: bool, done: Callable[[Exception | None], None]
     ) -> None:
@@ -62,8 +62,8 @@ class CpuMover:
         self._gets_wait = np.zeros(1, np.int64)  # while it is set, puts stop at their next step
         copy_rows(nothing, nothing[0], nothing, True, 0, 0, self._gets_wait)
         self._work = threading.Condition(threading.Lock())
-        self._gets: deque[_Job] = deque()
-        self._puts: deque[_Job] = deque()
+        self._gets: deque[_CpuCopy] = deque()
+        self._puts: deque[_CpuCopy] = deque()
         self._busy_since: list[float | None] = [None] * threads
         for index in range(threads):
             threading.Thread(
@@ -77,14 +77,14 @@ class CpuMover:
         def done(error: Exception | None) -> None:
             loop.call_soon_threadsafe(_settle, future, error)
 
-        job = _Job(moves, to_pool, done)
+        job = _CpuCopy(moves, to_pool, done)
         self._start(job)
         await drained(future, job.abandon)
 
     def submit(self, moves: Sequence[Move], to_pool: bool) -> "Future[None]":
         """As `run`, from any thread."""
         future: Future[None] = Future()
-        self._start(_Job(moves, to_pool, lambda error: _settle(future, error)))
+        self._start(_CpuCopy(moves, to_pool, lambda error: _settle(future, error)))
         return future
 
     def stuck_for(self) -> float:
@@ -92,7 +92,7 @@ class CpuMover:
         now = time.monotonic()
         return max((now - since for since in self._busy_since if since), default=0.0)
 
-    def _start(self, job: _Job) -> None:
+    def _start(self, job: _CpuCopy) -> None:
         if not job.waiting:
             return job.done(None)
         with self._work:
@@ -116,7 +116,7 @@ class CpuMover:
             if self._hand_back(job, (move, reached, stop)):
                 job.done(job.error)
 
-    def _next(self) -> tuple[_Job, _Chunk]:
+    def _next(self) -> tuple[_CpuCopy, _Chunk]:
         with self._work:
             while not (queue := self._gets or self._puts):
                 self._work.wait()
@@ -127,7 +127,7 @@ class CpuMover:
                 self._gets_wait[0] = len(self._gets)
             return job, chunk
 
-    def _hand_back(self, job: _Job, rest: _Chunk) -> bool:
+    def _hand_back(self, job: _CpuCopy, rest: _Chunk) -> bool:
         """Queue what a put left undone when it gave way. Returns whether the job has ended."""
         with self._work:
             job.running -= 1

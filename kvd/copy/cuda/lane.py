@@ -28,7 +28,7 @@ def end_daemon() -> NoReturn:
     exit_now(1)
 
 
-class Job:
+class GpuCopy:
     """`future` ends only when none of the batches can touch memory any more."""
 
     def __init__(self, batches: Iterator[Batch]) -> None:
@@ -52,7 +52,7 @@ class Job:
 
 
 class _Flight(NamedTuple):
-    job: Job
+    job: GpuCopy
     batch: Batch
     steps: Steps
     stage: Stage
@@ -67,7 +67,7 @@ class Lane:
         self._context, self._to_pool, self._cpu = context, to_pool, cpu
         self.streams = Streams(context.device, to_pool, kernel)
         self._stages = itertools.cycle([Stage(buffer_bytes, bool(kernel)) for _ in range(2)])
-        self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[GpuCopy] = queue.SimpleQueue()
         self._flying: deque[_Flight] = deque()
         self.busy_since: float | None = None
 
@@ -75,7 +75,7 @@ class Lane:
         name = f"cuda{self._context.device}-{'put' if self._to_pool else 'get'}"
         threading.Thread(target=self._run, name=name, daemon=True).start()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: GpuCopy) -> None:
         self._jobs.put(job)
 
     def check(self) -> None:
@@ -94,13 +94,13 @@ class Lane:
         except Exception:
             end_daemon()
 
-    def _next_job(self) -> Job:
+    def _next_job(self) -> GpuCopy:
         while self._flying and self._jobs.empty():
             self._finish_oldest()
         self.busy_since = None
         return self._jobs.get()
 
-    def _serve(self, job: Job) -> None:
+    def _serve(self, job: GpuCopy) -> None:
         try:
             while not (job.abandoned or job.error) and (batch := next(job.batches, None)):
                 if len(self._flying) == 2:
@@ -110,7 +110,7 @@ class Lane:
             self._fail(error, job)
         job.release()
 
-    def _begin(self, job: Job, batch: Batch) -> None:
+    def _begin(self, job: GpuCopy, batch: Batch) -> None:
         stage = next(self._stages)
         steps = batch.steps(stage.buffers)
         if steps.cpu and not self._to_pool:
@@ -137,7 +137,7 @@ class Lane:
         self.busy_since = None  # waiting in line is no stall, and the CPU's threads report theirs
         self._cpu.submit([move], self._to_pool).result()
 
-    def _fail(self, error: Exception, culprit: Job) -> None:
+    def _fail(self, error: Exception, culprit: GpuCopy) -> None:
         """Fail all that is in flight: CUDA may report one batch's error in a call for the next."""
         self.check()
         if isinstance(error, CudaError):

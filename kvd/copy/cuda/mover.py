@@ -10,7 +10,7 @@ import numpy as np
 from kvd.copy import drained
 from kvd.copy.cpu.mover import CpuMover
 from kvd.copy.cuda.cubin import cubin_for, ptx_for
-from kvd.copy.cuda.lane import Job, Lane
+from kvd.copy.cuda.lane import GpuCopy, Lane
 from kvd.copy.cuda.launch import TABLE_BYTES
 from kvd.copy.cuda.pinning import LEAST_FREE, Pinner
 from kvd.copy.cuda.routes import BUFFER_BYTES, Terms, batches_of, long_run, shortest_direct_run
@@ -52,16 +52,16 @@ class Gpu:
             raise
         self._choice = choice if kernel else "dma"
         for lane in self._lanes.values():
-            lane.streams.batched &= settings.cuda_batches == "on"
+            lane.streams.batched &= settings.cuda_batches
             lane.start()
 
     def submit(
         self, moves: Sequence[Move], to_pool: bool, allocations: np.ndarray, choice: str = ""
-    ) -> Job:
+    ) -> GpuCopy:
         lane = self._lanes[to_pool]
         run = long_run(lane.streams.batched)
         terms = Terms(choice or self._choice, self._pinner.pinned, allocations, run)
-        job = Job(batch for move in moves for batch in batches_of(move, to_pool, terms))
+        job = GpuCopy(batch for move in moves for batch in batches_of(move, to_pool, terms))
         lane.submit(job)
         return job
 

@@ -30,7 +30,8 @@ _CURES = {
     "value_error": "{error}",
     "bool_parsing": "give true or false",
     "int_parsing": "give a whole number",
-    "string_pattern_mismatch": "it is malformed",
+    "float_parsing": "give a number",
+    "string_pattern_mismatch": "give one of the following",
     "string_type": "give some text; in the file, in quotes",
 }
 
@@ -82,7 +83,9 @@ def _in_environment(environment: Mapping[str, str]) -> Iterator[_Given]:
             if value.strip() or _FIELDS[name].default == "":
                 yield name, value, variable
         # Only near misses are reported: Kubernetes and the client have KVD_ names of their own.
-        elif variable.startswith("KVD_") and (meant := nearest(variable[4:].lower(), _FIELDS, 0.8)):
+        elif variable[:4].upper() == "KVD_" and (
+            meant := nearest(variable[4:].lower(), _FIELDS, 0.8)
+        ):
             log.warning("%s is no setting; did you mean KVD_%s?", variable, meant.upper())
 
 
@@ -116,6 +119,6 @@ def _read(path: str) -> dict[str, Any]:
         return tomllib.loads(_UNQUOTED.sub(lambda start: start[0].replace("\xa0", " "), text))
     except ValueError as error:
         raise InvalidRequest(
-            f"{path} is not TOML: {error}; save it as UTF-8, with one setting a line, "
-            'as in pool_size = "64GiB"'
+            f"{path} is not TOML: {error}; write one setting a line, with text in quotes, as in "
+            'pool_size = "64GiB", and true or false in lower case; save it as UTF-8'
         ) from None

@@ -54,10 +54,19 @@ def _default_pool_size() -> int:
 
 
 def _share(value: Any) -> Any:
-    return float(value[:-1]) / 100 if str(value).endswith("%") else value
+    with suppress(ValueError):
+        if str(value).endswith("%"):
+            return float(value[:-1]) / 100
+    return value
 
 
-_Seconds = Annotated[float, BeforeValidator(lambda value: float(str(value).removesuffix("s")))]
+def _seconds(value: Any) -> Any:
+    with suppress(ValueError):
+        return float(str(value).removesuffix("s"))
+    return value
+
+
+_Seconds = Annotated[float, BeforeValidator(_seconds)]
 _Numa = Annotated[
     str,
     Field(pattern=r"^(auto|split|interleave|off|\d{1,3}(-\d{1,3})?(,\d{1,3}(-\d{1,3})?)*)$"),

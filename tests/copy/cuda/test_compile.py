@@ -18,7 +18,7 @@ def test_it_compiles_for_sm_90_once_and_a_torn_copy_is_not_used(tmp_path, monkey
 
     monkeypatch.setattr(cubin, "_compile", lambda *_: b"anew")
     assert cubin.cubin_for(90) == code
-    (kept,) = tmp_path.iterdir()
+    (kept,) = tmp_path.glob("*.cubin")
     kept.write_bytes(kept.read_bytes()[:-1])
     assert cubin.cubin_for(90) == b"anew"
 

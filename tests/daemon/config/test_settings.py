@@ -13,7 +13,7 @@ def row(name, field):
     if field.default_factory:
         shown = "varies"
     elif default == "":
-        shown = "none"
+        shown = "unset"
     elif isinstance(default, tuple):
         shown = f"`{','.join(default)}`"
     else:
