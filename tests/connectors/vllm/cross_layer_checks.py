@@ -74,6 +74,8 @@ def test_the_tensor_is_taken_as_it_is(multi, daemon, name, monkeypatch, layout):
     alone = SimpleNamespace(rank_in_group=0, world_size=1)
     for group in "world", "tp", "dcp":
         monkeypatch.setattr(pages.parallel_state, f"get_{group}_group", lambda: alone)
+    worker = SimpleNamespace(model_runner=None, get_model=torch.nn.Module)  # none is on the stack
+    monkeypatch.setattr(module, "caller", lambda kind: worker)
     monkeypatch.setattr(flash_attn, "get_kv_cache_layout", lambda: layout)
     copy("save", [registered()], daemon.socket, name)
     copy("load", [registered()], daemon.socket, name)

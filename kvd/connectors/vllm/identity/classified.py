@@ -102,6 +102,7 @@ CONFIGURATIONS = {
             max_loras specialize_active_lora split_k_reduction
         """,
     ),
+    "BaseDummyOptions": Lists(harmless="count"),
     "MultiModalConfig": Lists(
         shapes="media_io_kwargs mm_encoder_attn_dtype video_pruning_method",
         # The name has these, and the contents of the file of scales.
