@@ -283,7 +283,16 @@ def sleep_offline(server, mode, external):
     if mode == "abort":  # there, the front end tells the callers
         requests = server.scheduler.requests.values()
         server.core._send_abort_outputs([r for r in requests if not r.is_finished()])
-    EngineCore.pause_scheduler(server.core, mode, True, external)
+
+    def step_and_keep(step=server.core.step_fn):
+        """vLLM drops the outputs of the steps that it takes here, and their counts with them."""
+        outputs, executed = step()
+        for output in (outputs or {}).items():
+            server.core.output_queue.put(output)
+        return outputs, executed
+
+    with mock.patch.object(server.core, "step_fn", step_and_keep):
+        EngineCore.pause_scheduler(server.core, mode, True, external)
     server.core.model_executor.sleep(1)
     server.model.weights += external
     server.control("wake_up")
