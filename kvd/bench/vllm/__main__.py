@@ -7,11 +7,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kvd.bench.vllm import handoff, reuse
+from kvd.bench.vllm import handoff, reuse, start
 from kvd.bench.vllm.servers import CPU_ENVIRONMENT
 from kvd.bench.vllm.setup import Setup
 
-BENCHMARKS = {"hit": reuse.hit, "miss": reuse.miss, "handoff": handoff.handoff}
+BENCHMARKS = {
+    "hit": reuse.hit,
+    "miss": reuse.miss,
+    "handoff": handoff.handoff,
+    "start": start.start,
+}
 
 
 def main() -> None:
