@@ -53,7 +53,9 @@ class DigestCache(NamedTuple):
             with self._entry(name) if worth_keeping else contextlib.nullcontext() as entry:
                 if entry and len(known := entry.read()) == 64:
                     return known.decode()
-                found = method(fd, stat.st_size)
+                began, found = time.monotonic(), method(fd, stat.st_size)
+                if (took := time.monotonic() - began) > 1:
+                    log.info("kvd: hashed %r in %.1f s", str(file), took)
                 if stamp(file.stat()) != stamp(stat):
                     raise OSError(f"{file} changed while it was read")
                 if entry:

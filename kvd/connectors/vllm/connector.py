@@ -13,7 +13,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm import compat
 from kvd.connectors.vllm.hooks import caller
-from kvd.connectors.vllm.identity.model_name import model_name
+from kvd.connectors.vllm.identity.model_name import model_name, weights_on_node
 from kvd.connectors.vllm.messages import Rank, Step
 from kvd.connectors.vllm.metrics import BYPASSES, PromMetrics, Stats
 from kvd.connectors.vllm.plan import make_plan
@@ -89,7 +89,8 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         notes = layer_notes(self._groups, layers)
         outer = getattr(vllm.config.get_current_vllm_config_or_none(), "kv_transfer_config", None)
         alone = is_alone(config.kv_transfer_config, outer)
-        self._rank = Rank(number, self._settings.node(), [p.part for p in pages], notes, alone)
+        parts, weights = [p.part for p in pages], weights_on_node(config, self._settings.revision)
+        self._rank = Rank(number, self._settings.node(), parts, notes, alone, weights)
         zeroes = getattr(self._kv_cache_config, "needs_kv_cache_zeroing", False)
         watcher = ModelWatcher(caller(WorkerBase), number, self._settings.timeout)
         self._worker = Worker(self._settings, number, pages, zeroes, watcher, Rounding.of(config))
@@ -158,7 +159,8 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             return
         config, settings = self._vllm_config, self._settings
         snapshots = config.cache_config.enable_prefix_caching
-        plan = make_plan(model_name(config, settings.revision), ranks, settings, snapshots)
+        copies = [rank.weights for rank in sorted(ranks, key=lambda rank: rank.number)]
+        plan = make_plan(model_name(config, settings.revision, copies), ranks, settings, snapshots)
         core, manager = caller(EngineCore), getattr(self, "_kv_cache_manager", None)
         self._scheduler = Scheduler(
             config, self._kv_cache_config, settings, plan, core, self._pool, manager, ranks[0].alone

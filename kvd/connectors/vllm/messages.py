@@ -43,6 +43,7 @@ class Rank(KVConnectorHandshakeMetadata):
     parts: list[Part]
     notes: dict[str, tuple]  # by layer name: what else gives its bytes their meaning
     alone: bool = True  # the engine has no other connector, which only its workers can see
+    weights: str | None = None  # the digest of its node's copy
 
 
 class Table(NamedTuple):

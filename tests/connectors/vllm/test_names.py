@@ -25,7 +25,12 @@ from vllm.engine.arg_utils import EngineArgs
 
 from kvd.connectors.common import digests
 from kvd.connectors.vllm.identity import classified, fields, worker_methods
-from kvd.connectors.vllm.identity.model_name import adapter_settings, model_name, starts_private
+from kvd.connectors.vllm.identity.model_name import (
+    adapter_settings,
+    model_name,
+    starts_private,
+    weights_on_node,
+)
 from kvd.connectors.vllm.identity.weights import OWN_FILES
 from kvd.connectors.vllm.keys.keys import Keys
 
@@ -307,6 +312,22 @@ def test_weights_are_known_by_their_contents_and_read_once(folder, tmp_path, byt
     assert name(folder) != first
     change_one_value(folder)
     assert name(folder) == first
+
+
+def test_another_nodes_copy_of_the_weights_counts_if_it_differs(folder, tmp_path):
+    def on_node(path):
+        config = configure(path)
+        assert weights_on_node(config, None) is None  # the scheduler sees the same files
+        config.parallel_config.nnodes = 2
+        return weights_on_node(config, None)
+
+    def spanning(*paths):
+        return model_name(configure(folder), None, map(on_node, paths))
+
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert spanning(folder, copy) == name(folder)
+    change_one_value(copy)
+    assert len({name(folder), spanning(folder, copy), spanning(copy, folder)}) == 3
 
 
 def test_digests_that_cannot_be_kept_or_are_damaged_cost_only_time(folder, tmp_path, warnings):

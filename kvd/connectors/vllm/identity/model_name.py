@@ -1,6 +1,7 @@
 """Names a model's weights and all the settings that change its KV, but not its parallel layout."""
 
 import importlib.util
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,19 @@ KERNEL_CHOICES = {
 }
 
 
-def model_name(config: Any, revision: str | None) -> str:
-    """The name under which an engine's blocks are stored. `revision` stands for the weights."""
+def weights_on_node(config: Any, revision: str | None) -> str | None:
+    """The digest of a worker's copy of the weights, if that may not be the scheduler's copy."""
+    parallel = config.parallel_config
+    if revision or not (parallel.nnodes > 1 or parallel.use_ray):
+        return None
+    return _weights(config.model_config, config.load_config, config)
+
+
+def model_name(config: Any, revision: str | None, copies: Iterable[str | None] = ()) -> str:
+    """The name under which an engine's blocks are stored. `revision` stands for the weights.
+
+    `copies` has each rank's `weights_on_node`, in the ranks' order.
+    """
     model, cache = config.model_config, config.cache_config
     overrides = model.hf_overrides
     facts = {
@@ -48,6 +60,9 @@ def model_name(config: Any, revision: str | None) -> str:
         "dummy": config.load_config.load_format == "dummy",
     }
     unusual = _unusual_settings(config) | _code_and_files(model, config)
+    if set(copies := list(copies)) - {None, facts["weights"]}:
+        log.warning("kvd: this engine's nodes have different weights; copy the model again")
+        unusual["copies"] = copies
     draft = getattr(config.speculative_config, "draft_model_config", None)
     if draft is not None and draft is not model:
         load = getattr(config.speculative_config, "draft_load_config", None) or config.load_config

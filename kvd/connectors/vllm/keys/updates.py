@@ -12,6 +12,7 @@ from kvd.connectors.vllm.keys.keys import Keys
 
 # Trainers number their versions alike, so versions are shared only by a run that asks for it.
 PLACEHOLDER = "{weight_version}"
+_SET_A_REVISION = f'Put a "revision" such as "my-run-{PLACEHOLDER}" in its settings, and call'
 FIRST_VERSION = "default"  # as vLLM starts
 
 
@@ -30,6 +31,10 @@ class WeightUpdates:
         self._counts: Counter[int] = Counter()
         self._explained = False
         self.just_named = False  # and no request has run since, nor an opaque worker method
+        if "{" in (revision or "").replace(PLACEHOLDER, ""):
+            log.warning(
+                "kvd: revision %r is taken as it is; did you mean %s?", revision, PLACEHOLDER
+            )
         if self._shares_versions:
             keys.reset()
             log.info("kvd: this engine shares no blocks until it is told its weight version")
@@ -88,8 +93,7 @@ class WeightUpdates:
             self._explained = True
             log.warning(
                 "kvd: the weights may be new, so this engine shares no blocks with others "
-                'until they are named. That takes a "revision" such as "my-run-%s" in '
-                "kv_connector_extra_config, and update_weight_version() after each change or "
-                "reset. To pause without a reset, pass clear_cache=False.",
-                PLACEHOLDER,
+                "until they are named. %s update_weight_version() after each change or reset. "
+                "To pause without a reset, pass clear_cache=False.",
+                "Call" if self._shares_versions else _SET_A_REVISION,
             )

@@ -123,8 +123,9 @@ class Verifier:
         log.error(
             "kvd: stored KV differs from what this engine computes, so earlier hits may have given "
             "wrong answers. Request %r (adapter %r, %d media items), tokens %d to %d, key %s, "
-            "layer %d: off by %.3g, where rounding explains %.3g. Dropping the %d blocks from "
-            'there on. Look for engines that give other weights the same "revision", and for '
+            "layer %d: off by %.3g of its norm, where rounding explains %.3g. Dropping the %d "
+            "blocks from there on. "
+            'Look for engines that give other weights the same "revision", and for '
             "weights that changed without a reset.",
             request.request_id,
             request.lora_request and request.lora_request.lora_name,
