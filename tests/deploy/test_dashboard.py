@@ -113,7 +113,7 @@ def test_alerts_use_series_that_exist_and_none_fires(site):
         assert (rule["health"], rule["state"] == "firing") == ("ok", False), rule
         if (
             "vllm:" in rule["query"]
-        ):  # an engine's, which tests/connectors/vllm/test_verify.py checks
+        ):  # an engine's, which tests/connectors/vllm/scheduler/test_verify.py checks
             continue
         selectors = re.findall(r"\b(?:kvd_\w+|process_\w+|up)\b(?:{.*?})?", rule["query"])
         assert selectors and all(map(site.prometheus.query, selectors)), rule["query"]

@@ -7,8 +7,8 @@ import pytest
 from kvd.bench.vllm.servers import Server, free_port
 from tests.connectors.vllm.engines import kvd_config, multi_config
 from tests.connectors.vllm.models import greedy
+from tests.connectors.vllm.scheduler.test_handoff import PREFILL, check_handoff, decoded
 from tests.connectors.vllm.test_gate import check, write
-from tests.connectors.vllm.test_handoff import PREFILL, check_handoff, decoded
 from tests.daemons import Daemon, wait_until
 from tests.peer.directory.servers import Server as Directory
 

@@ -9,13 +9,13 @@ HERE = Path(__file__).parent
 TESTS = [
     "cross_layer_checks.py",
     "test_gate.py::test_the_same_engine",
-    "test_names.py::test_every_field_is_classified",
-    "test_names.py::test_every_environment_variable_is_classified",
-    "test_names.py::test_every_worker_method_is_classified",
-    "test_names.py::test_environment",
-    "test_requests.py::test_every_field_is_classified",
-    "test_handoff.py::test_every_length",
-    "test_failures.py::test_the_daemon_is_killed_during_a_load",
+    "identity/test_names.py::test_every_field_is_classified",
+    "identity/test_names.py::test_every_environment_variable_is_classified",
+    "identity/test_names.py::test_every_worker_method_is_classified",
+    "identity/test_names.py::test_environment",
+    "identity/test_requests.py::test_every_field_is_classified",
+    "scheduler/test_handoff.py::test_every_length",
+    "scheduler/test_failures.py::test_the_daemon_is_killed_during_a_load",
 ]
 
 

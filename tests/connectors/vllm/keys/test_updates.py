@@ -10,7 +10,7 @@ import torch
 from tests.connectors.vllm import models
 from tests.connectors.vllm.engines import kvd_config
 from tests.connectors.vllm.models import greedy
-from tests.connectors.vllm.test_handoff import PREFILL, decoded
+from tests.connectors.vllm.scheduler.test_handoff import PREFILL, decoded
 
 REVISION = "run-{weight_version}"
 _versions = map(str, itertools.count())

@@ -14,7 +14,7 @@ import transformers as hf
 from kvd.connectors.vllm.keys import media
 from tests.connectors.vllm import models
 from tests.connectors.vllm.engines import kvd_config
-from tests.connectors.vllm.test_handoff import PREFILL
+from tests.connectors.vllm.scheduler.test_handoff import PREFILL
 
 MARKS = ["<|audio_bos|>", "<|audio_eos|>", "<|AUDIO|>"]
 AUDIO = models.VOCAB - 1

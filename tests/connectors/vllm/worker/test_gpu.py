@@ -21,7 +21,7 @@ from kvd.connectors.vllm.worker import gpu as kvd_gpu
 from kvd.connectors.vllm.worker.worker import Worker
 from tests.connectors.vllm.engines import kvd_config, multi_config
 from tests.connectors.vllm.ranks import TOKENS
-from tests.connectors.vllm.test_layouts import rank
+from tests.connectors.vllm.worker.test_layouts import rank
 from tests.copy.cuda.conftest import gpu, late, libraries, start_daemon  # noqa: F401
 from tests.copy.cuda.test_headroom import MIB, memory  # noqa: F401
 from tests.daemons import wait_until

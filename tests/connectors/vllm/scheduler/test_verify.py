@@ -13,7 +13,7 @@ from kvd.connectors.vllm.settings import Settings
 from tests.connectors.vllm.engines import kvd_config
 from tests.connectors.vllm.models import greedy
 
-ALERTS = Path(__file__).parents[3] / "deploy/prometheus/kvd-alerts.yml"
+ALERTS = Path(__file__).parents[4] / "deploy/prometheus/kvd-alerts.yml"
 
 
 def verified(engine, tokens, run="run"):
