@@ -5,7 +5,7 @@
 - `harmless`: it changes at most the rounding, as a choice of kernels does. A configuration that
   is nested in such a field has its own entry.
 
-A setting that is in no list counts as shaping KV, and fails tests/connectors/vllm/identity/test_names.py.
+A setting that is in no list counts as shaping KV, and fails test_names.py.
 """
 
 from typing import NamedTuple

@@ -1,6 +1,6 @@
 """Every public method of the workers of vLLM 0.28 and 0.35, by what it does to the weights.
 
-A method that is in no set counts as `OPAQUE`, and fails tests/connectors/vllm/identity/test_names.py.
+A method that is in no set counts as `OPAQUE`, and fails test_names.py.
 """
 
 
