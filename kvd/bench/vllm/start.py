@@ -35,7 +35,8 @@ def start(setup: Setup) -> list[Result]:
     del model, weights
 
     began = time.perf_counter()
-    with dataclasses.replace(setup, model=str(folder), tokens=129).serve(None):
+    with dataclasses.replace(setup, model=str(folder), tokens=129).serve(None) as server:
+        server.ready()
         without = time.perf_counter() - began
     files, cache = list(folder.glob("*.safetensors")), DigestCache(setup.logs, "TMPDIR")
     size = sum(file.stat().st_size for file in files) / 2**30
