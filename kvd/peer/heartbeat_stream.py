@@ -22,6 +22,10 @@ class HeartbeatStream:
 
     async def send(self, message: Any) -> None:
         """Send a message. A broken stream is left for `receive` to report, with its cause."""
+        # gRPC goes on with a write that is cancelled, and refuses the next until that has ended.
+        await asyncio.shield(self._write(message))
+
+    async def _write(self, message: Any) -> None:
         with suppress(Exception):
             async with self._sending:
                 if self._stream:

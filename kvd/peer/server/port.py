@@ -1,6 +1,8 @@
 """The peer port: lets in the nodes that may read, and starts a session for each pull."""
 
+import asyncio
 import logging
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -86,7 +88,9 @@ class Port(peer_pb2_grpc.PeerServicer):
         except errors.Error as error:
             metrics.FAILED_READS.inc()
             log.info("a pull by %s failed: %s", unquote(context.peer()), wire.status_text(error))
-            await stream.send(pb.FromSource(failure=wire.status_text(error)))
+            failure = pb.FromSource(failure=wire.status_text(error))
+            with suppress(asyncio.TimeoutError):  # a paused reader takes nothing
+                await asyncio.wait_for(stream.send(failure), self._timeout)
 
     async def Release(
         self, request: kvd_pb2.ReleaseRequest, context: grpc.aio.ServicerContext

@@ -1,0 +1,32 @@
+"""One pull's stream, on real gRPC."""
+
+import asyncio
+
+import grpc
+
+from kvd.peer.heartbeat_stream import HeartbeatStream
+
+
+def test_a_failure_is_told_although_a_heartbeat_was_cancelled_in_mid_write():
+    """gRPC refused the second write, so a reader learnt no cause."""
+
+    async def read(_, context):
+        stream = HeartbeatStream(context, 60)
+        await stream.send(b"offer")
+        heartbeat = asyncio.ensure_future(stream.send(bytes(1 << 20)))
+        for _ in range(3):
+            await asyncio.sleep(0)
+        heartbeat.cancel()
+        await stream.send(b"failure")
+
+    async def scenario():
+        handlers = {"Read": grpc.unary_stream_rpc_method_handler(read)}
+        server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("t", handlers)])
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+            replies = [reply async for reply in channel.unary_stream("/t/Read")(b"")]
+        await server.stop(None)
+        assert replies[-1][:8] == b"failure"
+
+    asyncio.run(scenario())
