@@ -12,14 +12,9 @@ from pathlib import Path
 
 import grpc
 
+from kvd.bench.local_daemon import free_port
 from kvd.bench.scrape import scrape
 from kvd.v1 import kvd_pb2, kvd_pb2_grpc
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def wait_until(condition, what="the condition", timeout=60):

@@ -1,13 +1,14 @@
 """A daemon of the benchmark's own, so that it disturbs no real one."""
 
 import os
+import secrets
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,10 +27,16 @@ class LocalDaemon(NamedTuple):
         return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
 
 
+def free_port() -> int:
+    """A port below Linux's ephemeral ones, which any connection might take before it is used."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := 10_000 + secrets.randbelow(20_000)))
+            return port
+
+
 def free_address() -> str:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return f"127.0.0.1:{free_port()}"
 
 
 def wait_until_pinned(metrics: str, size: int) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kvd.bench.local_daemon import free_address
+from kvd.bench.local_daemon import free_port
 from kvd.bench.scrape import scrape
 
 # What vLLM needs to run on a CPU without binding cores, and to stay on loopback.
@@ -31,10 +31,6 @@ CPU_ENVIRONMENT = {
 }
 PATIENCE = 600
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def free_port() -> int:
-    return int(free_address().rpartition(":")[2])
 
 
 def send(url: str, body: dict[str, Any] | None, headers: dict[str, str] | None = None) -> bytes:

@@ -515,6 +515,11 @@ def storm(server, seed):
             disown(server, any_phase(server, dice))
             server.scheduler.reset_connector_cache()
         server.step()
+        # This phase mostly lasts one step, so the aborts above may never meet it.
+        for state in [state for state in server.states if state.phase is Phase.LOAD_ENDED]:
+            if dice.random() < 0.1:
+                aborted.add(name := state.request.request_id)
+                server.core.abort_requests([name])
         for name in [name for name in prefills if name in server.ended]:
             prompt, params = prefills.pop(name), server.ended[name].kv_transfer_params
             if params and dice.random() < 0.2:
