@@ -199,10 +199,10 @@ class Server:
         """What vLLM's front end sends for a request that it has answered with an error."""
         self.add([0], 1, params, abort_immediately=True)
 
-    def hear_lookups(self):
+    def hear_lookups(self, polls=float("inf")):
         """Real steps take longer than lookups, and these would not."""
         fanout = self.scheduler.connector._scheduler._fanout
-        while fanout.collect() or fanout._open:
+        while (fanout.collect() or fanout._open) and (polls := polls - 1) >= 0:
             time.sleep(0.001)
 
     def step(self):

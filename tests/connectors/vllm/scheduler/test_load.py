@@ -491,6 +491,10 @@ def storm(server, seed):
         if step >= 1200 and server.states.transitions.keys() >= TRANSITIONS.keys():
             break
         lookup_queue.LOOKUPS_AHEAD = 2 if step // 300 % 2 else usual  # so that some queue
+        # On a busy machine, resets would outrun the daemon's answers, and leave few loads.
+        # The wait is short, since a ticket's answer may need the next step's save.
+        if step >= 600:
+            server.hear_lookups(polls=5)
         roll = dice.random()
         if roll < 0.2 and len(server.scheduler.requests) < 20:
             prompt = dice.choice(stems)[: dice.randrange(330)] + text(dice.randint(1, 40), dice)
