@@ -95,14 +95,21 @@ class Pinner:
 
     def _wait_for_room(self) -> None:
         """Each GPU pays for the pins with memory of its own, which an engine may need."""
-        while full := next(filter(self._shortage, list(self._shares.values())), None):
+        while found := self._first_shortage():
+            full, cause = found
             log.warning(
                 "pinning waits at %d of the pool's %d bytes, and the CPU copies the rest: %s",
-                *(self.pinned.size, self._size, self._shortage(full)),
+                *(self.pinned.size, self._size, cause),
             )
             # A worker that has left may be asleep, and will want its memory back.
             while self._shortage(full) or not full.workers:
                 time.sleep(_FULL_SECONDS)
+
+    def _first_shortage(self) -> tuple[_Share, str] | None:
+        for share in list(self._shares.values()):
+            if cause := self._shortage(share):
+                return share, cause
+        return None
 
     def _shortage(self, share: _Share) -> str | None:
         if (free := share.free()) < LEAST_FREE:
