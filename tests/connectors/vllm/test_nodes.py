@@ -4,7 +4,8 @@ import contextlib
 
 import pytest
 
-from kvd.bench.vllm.servers import Server, free_port
+from kvd.bench.local_daemon import free_port
+from kvd.bench.vllm.servers import Server
 from tests.connectors.vllm.engines import kvd_config, multi_config
 from tests.connectors.vllm.models import greedy
 from tests.connectors.vllm.scheduler.test_handoff import PREFILL, check_handoff, decoded

@@ -23,7 +23,6 @@ from safetensors.torch import load_file, save_file
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
 
-from kvd.connectors.common import digests
 from kvd.connectors.vllm.identity import classified, fields, worker_methods
 from kvd.connectors.vllm.identity.model_name import (
     adapter_settings,
@@ -287,17 +286,6 @@ def change_one_value(folder):
         weights.seek(-1, os.SEEK_CUR)
         weights.write(bytes([byte ^ 1]))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-@pytest.fixture(params=["small", "large"])
-def bytes_hashed(request, monkeypatch):
-    """Counts what is hashed in full. "large" takes the way of checkpoints over 1 GiB."""
-    if request.param == "large":
-        monkeypatch.setattr(digests, "SHA256_UP_TO", MIB)
-        monkeypatch.setattr(digests, "PART", MIB + 1)
-    counts, read = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *args: counts.append(n := read(*args)) or n)
-    return counts
 
 
 def test_weights_are_known_by_their_contents_and_read_once(folder, tmp_path, bytes_hashed):
