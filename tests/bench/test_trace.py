@@ -51,7 +51,7 @@ def test_the_optimum_equals_a_search_of_all_choices(seed):
         (None, "cannot read the trace .* No such file"),
         (b"", "names no blocks"),
         (b'{"hash_ids": []}', "names no blocks"),
-        (gzip.compress(b'{"hash_ids": [1]}'), "unpack it"),
+        (gzip.compress(b'{"hash_ids": [1]}', mtime=0), "unpack it"),
         (b'{"hash_ids": [1]}\n{"hash_ids": [1,', "line 2, is not JSON"),
         (b"[1, 2]", "line 1, has no hash_ids"),
         (b'{"input_length": 7}', "line 1, has no hash_ids"),
