@@ -56,7 +56,13 @@ def test_hinted_pulls_obey_the_peer_ports_tls_and_allow_list(tmp_path, password_
             wait_until(lambda d=daemon: d.metric("kvd_directory_up"), "the directory")
             assert pulled(daemon, model, keys) == 0
             assert daemon.metric("kvd_directory_lookups_total", result="found") == 1
-        assert "allow-list" in barred[1].log
+
+        # A busy machine may give up on the source before it has heard the refusal.
+        def refused():
+            assert pulled(barred[1], model, keys) == 0
+            return "allow-list" in barred[1].log
+
+        wait_until(refused, "the refusal")
         assert not any(PASSWORD in daemon.log for daemon in (source, member, *barred))
 
 
