@@ -8,12 +8,13 @@ from kvd.geometry.model import Group, Model
 from kvd.geometry.shard import Shard
 
 if TYPE_CHECKING:
-    from kvd.client import Cache, Client, Lease, connect, shared_empty
+    from kvd.client import Cache, Client, Event, Lease, Watch, connect, shared_empty
 
 __all__ = [
     "Cache",
     "Client",
     "Error",
+    "Event",
     "Group",
     "InvalidRequest",
     "Lease",
@@ -23,6 +24,7 @@ __all__ = [
     "PullFailed",
     "Shard",
     "Unavailable",
+    "Watch",
     "connect",
     "shared_empty",
 ]

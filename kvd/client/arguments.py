@@ -47,12 +47,16 @@ def page_array(pages: Any) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
+def model_message(model: Model) -> pb.Model:
+    return wire.model_message(checked(model, Model, "model"))
+
+
 def blocks_message(model: Model, keys: Sequence[bytes], shard: Shards) -> pb.Blocks:
     shards = [] if shard is None else shard if isinstance(shard, list | tuple) else [shard]
     if shard is not None and not shards:
         raise InvalidRequest("shard is an empty list; name a shard, or None for whole blocks")
     return pb.Blocks(
-        model=wire.model_message(checked(model, Model, "model")),
+        model=model_message(model),
         keys=key_list(keys),
         shards=[wire.shard_message(checked(one, Shard, "a shard")) for one in shards],
     )

@@ -6,12 +6,21 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from kvd.client.arguments import Shards, blocks_message, checked, ticket_list
+from kvd.client.arguments import (
+    Shards,
+    blocks_message,
+    checked,
+    key_list,
+    model_message,
+    ticket_list,
+)
 from kvd.client.cache import Cache, failed
 from kvd.client.lease import Lease
+from kvd.client.watch import TIERS, Watch
 from kvd.errors import Error, InvalidRequest
 from kvd.geometry.model import Model
 from kvd.geometry.shard import Shard
+from kvd.protocol import retention
 from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
@@ -112,6 +121,53 @@ class Client:
         blocks = blocks_message(model, keys, None)
         request = pb.RemoveRequest(model=blocks.model, keys=blocks.keys)
         return self._connection.call("Remove", request).blocks
+
+    def watch(self, model: Model, *, cursor: bytes | None = None, snapshot: bool = True) -> Watch:
+        """Follow the model's blocks as they become whole in a tier, and as they leave it.
+
+        It goes on after the event that had `cursor`. Without one, and after a "lost" event, it
+        starts anew: it tells all that is there, unless `snapshot` is false, and then "synced".
+        """
+        request = pb.WatchRequest(
+            model=model_message(model),
+            cursor=b"" if cursor is None else checked(cursor, bytes, "cursor"),
+            skip_snapshot=not snapshot,
+        )
+        # A stream has no deadline, and would tell of a missing or old daemon only when it is read.
+        self.locate(model, [])
+        return Watch(self._connection, request)
+
+    def locate(self, model: Model, keys: Sequence[bytes]) -> dict[str, dict[str, list[bool]]]:
+        """Whether each key's block is whole, by tier and group. It does not count as a use.
+
+        The tiers are "pool" and, if the daemon has one, "disk". A watch that has said "synced"
+        tells every later change to the answer.
+        """
+        request = pb.LocateRequest(model=model_message(model), keys=key_list(keys))
+        tiers: dict[str, dict[str, list[bool]]] = {}
+        for place in self._connection.call("Locate", request).places:
+            if tier := TIERS.get(place.tier):
+                tiers.setdefault(tier, {})[place.group] = memoryview(place.held).cast("?").tolist()
+        return tiers
+
+    def retain(self, model: Model, keys: Sequence[bytes], id: str, *, ttl: float = 300.0) -> int:
+        """Let a chain's blocks outlast others for `ttl` seconds, also those yet to be put.
+
+        It is best effort, and returns how many leading keys fit in the share for retention.
+        Another call with the same model and `id` adds its keys, and never shortens the time.
+        """
+        request = pb.RetainRequest(
+            model=model_message(model),
+            keys=key_list(keys),
+            id=retention.checked_id(id),
+            ttl=retention.checked_ttl(ttl),
+        )
+        return self._connection.call("Retain", request).count
+
+    def unretain(self, model: Model, id: str) -> None:
+        """End a retention. It is no error if there is none."""
+        request = pb.UnretainRequest(model=model_message(model), id=retention.checked_id(id))
+        self._connection.call("Unretain", request)
 
     def close(self) -> None:
         """Drain and detach every cache, then disconnect."""

@@ -92,6 +92,14 @@ class Connection:
         getattr(self.stub, method).future(request).add_done_callback(finish)
         return future
 
+    def stream(self, method: str, request: Any) -> Any:
+        """Start a call that has many replies, and no deadline. Its errors are still gRPC's."""
+        try:
+            return getattr(self.stub, method)(request)
+        except ValueError:
+            self.check_usable()
+            raise
+
     def open_fd_socket(self) -> socket.socket:
         """Connect to the socket that carries descriptors."""
         fd_socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

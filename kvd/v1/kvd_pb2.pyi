@@ -6,6 +6,15 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Tier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TIER_UNSPECIFIED: _ClassVar[Tier]
+    POOL: _ClassVar[Tier]
+    DISK: _ClassVar[Tier]
+TIER_UNSPECIFIED: Tier
+POOL: Tier
+DISK: Tier
+
 class Model(_message.Message):
     __slots__ = ("name", "block_tokens", "groups", "key_scheme")
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -332,6 +341,103 @@ class RemoveReply(_message.Message):
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ("model", "cursor", "skip_snapshot")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    SKIP_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    cursor: bytes
+    skip_snapshot: bool
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., cursor: _Optional[bytes] = ..., skip_snapshot: bool = ...) -> None: ...
+
+class WatchReply(_message.Message):
+    __slots__ = ("events",)
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("kind", "tier", "group", "keys", "key_size", "cursor")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[Event.Kind]
+        STORED: _ClassVar[Event.Kind]
+        REMOVED: _ClassVar[Event.Kind]
+        SYNCED: _ClassVar[Event.Kind]
+        LOST: _ClassVar[Event.Kind]
+    KIND_UNSPECIFIED: Event.Kind
+    STORED: Event.Kind
+    REMOVED: Event.Kind
+    SYNCED: Event.Kind
+    LOST: Event.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    KEY_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    kind: Event.Kind
+    tier: Tier
+    group: str
+    keys: bytes
+    key_size: int
+    cursor: bytes
+    def __init__(self, kind: _Optional[_Union[Event.Kind, str]] = ..., tier: _Optional[_Union[Tier, str]] = ..., group: _Optional[str] = ..., keys: _Optional[bytes] = ..., key_size: _Optional[int] = ..., cursor: _Optional[bytes] = ...) -> None: ...
+
+class LocateRequest(_message.Message):
+    __slots__ = ("model", "keys")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class LocateReply(_message.Message):
+    __slots__ = ("places",)
+    class Place(_message.Message):
+        __slots__ = ("tier", "group", "held")
+        TIER_FIELD_NUMBER: _ClassVar[int]
+        GROUP_FIELD_NUMBER: _ClassVar[int]
+        HELD_FIELD_NUMBER: _ClassVar[int]
+        tier: Tier
+        group: str
+        held: bytes
+        def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., group: _Optional[str] = ..., held: _Optional[bytes] = ...) -> None: ...
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    places: _containers.RepeatedCompositeFieldContainer[LocateReply.Place]
+    def __init__(self, places: _Optional[_Iterable[_Union[LocateReply.Place, _Mapping]]] = ...) -> None: ...
+
+class RetainRequest(_message.Message):
+    __slots__ = ("model", "keys", "id", "ttl")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TTL_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    id: str
+    ttl: float
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., id: _Optional[str] = ..., ttl: _Optional[float] = ...) -> None: ...
+
+class RetainReply(_message.Message):
+    __slots__ = ("count",)
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    def __init__(self, count: _Optional[int] = ...) -> None: ...
+
+class UnretainRequest(_message.Message):
+    __slots__ = ("model", "id")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    id: str
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., id: _Optional[str] = ...) -> None: ...
+
+class UnretainReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()

@@ -69,6 +69,26 @@ class KvdStub(object):
                 request_serializer=kvd_dot_v1_dot_kvd__pb2.RemoveRequest.SerializeToString,
                 response_deserializer=kvd_dot_v1_dot_kvd__pb2.RemoveReply.FromString,
                 )
+        self.Watch = channel.unary_stream(
+                '/kvd.v1.Kvd/Watch',
+                request_serializer=kvd_dot_v1_dot_kvd__pb2.WatchRequest.SerializeToString,
+                response_deserializer=kvd_dot_v1_dot_kvd__pb2.WatchReply.FromString,
+                )
+        self.Locate = channel.unary_unary(
+                '/kvd.v1.Kvd/Locate',
+                request_serializer=kvd_dot_v1_dot_kvd__pb2.LocateRequest.SerializeToString,
+                response_deserializer=kvd_dot_v1_dot_kvd__pb2.LocateReply.FromString,
+                )
+        self.Retain = channel.unary_unary(
+                '/kvd.v1.Kvd/Retain',
+                request_serializer=kvd_dot_v1_dot_kvd__pb2.RetainRequest.SerializeToString,
+                response_deserializer=kvd_dot_v1_dot_kvd__pb2.RetainReply.FromString,
+                )
+        self.Unretain = channel.unary_unary(
+                '/kvd.v1.Kvd/Unretain',
+                request_serializer=kvd_dot_v1_dot_kvd__pb2.UnretainRequest.SerializeToString,
+                response_deserializer=kvd_dot_v1_dot_kvd__pb2.UnretainReply.FromString,
+                )
         self.Status = channel.unary_unary(
                 '/kvd.v1.Kvd/Status',
                 request_serializer=kvd_dot_v1_dot_kvd__pb2.StatusRequest.SerializeToString,
@@ -168,6 +188,38 @@ class KvdServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Watch(self, request, context):
+        """Tells when a model's blocks become whole in a tier, and when they leave it. For each tier, group
+        and key, STORED and REMOVED take turns. The stream ends only with an error: RESOURCE_EXHAUSTED
+        if the daemon has 64 watchers already, or UNAVAILABLE when it stops.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Locate(self, request, context):
+        """Tells which tiers hold these blocks whole. It does not count as a use of them. A stream that
+        has said SYNCED tells every later change to the answer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Retain(self, request, context):
+        """Lets a chain's blocks outlast others for a time, also those that are yet to be put. Unlike a
+        lease it is best effort: within half of each tier, and only while something else can go.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Unretain(self, request, context):
+        """Ends a retention. It is no error if there is none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -238,6 +290,26 @@ def add_KvdServicer_to_server(servicer, server):
                     servicer.Remove,
                     request_deserializer=kvd_dot_v1_dot_kvd__pb2.RemoveRequest.FromString,
                     response_serializer=kvd_dot_v1_dot_kvd__pb2.RemoveReply.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=kvd_dot_v1_dot_kvd__pb2.WatchRequest.FromString,
+                    response_serializer=kvd_dot_v1_dot_kvd__pb2.WatchReply.SerializeToString,
+            ),
+            'Locate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Locate,
+                    request_deserializer=kvd_dot_v1_dot_kvd__pb2.LocateRequest.FromString,
+                    response_serializer=kvd_dot_v1_dot_kvd__pb2.LocateReply.SerializeToString,
+            ),
+            'Retain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Retain,
+                    request_deserializer=kvd_dot_v1_dot_kvd__pb2.RetainRequest.FromString,
+                    response_serializer=kvd_dot_v1_dot_kvd__pb2.RetainReply.SerializeToString,
+            ),
+            'Unretain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Unretain,
+                    request_deserializer=kvd_dot_v1_dot_kvd__pb2.UnretainRequest.FromString,
+                    response_serializer=kvd_dot_v1_dot_kvd__pb2.UnretainReply.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -443,6 +515,74 @@ class Kvd(object):
         return grpc.experimental.unary_unary(request, target, '/kvd.v1.Kvd/Remove',
             kvd_dot_v1_dot_kvd__pb2.RemoveRequest.SerializeToString,
             kvd_dot_v1_dot_kvd__pb2.RemoveReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/kvd.v1.Kvd/Watch',
+            kvd_dot_v1_dot_kvd__pb2.WatchRequest.SerializeToString,
+            kvd_dot_v1_dot_kvd__pb2.WatchReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Locate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvd.v1.Kvd/Locate',
+            kvd_dot_v1_dot_kvd__pb2.LocateRequest.SerializeToString,
+            kvd_dot_v1_dot_kvd__pb2.LocateReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Retain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvd.v1.Kvd/Retain',
+            kvd_dot_v1_dot_kvd__pb2.RetainRequest.SerializeToString,
+            kvd_dot_v1_dot_kvd__pb2.RetainReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Unretain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvd.v1.Kvd/Unretain',
+            kvd_dot_v1_dot_kvd__pb2.UnretainRequest.SerializeToString,
+            kvd_dot_v1_dot_kvd__pb2.UnretainReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
