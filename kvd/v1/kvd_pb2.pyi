@@ -293,12 +293,14 @@ class LeaseRequest(_message.Message):
     def __init__(self, blocks: _Optional[_Union[Blocks, _Mapping]] = ..., ttl: _Optional[float] = ..., pending: bool = ...) -> None: ...
 
 class LeaseReply(_message.Message):
-    __slots__ = ("count", "ticket")
+    __slots__ = ("count", "ticket", "crowded")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    CROWDED_FIELD_NUMBER: _ClassVar[int]
     count: int
     ticket: str
-    def __init__(self, count: _Optional[int] = ..., ticket: _Optional[str] = ...) -> None: ...
+    crowded: bool
+    def __init__(self, count: _Optional[int] = ..., ticket: _Optional[str] = ..., crowded: bool = ...) -> None: ...
 
 class RenewRequest(_message.Message):
     __slots__ = ("ticket",)
@@ -444,7 +446,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("version", "uptime_seconds", "pool", "models", "workers", "leases")
+    __slots__ = ("version", "uptime_seconds", "pool", "models", "workers", "leases", "drives", "disk_models", "disk_loading")
     class Pool(_message.Message):
         __slots__ = ("capacity_bytes", "free_bytes", "stored_bytes", "reserved_bytes", "quarantined_bytes", "leased_bytes", "blocks")
         CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -499,19 +501,36 @@ class StatusReply(_message.Message):
         count: int
         blocks: int
         def __init__(self, model: _Optional[str] = ..., count: _Optional[int] = ..., blocks: _Optional[int] = ...) -> None: ...
+    class Drive(_message.Message):
+        __slots__ = ("path", "capacity_bytes", "used_bytes", "problem")
+        PATH_FIELD_NUMBER: _ClassVar[int]
+        CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+        USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        PROBLEM_FIELD_NUMBER: _ClassVar[int]
+        path: str
+        capacity_bytes: int
+        used_bytes: int
+        problem: str
+        def __init__(self, path: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
+    DRIVES_FIELD_NUMBER: _ClassVar[int]
+    DISK_MODELS_FIELD_NUMBER: _ClassVar[int]
+    DISK_LOADING_FIELD_NUMBER: _ClassVar[int]
     version: str
     uptime_seconds: float
     pool: StatusReply.Pool
     models: _containers.RepeatedCompositeFieldContainer[StatusReply.Stored]
     workers: _containers.RepeatedCompositeFieldContainer[StatusReply.Worker]
     leases: _containers.RepeatedCompositeFieldContainer[StatusReply.Leases]
-    def __init__(self, version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., pool: _Optional[_Union[StatusReply.Pool, _Mapping]] = ..., models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[StatusReply.Worker, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[StatusReply.Leases, _Mapping]]] = ...) -> None: ...
+    drives: _containers.RepeatedCompositeFieldContainer[StatusReply.Drive]
+    disk_models: _containers.RepeatedCompositeFieldContainer[StatusReply.Stored]
+    disk_loading: bool
+    def __init__(self, version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., pool: _Optional[_Union[StatusReply.Pool, _Mapping]] = ..., models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[StatusReply.Worker, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[StatusReply.Leases, _Mapping]]] = ..., drives: _Optional[_Iterable[_Union[StatusReply.Drive, _Mapping]]] = ..., disk_models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., disk_loading: bool = ...) -> None: ...
 
 class ClearRequest(_message.Message):
     __slots__ = ("model",)
@@ -520,7 +539,21 @@ class ClearRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class ClearReply(_message.Message):
-    __slots__ = ("blocks",)
+    __slots__ = ("blocks", "disk_blocks")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     blocks: int
-    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+    disk_blocks: int
+    def __init__(self, blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ...) -> None: ...
+
+class FlushRequest(_message.Message):
+    __slots__ = ("timeout",)
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    timeout: float
+    def __init__(self, timeout: _Optional[float] = ...) -> None: ...
+
+class FlushReply(_message.Message):
+    __slots__ = ("unwritten_blocks",)
+    UNWRITTEN_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    unwritten_blocks: int
+    def __init__(self, unwritten_blocks: _Optional[int] = ...) -> None: ...

@@ -99,6 +99,11 @@ class KvdStub(object):
                 request_serializer=kvd_dot_v1_dot_kvd__pb2.ClearRequest.SerializeToString,
                 response_deserializer=kvd_dot_v1_dot_kvd__pb2.ClearReply.FromString,
                 )
+        self.Flush = channel.unary_unary(
+                '/kvd.v1.Kvd/Flush',
+                request_serializer=kvd_dot_v1_dot_kvd__pb2.FlushRequest.SerializeToString,
+                response_deserializer=kvd_dot_v1_dot_kvd__pb2.FlushReply.FromString,
+                )
 
 
 class KvdServicer(object):
@@ -174,7 +179,7 @@ class KvdServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Pull(self, request, context):
-        """Fetches blocks from other nodes, and leases them here.
+        """Fetches blocks from the disk and from other nodes, and leases them here.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -228,6 +233,14 @@ class KvdServicer(object):
 
     def Clear(self, request, context):
         """Drops blocks. Leased ones become unreachable at once, and their memory follows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Flush(self, request, context):
+        """Returns when all whole blocks in the pool are on disk, or at its deadline with a count of the
+        rest. It fails with INVALID_ARGUMENT if the daemon has no disk.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -320,6 +333,11 @@ def add_KvdServicer_to_server(servicer, server):
                     servicer.Clear,
                     request_deserializer=kvd_dot_v1_dot_kvd__pb2.ClearRequest.FromString,
                     response_serializer=kvd_dot_v1_dot_kvd__pb2.ClearReply.SerializeToString,
+            ),
+            'Flush': grpc.unary_unary_rpc_method_handler(
+                    servicer.Flush,
+                    request_deserializer=kvd_dot_v1_dot_kvd__pb2.FlushRequest.FromString,
+                    response_serializer=kvd_dot_v1_dot_kvd__pb2.FlushReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -617,5 +635,22 @@ class Kvd(object):
         return grpc.experimental.unary_unary(request, target, '/kvd.v1.Kvd/Clear',
             kvd_dot_v1_dot_kvd__pb2.ClearRequest.SerializeToString,
             kvd_dot_v1_dot_kvd__pb2.ClearReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Flush(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvd.v1.Kvd/Flush',
+            kvd_dot_v1_dot_kvd__pb2.FlushRequest.SerializeToString,
+            kvd_dot_v1_dot_kvd__pb2.FlushReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
