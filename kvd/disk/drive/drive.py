@@ -63,13 +63,14 @@ class Drive:
     def open(self, names: Sequence[str]) -> "Future[list[File]]":
         """Make and lock the folder, and open these files, which start empty. Call it once."""
         self._names, self._closed = list(names), []
-        wanted = self._wanted
         threading.Thread(target=self._watch, name="drive-watch", daemon=True).start()
         return self._wanted
 
     def reopen(self) -> "Future[list[File]]":
         """After a fault, probe until the files open again. No older read or write is left then."""
+        wanted: Future[list[File]] = Future()
         with self._lock:
+            self._wanted = wanted
             self._asked.set()
             if self._closing.is_set():
                 settle(wanted, self._error("it is closed"))
