@@ -30,6 +30,9 @@ class Hints(NamedTuple):
     parts: np.ndarray
     addresses: list[str]
 
+    def only(self, mask: np.ndarray) -> "Hints":
+        return Hints(self.places[mask], self.holders[mask], self.parts[mask], self.addresses)
+
 
 def changes_of(names: np.ndarray, parts: np.ndarray | int, rows: np.ndarray, add: bool) -> Changes:
     records = np.empty(len(names), CHANGE)
@@ -107,7 +110,9 @@ async def read_hints(server: Server, names: np.ndarray, own_address: str) -> Hin
         tables.append(np.array([places[found["key"]], holders, found["part"]]))
     table = np.concatenate(tables, axis=1)
     places, holders, parts = table[:, table[1] >= 0]
-    return Hints(places, holders, parts, list(numbers))
+    # One address may be on the roster twice: for its disk, or from before a restart.
+    _, once = np.unique(holders << 32 | places << 16 | parts, return_index=True)
+    return Hints(places[once], holders[once], parts[once], list(numbers))
 
 
 def _checked(reply: Any, keys: int) -> tuple[np.ndarray, list[str]]:

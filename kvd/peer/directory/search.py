@@ -1,20 +1,19 @@
-"""Finds the nodes that can give the longest prefix, in at most two round trips."""
+"""Finds the nodes that can give the longest prefix, mostly in two round trips."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from kvd.geometry.model import Space
-from kvd.peer.directory.choice import choose
+from kvd.peer.directory.choice import Masks, choose, has_gaps
 from kvd.peer.directory.hints import Hints, read_hints
-from kvd.peer.directory.script import WHOLE, names_of
+from kvd.peer.directory.script import names_of
 from kvd.peer.directory.server import Server
 from kvd.store import kept, resumable
 
 _FEW = 64  # so many blocks are read at once, without probing first
 _MOST = 8192  # of more blocks than this, an even sample is read
-
-Masks = Mapping[Space, np.ndarray]  # a bool for each key of the chain
+_READS = 4  # from the end backwards, in search of a window or a state
 
 
 async def search(
@@ -29,39 +28,23 @@ async def search(
     start, stop = resumable(complete, len(keys)), len(keys)
     missing = {space: np.flatnonzero(~mask) for space, mask in complete.items()}
     # A window or state group has gaps, which say nothing about where the prefix ends.
-    dense = [s for s in complete if not (s.group.window or s.group.state)]
+    dense = [s for s in complete if not has_gaps(s)]
     for space in missing.keys() - dense:
         missing[space] = missing[space][missing[space] >= kept(space, start).start]
     if dense and sum(map(len, missing.values())) > _FEW:
         probes = {space: _probes(missing[space][~begun[space][missing[space]]]) for space in dense}
         for space, hints in (await _read(server, keys, probes, own_address)).items():
             stop = int(np.setdiff1d(probes[space], hints.places).min(initial=stop))
+    for _ in range(_READS):
         if stop <= start:
-            return []
+            break
         missing = {space: places[places < stop] for space, places in missing.items()}
-    busy = sum(len(places) > _FEW for places in missing.values())
-    share = max(_MOST // max(busy, 1), _FEW)
-    asked = {space: _sample(places, share, space in dense) for space, places in missing.items()}
-    found = await _read(server, keys, asked, own_address)
-
-    present = {}
-    for space, hints in found.items():
-        present[space] = begun[space].copy()
-        present[space][hints.places] = True
-        if space in dense and len(asked[space]) < len(missing[space]):
-            present[space][np.setdiff1d(missing[space], asked[space])] = True
-    count = resumable(present, stop)
-    if count <= start:
-        return []
-    needed, spare = [], []
-    for space, hints in found.items():
-        useful = hints.places < count
-        # Parts of a block matter only as spares where some node has all of it.
-        whole = np.isin(hints.places, hints.places[hints.parts == WHOLE])
-        best = (hints.places >= kept(space, count).start) & (~whole | (hints.parts == WHOLE))
-        needed.append(_only(hints, useful & best))
-        spare.append(_only(hints, useful))
-    return choose(needed, spare)
+        asked, given, earlier = _sample(missing, complete, stop)
+        found = await _read(server, keys, asked, own_address)
+        if chosen := choose(found, given, begun, start, stop):
+            return chosen
+        stop = earlier
+    return []
 
 
 def _probes(places: np.ndarray) -> np.ndarray:
@@ -71,11 +54,29 @@ def _probes(places: np.ndarray) -> np.ndarray:
     return places[np.unique(np.minimum(picks, len(places) - 1))] if len(places) else places
 
 
-def _sample(places: np.ndarray, most: int, dense: bool) -> np.ndarray:
-    """At most `most` places, evenly spaced; for a group with gaps the last, which it may hold."""
-    if len(places) <= most or not dense:
-        return places[-most:]
-    return places[np.linspace(0, len(places) - 1, most).astype(np.int64)]
+def _sample(
+    missing: Mapping[Space, np.ndarray], complete: Masks, stop: int
+) -> tuple[Mapping[Space, np.ndarray], Masks, int]:
+    """The places to read, the blocks to take as there, and the longest prefix that is left out.
+
+    Of too many blocks, a short window or a state has its last ones read. Any other group has an
+    even sample read, which stands for the rest.
+    """
+    busy = sum(len(places) > _FEW for places in missing.values())
+    most = max(_MOST // max(busy, 1), _FEW)
+    asked, given, earlier = dict(missing), dict(complete), 0
+    for space, places in missing.items():
+        if len(places) <= most:
+            continue
+        needs = len(space.needed(stop))
+        if needs <= most // 2:
+            asked[space] = places[-most:]
+            earlier = max(earlier, int(places[-most]) + needs - 1)
+        else:
+            asked[space] = places[np.linspace(0, len(places) - 1, most).astype(np.int64)]
+            given[space] = complete[space].copy()
+            given[space][np.setdiff1d(places, asked[space])] = True
+    return asked, given, earlier
 
 
 async def _read(
@@ -86,11 +87,7 @@ async def _read(
     hints = await read_hints(server, names, own_address)
     found, first = {}, 0
     for space, places in asked.items():
-        own = _only(hints, (hints.places >= first) & (hints.places < first + len(places)))
+        own = hints.only((hints.places >= first) & (hints.places < first + len(places)))
         found[space] = own._replace(places=places[own.places - first])
         first += len(places)
     return found
-
-
-def _only(hints: Hints, mask: np.ndarray) -> Hints:
-    return Hints(hints.places[mask], hints.holders[mask], hints.parts[mask], hints.addresses)

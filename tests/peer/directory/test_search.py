@@ -6,7 +6,7 @@ import random
 import pytest
 
 import kvd
-from tests.peer.directory.nodes import chain, in_fleet, small_model
+from tests.peer.directory.nodes import WHOLE, chain, in_fleet, small_model
 from tests.peer.directory.relay import Relay
 
 MODEL = small_model("dense")
@@ -124,6 +124,90 @@ def test_a_model_with_only_a_window_needs_no_head(redis_7):
         await reader.finds(model, keys, source)
 
     in_fleet(redis_7.url, scenario)
+
+
+async def put_resume_point(node, keys, count, shard=WHOLE):
+    await node.put(HYBRID, keys[count - 3 : count], shard, "window")
+    await node.put(HYBRID, keys[count - 1 : count], shard, "state")
+
+
+@pytest.mark.parametrize("rest", ["lost", "lost, and the half is the reader's", "on other stages"])
+def test_half_a_resume_point_hides_no_earlier_one(backend, rest):
+    async def scenario(fleet):
+        reader, half, first, second, *crowd = await fleet.nodes(8)
+        keys, stages = chain(40), [kvd.Shard(layers=range(4)), kvd.Shard(layers=range(4, 8))]
+        for count, node in enumerate(crowd, 1):  # enough to take the places of the spares
+            await node.put(HYBRID, keys, group="full")
+            await put_resume_point(node, keys, 3 * count)
+        await put_resume_point(reader if "reader" in rest else half, keys, 40, stages[0])
+        if "stages" in rest:
+            await put_resume_point(first, keys, 20, stages[0])
+            await put_resume_point(second, keys, 20, stages[1])
+        else:
+            await put_resume_point(first, keys, 20)
+        await put_resume_point(half, keys, 30, stages[0])
+        await fleet.settle(half, first, second, *crowd)
+
+        answer = await reader.locate(HYBRID, keys)
+        assert first.address in answer and (second.address in answer) == ("stages" in rest)
+        assert any(node.address in answer for node in crowd)
+
+    in_fleet(backend.url, scenario)
+
+
+def test_the_resume_point_before_the_last_is_asked_for_too(backend):
+    """The last one's hint may be stale, and then no part of its blocks gives a shorter hit."""
+
+    async def scenario(fleet):
+        reader, last, earlier, earliest, *crowd = await fleet.nodes(8)
+        keys = chain(40)
+        for node in crowd:
+            await node.put(HYBRID, keys, group="full")
+        for node, count in (last, 40), (earlier, 20), (earliest, 10):
+            await put_resume_point(node, keys, count)
+        await fleet.settle(last, earlier, earliest, *crowd)
+        assert {last.address, earlier.address} <= set(await reader.locate(HYBRID, keys))
+
+    in_fleet(backend.url, scenario)
+
+
+def test_a_prefix_on_too_many_nodes_ends_at_a_resume_point(valkey_cluster):
+    async def scenario(fleet):
+        reader, near, far, farther, *holders = await fleet.nodes(24, blocks=64)
+        keys = chain(80, "scattered")
+        for number, node in enumerate(holders):
+            await node.put(HYBRID, keys[4 * number : 4 * number + 4], group="full")
+        for node, count in (near, 60), (far, 72), (farther, 80):
+            await put_resume_point(node, keys, count)
+        await fleet.settle(near, far, farther, *holders)
+        assert set(await reader.locate(HYBRID, keys)) == {n.address for n in (near, *holders[:15])}
+
+    in_fleet(valkey_cluster.url, scenario)
+
+
+def test_a_resume_point_far_before_the_end_of_a_long_prefix_is_found(valkey_cluster):
+    async def scenario(fleet):
+        full, point, reader = await fleet.nodes(3, blocks=8192)
+        keys = chain(4000, "early")
+        await full.put(HYBRID, keys, group="full")
+        await put_resume_point(point, keys, 1271)  # its window lies across two reads
+        await fleet.settle(full, point)
+        assert set(await reader.locate(HYBRID, keys)) == {full.address, point.address}
+
+    in_fleet(valkey_cluster.url, scenario)
+
+
+def test_a_window_too_long_to_read_in_full_is_sampled(valkey_cluster, monkeypatch):
+    monkeypatch.setattr("kvd.peer.directory.search._MOST", 100)
+
+    async def scenario(fleet):
+        source, reader = await fleet.nodes(2)
+        model, keys = small_model("long window", only={"window": 4 * 150}), chain(400)
+        await source.put(model, keys[200:350])
+        await fleet.settle(source)
+        assert await reader.locate(model, keys) == [source.address]
+
+    in_fleet(valkey_cluster.url, scenario)
 
 
 def test_a_chain_too_long_to_read_in_full_is_sampled(redis_7):
