@@ -3,10 +3,10 @@
 from typing import Any
 
 from kvd.connectors.common.digests import digest
-from kvd.connectors.common.key_chain import Medium
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm.handoff_params import wants_remote_prefill
 from kvd.connectors.vllm.keys.keys import Inputs
+from kvd.geometry.key_chain import Medium
 
 PARAMETER = "kvd_media"
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import kvd
 from kvd.connectors.common.digests import digest
-from kvd.connectors.common.key_chain import KeyChain, Medium, chain_root
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm.compat import lookahead_tokens, without_dp_rank
 from kvd.connectors.vllm.identity.model_name import adapter_settings
@@ -15,6 +14,7 @@ from kvd.connectors.vllm.identity.request_fields import Unkeyable, unknown_field
 from kvd.connectors.vllm.keys.bypasses import Bypasses
 from kvd.connectors.vllm.keys.media import Encoding, describe
 from kvd.connectors.vllm.keys.origins import FIRST, Origin
+from kvd.geometry.key_chain import KeyChain, Medium, chain_root
 
 NAMED = "version:"  # starts the epoch of weights that have a name
 

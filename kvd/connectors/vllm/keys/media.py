@@ -15,7 +15,7 @@ from vllm.multimodal.hasher import MultiModalHasher
 
 from kvd.connectors.common.background import BackgroundThread
 from kvd.connectors.common.digests import digest
-from kvd.connectors.common.key_chain import Medium
+from kvd.geometry.key_chain import Medium
 
 REMEMBERED = 1 << 16  # identifiers
 

@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from typing import Any
 
-from kvd.connectors.common.key_chain import KeyChain
 from kvd.connectors.vllm import handoff_params
 from kvd.connectors.vllm.handoff_params import Handoff
 from kvd.connectors.vllm.keys.keys import Keys
@@ -15,6 +14,7 @@ from kvd.connectors.vllm.messages import Plan
 from kvd.connectors.vllm.scheduler.fanout import Fanout
 from kvd.connectors.vllm.scheduler.handoff_role import HandoffRole
 from kvd.connectors.vllm.scheduler.request_state import RequestState
+from kvd.geometry.key_chain import KeyChain
 
 # The answer to a request that ends in one of these ways carries no ticket.
 UNANSWERED = {"FINISHED_ABORTED", "FINISHED_ERROR", "FINISHED_IGNORED"}

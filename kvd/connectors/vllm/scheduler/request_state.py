@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvd.connectors.common.key_chain import KeyChain
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm.handoff_params import Handoff
 from kvd.connectors.vllm.scheduler.fanout import Query
 from kvd.connectors.vllm.scheduler.phases import TRANSITIONS, Phase
+from kvd.geometry.key_chain import KeyChain
 
 
 @dataclass

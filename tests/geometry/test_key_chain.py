@@ -4,7 +4,7 @@ import hashlib
 import json
 
 import kvd
-from kvd.connectors.common.key_chain import KeyChain, Medium, chain_root
+from kvd.geometry.key_chain import KeyChain, Medium, chain_root
 
 MODEL = kvd.Model("m", block_tokens=4, layers=1, kv_heads=1, head_dim=8, dtype="float32")
 TOKENS = list(range(100, 120))
