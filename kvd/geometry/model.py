@@ -1,7 +1,6 @@
 """What a model's KV cache is, and the names of its blocks."""
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +11,7 @@ import numpy as np
 
 from kvd.errors import InvalidRequest
 from kvd.geometry import limits
+from kvd.geometry.key_chain import TOKEN_BYTES, hash_json, next_keys, root_key, token_bytes
 from kvd.geometry.limits import whole_number
 from kvd.geometry.region import Region, bits, span
 
@@ -159,8 +159,7 @@ class Model:
     def _identify(self, key_scheme: int) -> None:
         self._key_scheme = key_scheme
         groups = {name: group._fields() for name, group in self.groups.items()}
-        text = json.dumps([key_scheme, self.name, self.block_tokens, groups], sort_keys=True)
-        self._identity = hashlib.sha256(text.encode()).digest()
+        self._identity = hash_json([key_scheme, self.name, self.block_tokens, groups])
         self._spaces = {
             name: Space(
                 hashlib.sha256(self._identity + name.encode()).digest(),
@@ -176,17 +175,9 @@ class Model:
         self, token_ids: Sequence[int], *, salt: bytes = b"", partial: bool = False
     ) -> list[bytes]:
         """One key per full block. Each hashes its tokens and the key before it."""
-        if not isinstance(salt, bytes | bytearray):
-            raise InvalidRequest(f"salt is a {type(salt).__name__}; give bytes")
-        data = _token_bytes(token_ids)
-        step = 8 * self.block_tokens
-        end = len(data) if partial else len(data) - len(data) % step
-        key = hashlib.sha256(b"salt:" + self._identity + salt).digest()
-        keys = []
-        for start in range(0, end, step):
-            key = hashlib.sha256(b"next:" + key + data[start : start + step]).digest()
-            keys.append(key)
-        return keys
+        root, data = root_key(self._identity, salt), token_bytes(token_ids)
+        keys = next_keys(root, data, self.block_tokens)
+        return keys if partial else keys[: len(data) // TOKEN_BYTES // self.block_tokens]
 
     def needed(self, count: int, group: str | None = None) -> range:
         """Which of the first `count` blocks the group needs in order to resume after them."""
@@ -237,13 +228,3 @@ def _checked_groups(groups: Any, keywords: dict[str, Any]) -> dict[str, Group]:
         raise InvalidRequest("groups must be a dict from names to kvd.Group")
     whole_number("the number of groups", len(groups), 1, limits.MAX_GROUPS)
     return {_text("a group's name", name): group for name, group in groups.items()}
-
-
-def _token_bytes(token_ids: Any) -> bytes:
-    try:
-        tokens = np.asarray(token_ids.cpu() if hasattr(token_ids, "cpu") else token_ids)
-        if tokens.ndim == 1 and (tokens.dtype.kind in "iu" or not tokens.size):
-            return tokens.astype("<i8").tobytes()
-    except (TypeError, ValueError):
-        pass
-    raise InvalidRequest("token_ids must be one flat sequence of 64-bit whole numbers")

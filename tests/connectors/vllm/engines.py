@@ -175,6 +175,10 @@ class Driver:
             if m.name == f"vllm:{name}" and labels.items() <= m.labels.items()
         )
 
+    def stored_model(self):
+        """The `kvd.Model` under which the connector stores."""
+        return self.scheduler.connector._scheduler.keys._model
+
     def used_pages(self):
         pool = self.scheduler.kv_cache_manager.block_pool
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()

@@ -14,7 +14,7 @@ from kvd.connectors.vllm.identity.request_fields import Unkeyable, unknown_field
 from kvd.connectors.vllm.keys.bypasses import Bypasses
 from kvd.connectors.vllm.keys.media import Encoding, describe
 from kvd.connectors.vllm.keys.origins import FIRST, Origin
-from kvd.geometry.key_chain import KeyChain, Medium, chain_root
+from kvd.geometry.key_chain import KeyChain, Medium, request_salt
 
 NAMED = "version:"  # starts the epoch of weights that have a name
 
@@ -74,8 +74,10 @@ class Keys:
             inputs.foreign = True
         adapter = [lora.lora_name, inputs.adapter, self._lora_settings] if lora else None
         epoch = self.epoch if epoch is None else epoch
-        root = chain_root(epoch, adapter, inputs.salt, inputs.fields)
-        return KeyChain(self._model, request.all_token_ids, root, self.lookahead, inputs.media)
+        salt = request_salt(
+            cache_salt=inputs.salt, adapter=adapter, epoch=epoch, fields=inputs.fields
+        )
+        return KeyChain(self._model, request.all_token_ids, salt, self.lookahead, inputs.media)
 
     def may_save(self, request: Any) -> bool:
         """Whether the request's KV is still what its keys say."""

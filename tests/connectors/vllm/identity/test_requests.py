@@ -1,8 +1,6 @@
 """Each field of a request is neutral, joins its keys, or makes it bypass kvd."""
 
 import dataclasses
-import hashlib
-import json
 
 import pytest
 import torch
@@ -12,8 +10,10 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request
 
+import kvd
 from kvd.connectors.vllm.identity.request_fields import FIELDS, Unkeyable, unknown_fields
 from tests.connectors.vllm.models import greedy
+from tests.specified import described, specified_keys
 
 
 def request(params=None, **fields):
@@ -71,19 +71,14 @@ def test_a_field_of_a_later_release(make):
         unknown_fields(make(steering=torch.ones(2)))
 
 
-def test_a_plain_request_keeps_the_released_keys(plain, prompt):
-    def keys(driver, tokens):
-        scheduler = driver.scheduler.connector._scheduler
-        driver.add(tokens, cache_salt="s")
-        (added,) = driver.scheduler.requests.values()
-        root = json.dumps({"adapter": None, "epoch": "", "salt": "s"}).encode()
-        model, found = scheduler.keys._model, scheduler.keys.chain(added).keys(128)
-        driver.settle()
-        driver.finished.clear()
-        return found, model.keys(tokens[:128], salt=hashlib.sha256(root).digest())
-
-    found, released = plain.call(keys, prompt(130))
-    assert found == released
+@pytest.mark.parametrize("extra", [{}, {"cache_salt": "s"}], ids=str)
+def test_a_request_is_stored_under_the_specified_keys(plain, daemon, prompt, extra):
+    tokens = prompt(300)
+    plain.run(tokens, **extra)
+    model = plain.stored_model()
+    keys = specified_keys(described(model), tokens, 256, **extra)
+    with kvd.connect(daemon.socket) as client:
+        assert client.lookup(model, keys) == 2
 
 
 def run_marked(driver, tokens, **fields):
