@@ -50,6 +50,7 @@ class Fanout:
             Leases(settings.socket, settings.timeout, plan.model, own.shards) if own else None
         )
         self._count = len(plan.nodes)
+        self._has_gaps = any(group.window or group.state for group in plan.model.groups.values())
         self._has_others = self._count > bool(own)
         self._numbers = itertools.count()
         self._open: dict[int, Query] = {}
@@ -91,10 +92,24 @@ class Fanout:
                 query.answers.append(answer)
                 if query.answered:
                     del self._open[answer.number]
+                    self._agree(query)
 
     def close(self) -> None:
         if self._own:
             self._own.close()
+
+    def _agree(self, query: Query) -> None:
+        """Asks again for the shortest hit, if the nodes' differ and a node's may be of no use.
+
+        A node has leased the window or the state at the end of its own hit. It may have no other.
+        """
+        call, count = query.call, query.count
+        differ = count and any(answer.blocks != count for answer in query.answers)
+        if differ and self._has_gaps and call.verb == "lookup":
+            query.call, query.answers = call._replace(number=next(self._numbers)), []
+            self._open[query.call.number] = query
+            self._send(LeaseCall("lookup", query.call.number, call.keys[:count]))
+            self._send(LeaseCall("release", call.number))
 
     def _send(self, call: LeaseCall) -> None:
         if self._own:
