@@ -98,11 +98,6 @@ def wants_of(model: Model, shards: tuple[Shard, ...]) -> Wants:
 def _heads(space: Space, shard: Shard) -> int:
     rank, size = shard.tp
     heads = space.group.kv_heads
-    if space.group.state and size != heads:
-        raise InvalidRequest(
-            f"a state group with kv_heads={heads} is held by TP size {size}; "
-            "set its kv_heads to the TP size"
-        )
     if max(heads, size) % min(heads, size):
         raise InvalidRequest(
             f"{heads} KV heads cannot be dealt to {size} TP ranks; one must divide the other"

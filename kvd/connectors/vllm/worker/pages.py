@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed import parallel_state
-from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 
 from kvd import Shard
 from kvd.connectors.vllm.compat import CacheGroup, cpu_kernel
 from kvd.connectors.vllm.messages import Kind, Part
 from kvd.connectors.vllm.settings import refuse
 from kvd.connectors.vllm.worker.rows import read_rows
+from kvd.connectors.vllm.worker.states import read_states, state_note
 
 # Back ends whose [B, H, N, C] tensor means what it says: a row of C elements is one token of one
 # head, be it K then V, or a latent, with or without inline scales. Classes, since `get_name()`
@@ -79,7 +79,7 @@ def layer_notes(groups: list[CacheGroup], layers: dict[str, Any]) -> dict[str, t
     for group in groups:
         for name, spec in group.specs.items():
             if group.state:
-                notes[name] = (f"{spec.shapes} {spec.dtypes} {get_conv_state_layout()}",)
+                notes[name] = (state_note(spec, layers[name]),)
             else:
                 scales = (getattr(layers[name], f"_{x}_scale_float", 1.0) for x in "kv")
                 notes[name] = (int(spec.kv_quant_mode), *map(float, scales))
@@ -95,26 +95,26 @@ def read_pages(
     """A rank's tensors, as one `Pages` for each part. `layers` are vLLM's modules, by name."""
     found = []
     for table, group in enumerate(groups):
+        if group.state:
+            found += _state_pages(table, group, tensors, layers, position)
+            continue
         by_kind: dict[tuple[Kind, str, int], list[tuple[int, Any]]] = {}
         for name, spec in group.specs.items():
             tensor = tensors[name]
-            if group.state:
-                kind, layout, view = _state(tensor, position)
-            else:
-                kind, layout, view = _attention(name, spec, tensor, layers[name], position)
-            page_tokens = 1 if group.state else tensor.shape[-2]
+            kind, layout, view = _attention(name, spec, tensor, layers[name], position)
+            page_tokens = tensor.shape[-2]
             by_kind.setdefault(
                 (kind._replace(window=group.window), layout, page_tokens), []
             ).append((layer_number(name, position.layers), view))
-        dcp = position.dcp if group.state or group.dcp_sharded else (0, 1)
-        span = group.block_size * (1 if group.state else dcp[1])
+        dcp = position.dcp if group.dcp_sharded else (0, 1)
+        span = group.block_size * dcp[1]
         for (kind, layout, page_tokens), members in by_kind.items():
             numbers = [number for number, _ in members]
             if len(set(numbers)) < len(numbers):
                 refuse(f"layers that share a number: {sorted(group.specs)}")
             interleave = position.interleave if dcp[1] > 1 else 1
             shard = Shard(tp=position.tp, layers=numbers, dcp=dcp, interleave=interleave)
-            split = 1 if group.state else group.block_size // page_tokens
+            split = group.block_size // page_tokens
             views = [view for _, view in members]
             found.append(Pages(Part(table, span, kind, shard), views, layout, page_tokens, split))
     return found
@@ -129,10 +129,18 @@ def layer_number(name: str, model_layers: int) -> int:
     return numbers[0] + (model_layers if is_draft and numbers[0] < model_layers else 0)
 
 
-def _state(tensor: torch.Tensor, position: Position) -> tuple[Kind, str, Any]:
-    view = tensor.view(len(tensor), -1)
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return Kind(position.tp[1], view.shape[1], dtype, state=True), "BD", view
+def _state_pages(
+    table: int, group: CacheGroup, tensors: dict, layers: dict[str, Any], position: Position
+) -> list[Pages]:
+    numbers = {name: layer_number(name, position.layers) for name in group.specs}
+    interleave = position.interleave if position.dcp[1] > 1 else 1
+    found = []
+    for kind, members, views in read_states(group.specs, tensors, layers, numbers, position.tp):
+        if len(set(members)) < len(members):
+            refuse(f"layers that share a number: {sorted(group.specs)}")
+        shard = Shard(tp=position.tp, layers=members, dcp=position.dcp, interleave=interleave)
+        found.append(Pages(Part(table, group.block_size, kind, shard), views, "BHD", 1, 1))
+    return found
 
 
 def _attention(
