@@ -9,6 +9,7 @@ from kvd.store.holds import Hold
 from kvd.store.index.index import Run
 from kvd.store.index.keys import first_occurrences, pack_keys
 from kvd.store.index.prefix import kept, resumable
+from kvd.store.index.retained import RetainedKeys
 from kvd.store.index.tables import GRANULE, MAX_CAPACITY
 from kvd.store.leases import DEFAULT_TTL, Lease, Leases
 from kvd.store.pool import LEAST_INDEX_BYTES, Pool
@@ -30,6 +31,7 @@ __all__ = [
     "Listener",
     "Pool",
     "PoolHeader",
+    "RetainedKeys",
     "Run",
     "Slots",
     "Store",

@@ -45,6 +45,8 @@ class Store:
         self._events = EventStream(self._index)
         self.watching = RowWatch(self._events).watching
         self.max_rows = len(self._index.tables.names)
+        # Blocks that are named here go last. After a change, call `mark_retained`.
+        self.retained = self._index.retained
 
     @property
     def used_rows(self) -> int:
@@ -87,6 +89,10 @@ class Store:
         """For each row, whether its pieces cover all that is wanted."""
         return prefix.whole_blocks(self._index, space, rows, wants)
 
+    def has_whole(self, space: Space, keys: np.ndarray) -> np.ndarray:
+        """For each key, whether its block has every shard and layer."""
+        return self.whole(space, self.find(space, keys), (Want(space.whole),))
+
     def begun(self, rows: np.ndarray) -> np.ndarray:
         """For each row, whether its block has a slot, committed or not."""
         return self._index.tables.blocks["first"][rows] != 0
@@ -122,6 +128,14 @@ class Store:
         """Tell the eviction policy that a request touched these blocks, in this order."""
         index = self._index
         eviction.use(index.tables, index.policy, rows, int(kind), growth, time.monotonic_ns())
+
+    def limit_retention(self, size: int) -> None:
+        """Spare retained blocks only while they take at most so many bytes."""
+        self._index.state["retention_limit"] = size // GRANULE
+
+    def mark_retained(self, space: Space, keys: np.ndarray) -> None:
+        """Tell the eviction policy that these keys have come into `retained`, or have left it."""
+        self._index.mark_retained(space, keys, self.find(space, keys))
 
     async def remove(self, spaces: Iterable[Space], keys: np.ndarray) -> int:
         """Drop the blocks of these keys, even leased ones. Returns how many there were."""

@@ -125,12 +125,27 @@ def release(t: Tables, policy: Policy, chain: np.ndarray, now: int) -> None:
 
 @compiled
 def victim(t: Tables, policy: Policy) -> int:
-    """The unpinned block that should go next, or 0."""
+    """The unpinned block that should go next, or 0. Within their limit, retained ones go last."""
+    rows, too_many = policy.rows, t.state[0].retained > t.state[0].retention_limit
     while True:
-        block = queues.first(policy.state[0], policy.rows)
-        if not block or not t.blocks[block].pins:
+        block = queues.first_spared(rows) if too_many else 0
+        block = block or queues.first(policy.state[0], rows)
+        sparing = block != 0 and not too_many
+        block = block or queues.first_spared(rows)
+        if block and t.blocks[block].pins:
+            queues.remove(rows, block)
+        elif sparing and t.blocks[block].retained:
+            queues.spare(rows, block)
+        else:
             return block
+
+
+@compiled
+def stop_sparing(policy: Policy, block: int) -> None:
+    """Give a block that is no longer retained the place that its age and uses earn it."""
+    if policy.rows[block].older:
         queues.remove(policy.rows, block)
+        queues.add(policy.state[0], policy.rows, block)
 
 
 @compiled

@@ -60,7 +60,7 @@ STATE = np.dtype(
         ("chained", "u1", MAX_IDS),  # by space: whether a block is useless without its parent
     ]
 )
-QUEUES = CLASSES * HORIZON + 2
+QUEUES = CLASSES * HORIZON + 3
 
 
 class Policy(NamedTuple):

@@ -2,7 +2,8 @@
 
 A block without children stands in the queue of its class and epoch. All others stand in one queue
 of parents, which is drawn on only when no childless block can go. So a chain loses its tail first.
-Orphans, whose parent is gone, have a queue that goes before all others.
+Orphans, whose parent is gone, have a queue that goes before all others. Retained blocks whose turn
+has come wait in one that goes last.
 """
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from kvd.store.eviction.policy import CLASSES, HORIZON, QUEUES, age_of, class_of
 from kvd.system.native import compiled, i64
 
-_PARENTS, _ORPHANS = 1, 2  # the heads of these queues, counted from the end of the rows
+_PARENTS, _ORPHANS, _SPARED = 1, 2, 3  # the heads of these queues, counted from the end of the rows
 _SORTING_STEPS = 8
 
 
@@ -92,6 +93,19 @@ def first(state: np.record, rows: np.ndarray) -> int:
             if density < least or (density == least and rows[front].touched < rows[block].touched):
                 block, least = front, density
     return block or _front(rows, len(rows) - _PARENTS)
+
+
+@compiled
+def spare(rows: np.ndarray, block: int) -> None:
+    """Move a block to the queue that goes last. There too, the childless stand in front."""
+    head = len(rows) - _SPARED
+    remove(rows, block)
+    _insert(rows, block, head if rows[block].children else i64(rows[head].newer))
+
+
+@compiled
+def first_spared(rows: np.ndarray) -> int:
+    return _front(rows, len(rows) - _SPARED)
 
 
 @compiled

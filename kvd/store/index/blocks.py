@@ -68,7 +68,23 @@ def unindex(t: Tables, block: int) -> None:
     if space and size:
         t.usage[space].blocks -= 1
         t.usage[space].granules -= size
+    row = t.blocks[block]
+    if row.retained:
+        t.state[0].retained -= i64(row.size)
+        row.retained = 0
     hash_table.erase(t, block)
+
+
+@compiled
+def set_retained(t: Tables, policy: Policy, rows: np.ndarray, retained: np.ndarray) -> None:
+    """Say for each block whether it is retained. A row of 0 is no block."""
+    for i in range(len(rows) - 1, -1, -1):
+        row, wanted = t.blocks[rows[i]], i64(retained[i])
+        if rows[i] and i64(row.retained) != wanted:
+            t.state[0].retained += (2 * wanted - 1) * i64(row.size)
+            row.retained = wanted
+            if not wanted:
+                eviction.stop_sparing(policy, rows[i])
 
 
 @compiled
@@ -101,6 +117,7 @@ def resize(t: Tables, block: int, change: int) -> None:
     """Note that a block has gained or lost slots."""
     t.state[0].leased -= charge(t, block)
     t.blocks[block].size += change
+    t.state[0].retained += change * i64(t.blocks[block].retained)
     t.state[0].leased += charge(t, block)
 
 

@@ -10,6 +10,7 @@ from kvd.store import eviction
 from kvd.store.index import blocks, event_ring, hash_table
 from kvd.store.index.catalog import Catalog
 from kvd.store.index.recovery import recover
+from kvd.store.index.retained import RetainedKeys
 from kvd.store.index.tables import GRANULE, new_tables
 from kvd.store.pool import Pool
 
@@ -31,6 +32,7 @@ class Index:
         self.tables = new_tables(memory.marks, memory.names, memory.extents, pool.zones)
         self.policy = eviction.new_policy(len(memory.names))
         self.catalog = Catalog(memory, self.tables, self._evict)
+        self.retained = RetainedKeys()
         self.quarantined = 0  # bytes of reserved slots that a late write may still reach
         self.state = self.tables.state[0]
         self.state["capacity"] = self.state["lease_limit"] = pool.capacity // GRANULE
@@ -65,7 +67,14 @@ class Index:
         number = self.catalog.find(space)
         self.catalog.touch(number)
         eviction.prepare(self.policy, number, space)
-        return rows[: blocks.pin_or_create(self.tables, self.policy, number, keys, rows)]
+        rows = rows[: blocks.pin_or_create(self.tables, self.policy, number, keys, rows)]
+        if self.retained.blocks:
+            self.mark_retained(space, keys[: len(rows)], rows)
+        return rows
+
+    def mark_retained(self, space: Space, keys: np.ndarray, rows: np.ndarray) -> None:
+        """Make the rows of these keys agree with `retained`."""
+        blocks.set_retained(self.tables, self.policy, rows, self.retained.has(space, keys))
 
     def survey(self, rows: np.ndarray) -> list[Run]:
         """The committed pieces of these blocks, in runs that look alike."""

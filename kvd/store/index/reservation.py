@@ -118,7 +118,9 @@ def _in_zone(
     while not extent and state.free < state.capacity // _IDLE_PART:
         victim = eviction.victim(t, policy)
         count, largest, _ = _lacking(frames, slots)
-        if not victim or not _find_window(t, i64(t.blocks[victim].first), largest, 2 * count - 1):
+        if not victim or t.blocks[victim].retained:
+            return 0
+        if not _find_window(t, i64(t.blocks[victim].first), largest, 2 * count - 1, i64(0)):
             return 0
         if state.evictions > budget:
             return _LATER
@@ -140,8 +142,8 @@ def _evict_for(
     origin = i64(t.blocks[victim].first)
     count, largest, total = _lacking(frames, slots)
     # Wherever a slot comes to lie, it spoils at most two windows for the others.
-    if not victim or not _find_window(t, origin, largest, 2 * count - 1):
-        window = _find_window(t, origin, total, i64(1)) if victim and count > 1 else 0
+    if not victim or not _find_window(t, origin, largest, 2 * count - 1, i64(0)):
+        window = _window_to_clear(t, origin, total) if victim and count > 1 else 0
         if not window:
             return 0
         _clear_window(t, policy, window, total)
@@ -158,23 +160,33 @@ def _evict_for(
         if extent:
             return extent
         victim = eviction.victim(t, policy)
-    _clear_window(t, policy, _find_window(t, origin, size, i64(1)), size)
+    _clear_window(t, policy, _window_to_clear(t, origin, size), size)
     return allocator.allocate(t, size, frame)
 
 
 @compiled
-def _find_window(t: Tables, origin: int, size: int, nth: int) -> int:
+def _window_to_clear(t: Tables, origin: int, size: int) -> int:
+    """A window of `size` granules, if possible without retained blocks, or 0."""
+    state = t.state[0]
+    sparing = 0 < state.retained <= state.retention_limit
+    window = _find_window(t, origin, size, i64(1), i64(1)) if sparing else 0
+    return window or _find_window(t, origin, size, i64(1), i64(0))
+
+
+@compiled
+def _find_window(t: Tables, origin: int, size: int, nth: int, sparing: int) -> int:
     """The first extent of the `nth` run of `size` granules without a pin, down from `origin`.
 
     Down, because a chain is stored upwards and should lose its tail first. Returns 0 if the pool
-    has fewer such runs.
+    has fewer such runs. If `sparing`, a retained block ends a run too.
     """
     extent = origin
     for _ in range(2):  # from `origin`, and then from the pool's end
         span, found = 0, 0
         while extent:
             row = t.extents[extent]
-            if not row.frame or (row.block and not t.blocks[row.block].pins):
+            owner = t.blocks[row.block if row.frame else 0]
+            if not row.frame or (row.block and not owner.pins and not (sparing and owner.retained)):
                 span += size_of(t, extent)
                 if found + span // size >= nth:
                     return extent

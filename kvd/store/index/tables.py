@@ -44,18 +44,21 @@ BLOCK = np.dtype(
         ("size", "u4"),  # granules in its slots, committed or not
         ("promised", "u4"),  # the most granules that a pending lease expects it to have
         ("promises", "u4"),  # the leases that expect just that
+        ("retained", "u4"),  # 1 if it goes only when no other block can
     ]
 )
 STATE = np.dtype(
     [
         (name, "i8")
         for name in (
-            "capacity",  # this and the next five in granules
+            "capacity",  # this and the next seven in granules
             "free",
             "stored",
             "reserved",
             "leased",
             "lease_limit",
+            "retained",
+            "retention_limit",  # above this, retained blocks are not spared
             "names",  # blocks in the hash table
             "buckets",
             "block_limit",  # rows that have memory behind them
