@@ -147,7 +147,7 @@ class Client:
         tiers: dict[str, dict[str, list[bool]]] = {}
         for place in self._connection.call("Locate", request).places:
             if tier := TIERS.get(place.tier):
-                tiers.setdefault(tier, {})[place.group] = memoryview(place.held).cast("?").tolist()
+                tiers.setdefault(tier, {})[place.group] = list(map(bool, place.held))
         return tiers
 
     def retain(self, model: Model, keys: Sequence[bytes], id: str, *, ttl: float = 300.0) -> int:

@@ -6,6 +6,8 @@ from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.config.settings import Settings
 from kvd.daemon.numa import Placement
 from kvd.daemon.observe import metrics
+from kvd.daemon.retention import Retentions
+from kvd.daemon.watch.calls import WatchCalls
 from kvd.daemon.workers.attachment import Attachment
 from kvd.daemon.workers.memory import Memories
 from kvd.daemon.workers.transfers import Transfers
@@ -24,6 +26,8 @@ class Node:
         self.memories = Memories(settings, store.pool, self.cpu)
         self.transfers = Transfers(store, self.writers, settings.host_layout)
         self.cluster = Cluster(settings, store, self.writers, self.leases, metrics.transferred)
+        self.watching = WatchCalls({"pool": store})
+        self.retentions = Retentions(store)
 
     def new_attachment(self, pid: int, uid: int) -> Attachment:
         return Attachment(pid, uid, self.memories, self.transfers)

@@ -75,6 +75,7 @@ async def serve(settings: Settings) -> None:
     path.withdraw()
     await fd_server.stop(_DRAIN_SECONDS)
     await node.cluster.stop()
+    node.watching.close()
     await server.stop(_REPLY_SECONDS)
     log.info("stopped")
 

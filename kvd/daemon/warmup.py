@@ -21,4 +21,6 @@ async def warm_up() -> None:
     store.expect([space], keys, 0)
     store.hold(space, np.zeros(1, np.int64)).release()
     store.blocks_in(np.zeros(1, np.int64))
+    store.retained.count(space, keys, 1)
+    store.mark_retained(space, keys)
     await store.clear(None)

@@ -16,7 +16,17 @@ _CAUSES: dict[type, str] = {
     errors.PullFailed: "pull_failed",
 }
 _TRANSFERS = ("put", "get", "pull")
-_CALLS = ("attach", "lookup", "lease", "renew", "release", "remove", "status", "clear")
+_CALLS: tuple[str, ...] = (
+    "attach",
+    "lookup",
+    "lease",
+    "renew",
+    "release",
+    "remove",
+    "status",
+    "clear",
+)
+_CALLS += ("watch", "locate", "retain", "unretain")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 _TRANSFER_BYTES = Counter("kvd_transfer_bytes", "Bytes moved into or out of the pool.", ["op"])

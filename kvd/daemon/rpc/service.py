@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import grpc
@@ -18,7 +19,7 @@ from kvd.daemon.workers.attachment import Attachment
 from kvd.daemon.workers.fd_socket import FdServer
 from kvd.geometry.model import Model
 from kvd.geometry.shard import Wants, wants_of
-from kvd.protocol import wire
+from kvd.protocol import retention, wire
 from kvd.v1 import kvd_pb2 as pb
 from kvd.v1.kvd_pb2_grpc import KvdServicer, add_KvdServicer_to_server
 
@@ -176,6 +177,25 @@ class Service(KvdServicer):
         log.info("removed %d blocks of %r", blocks, model.name)
         return pb.RemoveReply(blocks=blocks)
 
+    @partial(_in_grpc_terms, "watch")
+    async def Watch(self, request: pb.WatchRequest, context: grpc.aio.ServicerContext) -> None:
+        await self._node.watching.watch(request, context.write)
+
+    @_unary
+    async def Locate(self, request: pb.LocateRequest) -> pb.LocateReply:
+        return await self._node.watching.locate(request)
+
+    @_unary
+    async def Retain(self, request: pb.RetainRequest) -> pb.RetainReply:
+        model, keys = wire.model_from(request.model), store.pack_keys(request.keys)
+        ttl = request.ttl if request.HasField("ttl") else retention.DEFAULT_TTL
+        return pb.RetainReply(count=self._node.retentions.retain(model, keys, request.id, ttl))
+
+    @_unary
+    async def Unretain(self, request: pb.UnretainRequest) -> pb.UnretainReply:
+        self._node.retentions.end(wire.model_from(request.model), request.id)
+        return pb.UnretainReply()
+
     @_unary
     async def Status(self, _: pb.StatusRequest) -> pb.StatusReply:
         return status_of(self._node, self._fd_server)
@@ -183,6 +203,7 @@ class Service(KvdServicer):
     @_unary
     async def Clear(self, request: pb.ClearRequest) -> pb.ClearReply:
         blocks = await self._node.store.clear(request.model if request.HasField("model") else None)
+        await self._node.retentions.clear(request.model if request.HasField("model") else None)
         log.info("cleared %d blocks", blocks)
         return pb.ClearReply(blocks=blocks)
 

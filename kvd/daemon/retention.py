@@ -1,0 +1,156 @@
+"""Retentions: callers' wishes that a chain's blocks outlast others for a time.
+
+A retention names blocks, and holds nothing. A tier evicts them last, so it refuses no write for it.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+
+import numpy as np
+from prometheus_client import Counter, Gauge
+
+from kvd.daemon.tiers import Tier
+from kvd.geometry.limits import MAX_KEYS
+from kvd.geometry.model import Model, Space, spaces_of
+from kvd.protocol.retention import checked_id, checked_ttl
+from kvd.store import GRANULE, RetainedKeys, Store, first_occurrences, kept
+
+SHARE = 0.5  # of each tier
+MAX_RETENTIONS = 1 << 16
+_MAX_PARTS = 1 << 17  # of all retentions in a tier: each has one for each group
+
+_RETENTIONS = Gauge("kvd_retentions", "Retentions that are live.")
+_BYTES = Gauge("kvd_retained_bytes", "The size of the blocks that retentions name.", ["tier"])
+_LIMIT = Gauge("kvd_retention_limit_bytes", "The most that retentions may name.", ["tier"])
+_REFUSED = Counter(
+    "kvd_retentions_refused", "Retentions that a tier took in part, or not.", ["tier"]
+)
+
+_NO_KEYS = np.zeros((0, 5), np.uint64)
+_Keys = dict[Space, np.ndarray]  # packed, and each once
+
+
+class _Share:
+    """What a tier gives to retentions. A block counts once, as if it were there and whole."""
+
+    def __init__(self, name: str, tier: Tier, capacity: int) -> None:
+        self.tier = tier
+        self.limit = int(capacity * SHARE)
+        self._bytes = 0
+        self._blocks = 0  # here a block counts for each retention, which has its key in memory
+        self._parts = 0
+        self.refused = _REFUSED.labels(name)
+        _BYTES.labels(name).set_function(lambda: self._bytes)
+        _LIMIT.labels(name).set(self.limit)
+
+    def add(self, own: _Keys, keys: np.ndarray, there: dict[Space, np.ndarray]) -> int:
+        """Add as much of a chain as fits to a retention's keys. Returns how many leading keys.
+
+        It takes what each group needs to resume after them, and earlier blocks that are `there`.
+        """
+        retained, distinct = self.tier.retained, _distinct(keys)
+        blocks, size, new = np.zeros(len(keys) + 1), np.zeros(len(keys) + 1), {}
+        for space, present in there.items():
+            known = retained.hashes(space, own.get(space, _NO_KEYS))
+            new[space] = distinct & ~np.isin(retained.hashes(space, keys), known)
+            unpaid = new[space] & ~retained.has(space, keys)
+            blocks += _taken(space, new[space], present)
+            size += _taken(space, unpaid, present) * float(_size(space))
+        room = min(RetainedKeys.MAX_BLOCKS - self._blocks, MAX_KEYS - sum(map(len, own.values())))
+        room *= self._parts + len(there.keys() - own.keys()) <= _MAX_PARTS
+        count = int(np.flatnonzero((blocks <= room) & (size <= self.limit - self._bytes))[-1])
+        for space, present in there.items():
+            wanted = present[:count].copy()
+            wanted[kept(space, count)] = True
+            if len(added := keys[:count][wanted & new[space][:count]]):
+                self._parts += space not in own
+                own[space] = np.concatenate([own.get(space, _NO_KEYS), added])
+                self._count(space, added, 1)
+        return count
+
+    def remove(self, own: _Keys) -> None:
+        self._parts -= len(own)
+        for space, keys in own.items():
+            self._count(space, keys, -1)
+
+    def _count(self, space: Space, keys: np.ndarray, change: int) -> None:
+        self._blocks += change * len(keys)
+        self._bytes += self.tier.retained.count(space, keys, change) * _size(space)
+        self.tier.mark_retained(space, keys)
+
+
+@dataclass
+class _Retention:
+    keys: dict[_Share, _Keys] = field(default_factory=dict)
+    until: float = 0.0  # on the event loop's clock
+    timer: asyncio.TimerHandle | None = None
+
+
+class Retentions:
+    """The live retentions, by model and id. When a share is full, the earlier ones keep it."""
+
+    def __init__(self, store: Store) -> None:
+        self._shares = [_Share("pool", store, store.pool.capacity)]
+        store.limit_retention(self._shares[0].limit)
+        self._live: dict[tuple[Model, str], _Retention] = {}
+        _RETENTIONS.set_function(lambda: len(self._live))
+
+    def retain(self, model: Model, keys: np.ndarray, id: str, ttl: float) -> int:
+        """Begin a retention, or add to it. Returns the most leading keys that a tier took."""
+        name, loop = (model, checked_id(id)), asyncio.get_running_loop()
+        until = loop.time() + checked_ttl(ttl)
+        retention = self._live.get(name) or _Retention()
+        admitted = name in self._live or len(self._live) < MAX_RETENTIONS
+        # The event loop waits for as long as it takes to go through the keys of every group.
+        asked, keys = len(keys), keys[: RetainedKeys.MAX_BLOCKS // len(model.groups)]
+        there = {space: self._there(space, keys) for space in spaces_of(model)}
+        most = 0
+        for share in self._shares:
+            count = share.add(retention.keys.setdefault(share, {}), keys, there) if admitted else 0
+            share.refused.inc(count < asked)
+            most = max(most, count)
+        if any(retention.keys.values()) and until > retention.until:
+            if retention.timer:
+                retention.timer.cancel()
+            retention.until, retention.timer = until, loop.call_later(ttl, self.end, *name)
+            self._live[name] = retention
+        return most
+
+    def end(self, model: Model, id: str) -> None:
+        if retention := self._live.pop((model, checked_id(id)), None):
+            if retention.timer:
+                retention.timer.cancel()
+            for share, keys in retention.keys.items():
+                share.remove(keys)
+
+    async def clear(self, model_name: str | None) -> None:
+        """End the retentions of a model, or all."""
+        for model, id in list(self._live):
+            if model_name in (None, model.name):
+                self.end(model, id)
+                await asyncio.sleep(0)
+
+    def _there(self, space: Space, keys: np.ndarray) -> np.ndarray:
+        """Which blocks some tier has. Where a group needs them all, it need not be asked."""
+        if not kept(space, len(keys)).start:
+            return np.ones(len(keys), np.bool_)
+        return np.logical_or.reduce([share.tier.has_whole(space, keys) for share in self._shares])
+
+
+def _size(space: Space) -> int:
+    return -(-space.bytes_of(space.whole) // GRANULE) * GRANULE
+
+
+def _distinct(keys: np.ndarray) -> np.ndarray:
+    """For each key, whether it stands here for the first time."""
+    first = first_occurrences(keys)
+    distinct = np.zeros(len(keys), np.bool_)
+    distinct[slice(None) if first is None else first] = True
+    return distinct
+
+
+def _taken(space: Space, counted: np.ndarray, there: np.ndarray) -> np.ndarray:
+    """For each length of a chain from 0 on, how many `counted` blocks a retention of it takes."""
+    every, absent = (np.append(0, np.cumsum(mask)) for mask in (counted, counted & ~there))
+    width = len(there) - kept(space, len(there)).start
+    return every - absent[np.maximum(np.arange(len(every)) - width, 0)]

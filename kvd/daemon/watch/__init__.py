@@ -1,0 +1,1 @@
+"""Tells watchers when blocks become whole in a tier, and when they leave it."""
