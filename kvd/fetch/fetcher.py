@@ -1,24 +1,24 @@
 """One round of a pull: reserve slots, have the sources fill them, and commit or quarantine."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from kvd.fetch import metrics
-from kvd.fetch.inventory import Inventory, common_runs, take_inventory
+from kvd.fetch.filling import Copies, fill, local_rounds
+from kvd.fetch.inventory import STEP, Inventory, common_runs, take_inventory
 from kvd.fetch.selection import fetches_for
 from kvd.fetch.source import Copy, Source
 from kvd.fetch.subscription import Subscription
-from kvd.fetch.tasks import all_or_none
 from kvd.geometry.model import Space
 from kvd.geometry.shard import Want
 from kvd.store import Slots, Store, Write, Writers, first_occurrences
 
-_Copies = dict[Subscription, list[Copy]]
+_ROUND_BYTES = 256 << 20  # a failure puts one round's slots in quarantine
 
 
 class Round(NamedTuple):
@@ -33,19 +33,29 @@ class Round(NamedTuple):
 class Outcome(NamedTuple):
     """What a round has committed."""
 
-    moved: int  # bytes
+    moved: dict[Source, int]  # bytes
     stored: int  # the leading keys that had room
 
 
 class Fetcher:
-    """Runs the rounds of all the node's pulls, at most `max_pulls` from the same sources."""
+    """Runs the rounds of all the node's pulls, at most `max_pulls` from the same sources.
+
+    Rounds that want the same blocks go one after the other, so the later ones find them there.
+    A put never waits for a round.
+    """
 
     def __init__(self, store: Store, writers: Writers, max_pulls: int) -> None:
         self._store = store
         self._writers = writers
         self._max_pulls = max_pulls
         self._turns: WeakValueDictionary[frozenset[str], asyncio.Semaphore] = WeakValueDictionary()
-        self._quarantines: set[asyncio.Task[None]] = set()
+        self._local = local_rounds(store.pool.capacity)
+        self._local_turns = asyncio.Semaphore(self._local.at_once)
+
+    def round_keys(self, block_bytes: int, has_local_source: bool) -> int:
+        """How many blocks of this size make a round."""
+        size = self._local.size if has_local_source else _ROUND_BYTES
+        return min(max(size // block_bytes, 1), STEP)
 
     async def fetch(
         self, work: Round, subscriptions: Sequence[Subscription], pins: ExitStack
@@ -59,45 +69,55 @@ class Fetcher:
             work = work._replace(keys=work.keys[first], positions=work.positions[first])
         regions = [want.region for want in work.wants]
         async with (
-            self._turn(subscriptions),
-            self._writers.write(work.space, work.keys, regions) as write,
+            self._turn(work, subscriptions),
+            self._writers.write(work.space, work.keys, regions, slow=True) as write,
         ):
+            was_whole = self._store.whole(work.space, write.hold.rows, work.wants)
             slots, copies = await self._reserve(write, work, subscriptions)
-            if not await self._fill(write, copies):
+            if not await fill(write, copies):
                 return None
-            write.commit(slots)
+            await self._writers.wait_for_puts(write)
+            overtaken = self._store.whole(work.space, write.hold.rows, work.wants)
+            overtaken &= ~was_whole[: write.count]
+            write.commit(list(_without(slots, overtaken)) if overtaken.any() else slots)
             pins.enter_context(self._store.hold(work.space, write.hold.rows))
             stored = write.count
-        moved = sum(copy.size for own in copies.values() for copy in own)
+        moved = {s.source: sum(copy.size for copy in own) for s, own in copies.items()}
         if stored == len(work.keys):
             return Outcome(moved, total)
         return Outcome(moved, stored if first is None else int(first[stored]))
 
     @asynccontextmanager
-    async def _turn(self, subscriptions: Sequence[Subscription]) -> AsyncIterator[None]:
+    async def _turn(
+        self, work: Round, subscriptions: Sequence[Subscription]
+    ) -> AsyncIterator[None]:
         """Wait for a turn. They are counted by source, so that a stalled one holds up no other."""
-        names = frozenset(subscription.source.name for subscription in subscriptions)
-        turns = self._turns.setdefault(names, asyncio.Semaphore(self._max_pulls))
-        with metrics.WAITING.labels("turn").track_inprogress():
-            await turns.acquire()
-        try:
+        needed = []
+        if names := frozenset(s.source.name for s in subscriptions if not s.source.is_local):
+            needed.append(self._turns.setdefault(names, asyncio.Semaphore(self._max_pulls)))
+        local = (s.offered[work.space] for s in subscriptions if s.source.is_local)
+        if any(inventory.begun[work.positions].any() for inventory in local):
+            needed.append(self._local_turns)
+        async with AsyncExitStack() as taken:
+            with metrics.WAITING.labels("turn").track_inprogress():
+                for turns in needed:
+                    await taken.enter_async_context(turns)
             yield
-        finally:
-            turns.release()
 
     async def _reserve(
         self, write: Write, work: Round, subscriptions: Sequence[Subscription]
-    ) -> tuple[list[Slots], _Copies]:
+    ) -> tuple[list[Slots], Copies]:
         """Reserve slots for what is lacking now: another pull may just have brought some of it."""
         inventories = [await take_inventory(self._store, work.space, write.hold.rows)]
         for subscription in subscriptions:
             holdings, kinds = subscription.offered[work.space]
             inventories.append(Inventory(holdings, kinds[work.positions[: write.count]]))
         reserved: list[Slots] = []
-        copies: _Copies = {}
+        copies: Copies = {}
+        near = sum(subscription.source.is_local for subscription in subscriptions)
         async for keys, held in common_runs(inventories):
             local, *offered = (holding.shape for holding in held)
-            fetches = fetches_for(work.space, work.wants, local, tuple(offered))
+            fetches = fetches_for(work.space, work.wants, local, tuple(offered), near)
             if not fetches or keys.start >= write.count:
                 continue
             parts = [(fetch.frame, fetch.frame.region.layers) for fetch in fetches]
@@ -112,20 +132,11 @@ class Fetcher:
                     copies.setdefault(subscriptions[fetch.source], []).append(copy)
         return reserved, copies
 
-    async def _fill(self, write: Write, copies: _Copies) -> bool:
-        """Have all the sources fill their slots at once. False if one has lost a block."""
-        for subscription in copies:
-            subscription.check()
-        try:
-            return all(await all_or_none(*(s.fill(own) for s, own in copies.items())))
-        except BaseException:
-            task = asyncio.create_task(_fence([s.source for s in copies], write.quarantine().lift))
-            self._quarantines.add(task)
-            task.add_done_callback(self._quarantines.discard)
-            raise
 
-
-async def _fence(sources: Sequence[Source], lift: Callable[[], None]) -> None:
-    """Lift a quarantine once none of the sources can write to its slots."""
-    await asyncio.gather(*(source.fence() for source in sources))
-    lift()
+def _without(reserved: Sequence[Slots], blocks: np.ndarray) -> Iterator[Slots]:
+    """The slots of all but these blocks, in runs."""
+    for slots in reserved:
+        kept = ~blocks[slots.start : slots.start + len(slots.extents)]
+        edges = np.flatnonzero(np.diff(kept, prepend=False, append=False))
+        for start, stop in edges.reshape(-1, 2).tolist():
+            yield slots._replace(start=slots.start + start, extents=slots.extents[start:stop])

@@ -32,6 +32,11 @@ class Inventory(NamedTuple):
         """For each key, whether more of its block is to come."""
         return np.array([holding.growing for holding in self.holdings], np.bool_)[self.kinds]
 
+    @property
+    def begun(self) -> np.ndarray:
+        """For each key, whether there is a piece of its block."""
+        return np.array([bool(holding.shape) for holding in self.holdings], np.bool_)[self.kinds]
+
     def without(self, positions: Sequence[int]) -> "Inventory":
         """The same, with nothing for the keys at these positions."""
         kinds = self.kinds.copy()

@@ -1,42 +1,32 @@
 """One pull: learn what the sources have, wait for what is to come, and fetch what is lacking."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from kvd.errors import PullFailed, no_room
 from kvd.fetch import metrics
+from kvd.fetch.availability import Availability, availability_of
 from kvd.fetch.fetcher import Fetcher, Round
-from kvd.fetch.inventory import STEP, common_runs, hold_found, take_inventory
-from kvd.fetch.selection import fetches_for, joined
+from kvd.fetch.inventory import hold_found, take_inventory
+from kvd.fetch.removal import Removal
+from kvd.fetch.selection import joined
 from kvd.fetch.source import Query, Source, TimedOut
 from kvd.fetch.subscription import Subscription
 from kvd.fetch.tasks import stop_all
 from kvd.geometry.model import Model, Space
-from kvd.geometry.piece import length_of
 from kvd.geometry.shard import Wants
 from kvd.store import Store, kept, resumable
-
-# A failure puts one round's slots in quarantine, and a put of the same blocks waits for one round.
-_ROUND_BYTES = 256 << 20
-
-
-class _Availability(NamedTuple):
-    """What the pool and the sources have together, for each key of one space."""
-
-    whole: np.ndarray
-    growing: np.ndarray
-    lacking: np.ndarray  # whole, but not in the pool
-    length: np.ndarray
 
 
 class Pull:
     """Brings a prefix into the pool: enter it, wait for all or some offers, then `fetch`.
 
-    List the nearest source first: of pieces that give equally much, the first one is taken.
+    Local sources come first. Of other pieces that give equally much, the first listed is taken.
     Until the pull is left, it pins the blocks that were here and those that it has fetched.
     """
 
@@ -48,12 +38,13 @@ class Pull:
         self._wants = {space: joined(wanted) for space, wanted in wants.items()}
         self._keys = keys
         self._changed = asyncio.Event()
+        sources = sorted(sources, key=lambda source: not source.is_local)
         self._all = [Subscription(source, self._changed.set) for source in sources]
         self._subscriptions = self._all  # those that it goes on with
         self._may_drop = False
         self._pins = ExitStack()
         self._tasks: list[asyncio.Task[None]] = []
-        self.moved = 0  # bytes
+        self.moved: Counter[Source] = Counter()  # bytes
 
     async def __aenter__(self) -> "Pull":
         self._tasks = [asyncio.ensure_future(s.follow(self._query)) for s in self._all]
@@ -68,6 +59,17 @@ class Pull:
     def failure_of(self, source: Source) -> PullFailed | None:
         """Why one of the sources has failed, if it has."""
         return next(s.failure for s in self._all if s.source is source)
+
+    def was_let_down_by(self, source: Source) -> bool:
+        """Whether one of the sources has failed, or lost a block that it had offered."""
+        return any(s.failure or s.has_lost for s in self._all if s.source is source)
+
+    def leave_out(self, removal: Removal) -> None:
+        """Fetch none of these blocks. The store's own removal undoes a round that has begun."""
+        for space in self._wants:
+            if positions := removal.among(space, self._keys).tolist():
+                for subscription in self._all:
+                    subscription.leave_out(space, positions)
 
     async def wait_for_all_offers(self) -> None:
         """Wait for every source's first offer. Raises PullFailed if one fails."""
@@ -115,19 +117,19 @@ class Pull:
             positions = start + np.flatnonzero(availability.lacking[start:count])
             wants = self._wants[space]
             size = sum(space.bytes_of(want.region) for want in wants)
-            step = min(max(_ROUND_BYTES // size, 1), STEP)
+            step = fetcher.round_keys(size, any(s.source.is_local for s in self._subscriptions))
             for first in range(0, len(positions), step):
                 some = positions[first : first + step]
                 work = Round(space, wants, self._keys[some], some)
                 outcome = await fetcher.fetch(work, self._subscriptions, self._pins)
                 if outcome is None:
                     return False
-                self.moved += outcome.moved
+                self.moved.update(outcome.moved)
                 if outcome.stored < len(some):
                     raise no_room(int(some[outcome.stored]), count)
         return True
 
-    async def _settled(self) -> tuple[int, dict[Space, _Availability]]:
+    async def _settled(self) -> tuple[int, dict[Space, Availability]]:
         """The prefix's length, once no block that is still to come could raise it."""
         while True:
             self._changed.clear()
@@ -142,20 +144,11 @@ class Pull:
             with metrics.WAITING.labels("blocks").track_inprogress():
                 await self._changed.wait()
 
-    async def _availability(self, space: Space, pins: ExitStack) -> _Availability:
-        inventories = [s.offered[space] for s in self._subscriptions]
+    async def _availability(self, space: Space, pins: ExitStack) -> Availability:
+        offered = [s.offered[space] for s in self._subscriptions]
         hold = pins.enter_context(await hold_found(self._store, space, self._keys))
-        inventories.insert(0, await take_inventory(self._store, space, hold.rows))
-        whole, growing, lacking = np.zeros((3, len(self._keys)), np.bool_)
-        length = np.zeros(len(self._keys), np.int64)
-        async for keys, holdings in common_runs(inventories):
-            local, *offered = (holding.shape for holding in holdings)
-            fetches = fetches_for(space, self._wants[space], local, tuple(offered))
-            whole[keys] = fetches is not None
-            growing[keys] = any(holding.growing for holding in holdings)
-            lacking[keys] = bool(fetches)
-            length[keys] = max(length_of(holding.shape) for holding in holdings)
-        return _Availability(whole, growing, lacking, length)
+        local = await take_inventory(self._store, space, hold.rows)
+        return await availability_of(space, self._wants[space], local, offered)
 
     async def _next_change(self) -> None:
         self._changed.clear()

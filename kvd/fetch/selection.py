@@ -51,9 +51,12 @@ def joined(wants: tuple[Want, ...]) -> tuple[Want, ...]:
 
 @lru_cache(1024)
 def fetches_for(
-    space: Space, wants: tuple[Want, ...], local: Shape, offered: tuple[Shape, ...]
+    space: Space, wants: tuple[Want, ...], local: Shape, offered: tuple[Shape, ...], near: int = 0
 ) -> tuple[Fetch, ...] | None:
-    """What must travel for the block to be whole here, or None if the sources lack some of it."""
+    """What must travel for the block to be whole here, or None if the sources lack some of it.
+
+    The first `near` sources give all that they can, however small their pieces.
+    """
     remote = [(source, piece) for source, shape in enumerate(offered) for piece in shape]
     length = length_of((*local, *(piece for _, piece in remote)))
     if not length:
@@ -65,7 +68,7 @@ def fetches_for(
             continue
         # Pages that are packed in different ways never mix, so one way must do for the whole want.
         packings = dict.fromkeys(piece.frame.packing for _, piece in remote)
-        options = [_complete(space, want, length, have, remote, way) for way in packings]
+        options = [_complete(space, want, length, have, remote, near, way) for way in packings]
         if not (possible := [option for option in options if option is not None]):
             return None
         fetches += min(possible, key=lambda option: sum(fetch.size for fetch in option))
@@ -84,23 +87,23 @@ def _complete(
     length: int,
     have: Shape,
     remote: list[tuple[int, Piece]],
+    near: int,
     packing: Packing | None,
 ) -> list[Fetch] | None:
     """The fetches that complete a want from pieces of one packing, or None if those cannot."""
     have = tuple(piece for piece in have if piece.frame.packing == packing)
     remote = [(source, piece) for source, piece in remote if piece.frame.packing == packing]
-    pieces = tuple(piece for _, piece in remote)
-    fetches = []
-    for lacking in cover(space, have, want, length).missing:
-        found = cover(space, pieces, Want(lacking, want.packing), length)
-        if found.missing:
-            return None
-        for index, part in found.parts:
-            source, piece = remote[index]
+    lacking, fetches = cover(space, have, want, length).missing, []
+    for offers in ([o for o in remote if o[0] < near], [o for o in remote if o[0] >= near]):
+        pieces = tuple(piece for _, piece in offers)
+        covers = [cover(space, pieces, Want(region, want.packing), length) for region in lacking]
+        lacking = tuple(region for found in covers for region in found.missing)
+        for index, part in (pair for found in covers for pair in found.parts):
+            source, piece = offers[index]
             tokens = piece.frame.region.tokens
             if not packing:
                 # A short block gets a full block's frame, so that not every length needs its own.
                 tokens = part.tokens | (tokens & want.region.tokens & ~span(0, length))
             frame = piece.frame.narrowed(part._replace(tokens=tokens))
             fetches.append(Fetch(source, piece, frame))
-    return fetches
+    return None if lacking else fetches

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
 from kvd.errors import PullFailed
-from kvd.fetch.inventory import Inventories
+from kvd.fetch.inventory import Inventories, Inventory
 from kvd.fetch.selection import travelling_bytes
 from kvd.geometry.model import Model, Space
 from kvd.geometry.piece import Frame, Piece
@@ -52,6 +52,9 @@ class Source(ABC):
     name: str
     """Where the blocks are, for messages. Pulls from sources with the same names take turns."""
 
+    is_local = False
+    """Whether it is on this node. A pull asks the others only for what such a source lacks."""
+
     @abstractmethod
     async def offer(self, query: Query, report: Callable[[Inventories], None]) -> NoReturn:
         """Report what the source has of each block, and keep that ready for `fill`.
@@ -80,3 +83,13 @@ class Source(ABC):
         It may outlast the pull, and never gives up: a slot that is reused too early is a wrong
         block. It returns at once if each `fill` has returned, or none has begun.
         """
+
+
+class LocalTier(Protocol):
+    """Blocks that this node keeps beyond its pool."""
+
+    def inventory(self, space: Space, keys: np.ndarray) -> Inventory:
+        """What a source would offer now."""
+
+    def source(self) -> Source:
+        """A local source for one pull."""

@@ -18,6 +18,7 @@ class Subscription:
         self.source = source
         self.offered: Inventories = {}
         self.has_offered = False
+        self.has_lost = False  # a block that it had offered
         self.failure: PullFailed | None = None
         self._changed = changed
         self._lost: dict[Space, list[int]] = {}  # left out of its later offers too
@@ -40,9 +41,15 @@ class Subscription:
             self.fail(error)
             raise PullFailed(str(self.failure)) from None
         if len(lost):
-            self._lost.setdefault(copies[0].frame.space, []).extend(lost)
-            self._take(self.offered)
+            self.has_lost = True
+            self.leave_out(copies[0].frame.space, lost)
         return not len(lost)
+
+    def leave_out(self, space: Space, positions: Sequence[int]) -> None:
+        """Do without these blocks of the source, whatever it offers."""
+        self._lost.setdefault(space, []).extend(positions)
+        if self.has_offered:
+            self._take(self.offered)
 
     def fail(self, error: PullFailed) -> None:
         """Record a failure, unless there was one before."""

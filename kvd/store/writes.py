@@ -28,7 +28,7 @@ class Slots(NamedTuple):
 
 
 class Write:
-    """The right to write a region of some blocks. Nobody else writes any of it meanwhile.
+    """The right to write a region of some blocks. It is the only one, unless it is `slow`.
 
     `count` is the number of leading keys that are still to be stored: it falls if the pool is full.
     """
@@ -46,6 +46,7 @@ class Write:
         self.regions = regions
         self.ended = asyncio.Event()
         self.copying = False  # it has its slots, and will end without waiting for anyone
+        self.slow = False  # it waits for a drive or another node, so no put waits for it
         self._private: list[Slots] = []
         blocks.start_writing(self._index.tables, hold.rows)
 
@@ -170,17 +171,19 @@ class Writers:
 
     @asynccontextmanager
     async def write(
-        self, space: Space, keys: np.ndarray, regions: Sequence[Region]
+        self, space: Space, keys: np.ndarray, regions: Sequence[Region], slow: bool = False
     ) -> AsyncIterator[Write]:
         """Start when no other write touches these regions of these blocks. Keys must differ.
 
         So of two replicas, the second finds the bytes there and copies nothing, and takes over
-        if the first fails.
+        if the first fails. A `slow` write holds up only other slow ones: it must reserve private
+        slots, and commit straight after `wait_for_puts`.
         """
         with self._store.hold_or_create(space, keys) as hold:
-            while rival := self._rival(hold, regions):
+            while rival := self._rival(hold, regions, slow):
                 await rival.ended.wait()
             write = Write(self._store, hold, regions, self._active)
+            write.slow = slow
             self._active[write] = None
             try:
                 yield write
@@ -198,11 +201,17 @@ class Writers:
             yield
         write.copying = True
 
-    def _rival(self, hold: Hold, regions: Sequence[Region]) -> Write | None:
+    async def wait_for_puts(self, write: Write) -> None:
+        """Wait for the writes that have overtaken a slow one."""
+        while rival := self._rival(write.hold, write.regions, False):
+            await rival.ended.wait()
+
+    def _rival(self, hold: Hold, regions: Sequence[Region], slow_too: bool) -> Write | None:
         overlapping = [
             write
             for write in self._active
             if write.hold.space == hold.space
+            and (slow_too or not write.slow)
             and any(not (a & b).empty for a in regions for b in write.regions)
         ]
         if not overlapping:

@@ -29,8 +29,8 @@ BLOCK_BYTES = 8 * TOKEN_BYTES
 class Node:
     """A store and its fetcher."""
 
-    def __init__(self, mover):
-        self.store, self.mover = Store(Pool(1 << 20)), mover
+    def __init__(self, mover, capacity=1 << 20):
+        self.store, self.mover = Store(Pool(capacity)), mover
         self.writers = Writers(self.store)
         self.fetcher = Fetcher(self.store, self.writers, max_pulls=8)
 
@@ -144,7 +144,7 @@ def test_a_pull_can_go_on_without_a_source_that_is_silent(run):
             await pull.wait_for_some_offers(0.01)
             await pull.fetch(node.fetcher)
         assert isinstance(pull.failure_of(silent), TimedOut) and not pull.failure_of(other)
-        assert pull.moved == 3 * BLOCK_BYTES
+        assert pull.moved == {other: 3 * BLOCK_BYTES}
         assert await node.serves([oracle.Worker(MODEL)], tokens=24)
 
 

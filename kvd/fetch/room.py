@@ -1,0 +1,68 @@
+"""Shares out the pool among pulls from a source that holds far more than fits."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+
+from kvd.fetch.availability import Availability
+from kvd.fetch.selection import joined
+from kvd.geometry.model import Space
+from kvd.geometry.shard import Wants
+from kvd.store import Leases, kept, resumable
+
+_MIX = np.array([1, 3, 5, 7, 9], np.uint64) ** np.uint64(27)
+_Claim = dict[Space, np.ndarray]  # a digest of each key whose block a pull is to fetch
+
+
+class Room:
+    """Keeps what pulls pin, and will lease, within the cap on leases. The rest is for puts.
+
+    Blocks that several pulls want count once.
+    """
+
+    def __init__(self, leases: Leases, limit: int) -> None:
+        self._leases = leases
+        self._limit = limit
+        self._claims: dict[object, _Claim] = {}
+        self._claimed = 0  # bytes
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether leases or pulls hold any of it."""
+        return bool(self._claimed or self._leases.leased_bytes)
+
+    @contextmanager
+    def claim(
+        self, wants: Wants, keys: np.ndarray, found: Mapping[Space, Availability]
+    ) -> Iterator[int]:
+        """Claim room for the longest prefix of what was `found` that fits, and give its length."""
+        whole = {space: availability.whole for space, availability in found.items()}
+        sizes = {s: sum(s.bytes_of(want.region) for want in joined(wants[s])) for s in wants}
+        digests = keys @ _MIX
+        new = {s: found[s].lacking & ~self._is_claimed(s, digests) for s in wants}
+        free = max(self._limit - self._leases.leased_bytes - self._claimed, 0)
+
+        def cost(blocks: Mapping[Space, np.ndarray], count: int) -> int:
+            return sum(sizes[s] * int(blocks[s][kept(s, count)].sum()) for s in wants)
+
+        def too_many(most: int) -> bool:
+            count = resumable(whole, most)
+            return cost(new, count) > free or cost(whole, count) > self._limit
+
+        count = resumable(whole, len(keys))
+        if too_many(count):
+            count = resumable(whole, bisect_left(range(count), True, 1, key=too_many) - 1)
+        name, size = object(), cost(new, count)
+        self._claims[name] = {s: digests[kept(s, count)][new[s][kept(s, count)]] for s in wants}
+        self._claimed += size
+        try:
+            yield count
+        finally:
+            del self._claims[name]
+            self._claimed -= size
+
+    def _is_claimed(self, space: Space, digests: np.ndarray) -> np.ndarray:
+        claimed = [claim[space] for claim in self._claims.values() if space in claim]
+        return np.isin(digests, np.concatenate([digests[:0], *claimed]))
