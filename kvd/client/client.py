@@ -95,7 +95,7 @@ class Client:
     ) -> "Future[Lease]":
         """Fetch blocks into this node's pool, and lease them here.
 
-        Without a ticket, it takes what this node and the cluster's directory have.
+        Without a ticket, it takes what the pool, the disk and the directory's nodes have.
         """
         try:
             tickets = [] if ticket is None else ticket_list(ticket)

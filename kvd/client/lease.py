@@ -11,12 +11,14 @@ class Lease:
     """A hold on blocks, which keeps them in the pool until it is released or runs out.
 
     `count` is as `lookup` gives. `ticket` lets its bearer read the blocks: keep it secret.
+    After a pull, `crowded` says that the disk has more, for which other leases left no room.
     """
 
     def __init__(self, connection: Connection, reply: pb.LeaseReply) -> None:
         self._connection = connection
         self.count: int = reply.count
         self.ticket: str = reply.ticket
+        self.crowded: bool = reply.crowded
 
     def renew(self) -> None:
         """Start the lease's time again. Raises `Miss` if it has ended."""

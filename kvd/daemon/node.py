@@ -5,12 +5,14 @@ import time
 from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.config.settings import Settings
 from kvd.daemon.numa import Placement
-from kvd.daemon.observe import metrics
+from kvd.daemon.pulls import Pulls
 from kvd.daemon.retention import Retentions
 from kvd.daemon.watch.calls import WatchCalls
 from kvd.daemon.workers.attachment import Attachment
 from kvd.daemon.workers.memory import Memories
 from kvd.daemon.workers.transfers import Transfers
+from kvd.fetch.fetcher import Fetcher
+from kvd.fetch.room import Room
 from kvd.peer.cluster import Cluster
 from kvd.store import Leases, Store, Writers
 
@@ -25,9 +27,12 @@ class Node:
         self.cpu = CpuMover(settings.copy_threads, placement.pin_thread)
         self.memories = Memories(settings, store.pool, self.cpu)
         self.transfers = Transfers(store, self.writers, settings.host_layout)
-        self.cluster = Cluster(settings, store, self.writers, self.leases, metrics.transferred)
         self.watching = WatchCalls({"pool": store})
         self.retentions = Retentions(store)
+        self.cluster = Cluster(settings, store, self.leases, None, None)
+        fetcher = Fetcher(store, self.writers, settings.peer_max_pulls)
+        room = Room(self.leases, self.lease_limit)
+        self.pulls = Pulls(store, self.leases, fetcher, room, self.cluster, None)
 
     def new_attachment(self, pid: int, uid: int) -> Attachment:
         return Attachment(pid, uid, self.memories, self.transfers)

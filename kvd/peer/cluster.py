@@ -1,23 +1,21 @@
 """What the local service asks of tickets and other nodes."""
 
 import logging
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from kvd.errors import PoolFull, PullFailed, Unavailable
-from kvd.fetch.fetcher import Fetcher
-from kvd.fetch.pull import Pull
+from kvd.errors import PullFailed, Unavailable
 from kvd.fetch.source import Source, TimedOut
+from kvd.fetch.staging import Staging
 from kvd.geometry import limits
-from kvd.geometry.model import Model
-from kvd.geometry.shard import Wants, wants_of
+from kvd.geometry.model import Space
 from kvd.peer import metrics
 from kvd.peer.access import Access
 from kvd.peer.addresses import Address, parse_address
+from kvd.peer.directory.tier import Tier
 from kvd.peer.nixl.agents import Agents
 from kvd.peer.nixl.ucx import Ucx
 from kvd.peer.reader.dialer import Dialer
@@ -26,8 +24,7 @@ from kvd.peer.reader.peer_health import PeerHealth
 from kvd.peer.reader.source import PeerSource
 from kvd.peer.server.port import Port
 from kvd.peer.tickets import Issuer, lease_ended, parse_ticket
-from kvd.protocol import wire
-from kvd.store import Lease, Leases, Store, Use, Writers, pack_keys
+from kvd.store import Lease, Leases, Store
 from kvd.v1 import kvd_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -39,41 +36,53 @@ _RELEASE_TIMEOUT = 3.0
 
 
 class Cluster:
-    """This node among the others: its tickets, its pulls, its peer port and its directory.
+    """This node among the others: its tickets, its sources, its peer port and its directory.
 
-    `settings` has the fields of PeerSettings and of DirectorySettings.
+    `settings` has the fields of PeerSettings and of DirectorySettings. If the node keeps blocks
+    beyond its pool, `tier` lists them for the directory, and `staging` reads them for other nodes.
     """
 
     def __init__(
         self,
         settings: Any,
         store: Store,
-        writers: Writers,
         leases: Leases,
-        transferred: Callable[[str, str, int, float], None],
+        tier: Tier | None,
+        staging: Staging | None,
     ) -> None:
         self._store = store
         self._leases = leases
-        self._transferred = transferred
+        self._staging = staging
         self._timeout: float = settings.peer_timeout
+        self.hint_timeout = min(self._timeout, _HINT_TIMEOUT)
         self._access = access = Access(settings)
         self._issuer = Issuer(leases, access.advertised)
         self._dialer = Dialer(access)
         self._agents = Agents(Ucx(settings.peer_data_ports), store.pool)
-        self._fetcher = Fetcher(store, writers, settings.peer_max_pulls)
         self._health = PeerHealth(lambda address: self._release_at(address, ""))
         self._port: Port | None = None
         self._directory = None
         if settings.directory:
             from kvd.peer.directory.service import Directory
 
-            self._directory = Directory(settings, store, str(access.advertised or ""))
+            self._directory = Directory(settings, store, str(access.advertised or ""), tier)
+
+    @property
+    def has_directory(self) -> bool:
+        return self._directory is not None
 
     async def start(self) -> None:
         access = self._access
         if access.listen and access.advertised:
-            shared = self._directory is not None
-            port = Port(access, self._store, self._issuer, self._agents, self._timeout, shared)
+            port = Port(
+                access,
+                self._store,
+                self._staging,
+                self._issuer,
+                self._agents,
+                self._timeout,
+                self.has_directory,
+            )
             await port.start()
             self._port = port
             # On RDMA, registering the pool takes long, and no pull should wait for that.
@@ -112,19 +121,35 @@ class Cluster:
         elif address:
             await self._release_at(address, ticket)
 
-    async def pull(self, blocks: pb.Blocks, tickets: Sequence[str]) -> Lease:
-        """Fetch blocks and lease them. With tickets, a source that fails is an error."""
+    def sources_behind(self, tickets: Sequence[str]) -> list[Source]:
+        """A source for each ticket. Raises PullFailed if one is known to be of no use."""
         limits.at_most(len(tickets), _MAX_TICKETS, "tickets")
-        model = wire.model_from(blocks.model)
-        wants, keys = wants_of(model, wire.shards_from(blocks)), pack_keys(blocks.keys)
-        if not tickets:
-            return await self._pull_hinted(model, wants, keys)
-        sources = [self._source(ticket) for ticket in dict.fromkeys(tickets)]
-        pull = Pull(self._store, model, wants, keys, sources)
-        async with pull:
-            await pull.wait_for_all_offers()
-            await self._fetch(pull)
-            return self._leases.grant(model, wants, keys, kind=Use.HANDOFF)
+        return [self._source(ticket) for ticket in dict.fromkeys(tickets)]
+
+    async def hinted_sources(
+        self,
+        keys: np.ndarray,
+        complete: Mapping[Space, np.ndarray],
+        begun: Mapping[Space, np.ndarray],
+    ) -> list[PeerSource]:
+        """The healthy nodes that the directory names for what is not `complete` on this one."""
+        sources = []
+        for text in await self._directory.locate(keys, complete, begun) if self._directory else ():
+            with suppress(ValueError):
+                address = parse_address(text)
+                if address != self._access.advertised and self._health.is_healthy(address):
+                    sources.append(
+                        PeerSource(self._dialer, self._agents, address, "", self._timeout)
+                    )
+        return sources
+
+    def note_failure(self, source: PeerSource, failure: PullFailed) -> None:
+        """Note that a node which the directory had named has failed a pull."""
+        metrics.FALLBACKS.inc()
+        log.info("%s", failure)
+        # A node that refuses at once costs the next pull nothing.
+        if isinstance(failure, TimedOut) or source.failed_in_transfer:
+            self._health.mark_unhealthy(source.address)
 
     def _source(self, ticket: str) -> Source:
         address = parse_ticket(ticket).address
@@ -138,45 +163,6 @@ class Cluster:
         if address == self._access.advertised:
             raise lease_ended()
         return PeerSource(self._dialer, self._agents, address, ticket, self._timeout)
-
-    async def _pull_hinted(self, model: Model, wants: Wants, keys: np.ndarray) -> Lease:
-        """Pull from the nodes that the directory names. A failure only shortens the lease."""
-        local = self._store.prefix_length(wants, keys) if self._directory else len(keys)
-        sources = await self._hinted(wants, keys) if local < len(keys) else []
-        if not sources:
-            return self._leases.grant(model, wants, keys, partial=True)
-        async with Pull(self._store, model, wants, keys, sources) as pull:
-            with suppress(PullFailed, PoolFull):
-                await pull.wait_for_some_offers(min(self._timeout, _HINT_TIMEOUT))
-                await self._fetch(pull)
-            for source in sources:
-                if failure := pull.failure_of(source):
-                    metrics.FALLBACKS.inc()
-                    log.info("%s", failure)
-                    # A node that refuses at once costs the next pull nothing.
-                    if isinstance(failure, TimedOut) or source.failed_in_transfer:
-                        self._health.mark_unhealthy(source.address)
-            return self._leases.grant(model, wants, keys, partial=True)
-
-    async def _hinted(self, wants: Wants, keys: np.ndarray) -> list[PeerSource]:
-        """The healthy nodes that the directory names for these blocks."""
-        sources = []
-        for text in await self._directory.locate(wants, keys) if self._directory else ():
-            with suppress(ValueError):
-                address = parse_address(text)
-                if address != self._access.advertised and self._health.is_healthy(address):
-                    sources.append(
-                        PeerSource(self._dialer, self._agents, address, "", self._timeout)
-                    )
-        return sources
-
-    async def _fetch(self, pull: Pull) -> None:
-        started = time.perf_counter()
-        try:
-            await pull.fetch(self._fetcher)
-        finally:
-            if pull.moved:
-                self._transferred("pull", "nixl", pull.moved, time.perf_counter() - started)
 
     async def _release_at(self, address: Address, ticket: str) -> None:
         request, timeout = pb.ReleaseRequest(ticket=ticket), min(self._timeout, _RELEASE_TIMEOUT)

@@ -165,10 +165,14 @@ class Service(KvdServicer):
 
     @_unary
     async def Pull(self, request: pb.PullRequest) -> pb.LeaseReply:
-        lease = await self._node.cluster.pull(request.blocks, request.tickets[:])
-        if not request.tickets:
-            _count_tokens(lease.model, lease.count, len(request.blocks.keys))
-        return self._lease_reply(lease)
+        pulls, (model, wants, keys) = self._node.pulls, _blocks_from(request.blocks)
+        if request.tickets:
+            return self._lease_reply(
+                await pulls.with_tickets(model, wants, keys, request.tickets[:])
+            )
+        lease, crowded = await pulls.from_anywhere(model, wants, keys)
+        _count_tokens(model, lease.count, len(keys))
+        return self._lease_reply(lease, crowded)
 
     @_unary
     async def Remove(self, request: pb.RemoveRequest) -> pb.RemoveReply:
@@ -207,8 +211,9 @@ class Service(KvdServicer):
         log.info("cleared %d blocks", blocks)
         return pb.ClearReply(blocks=blocks)
 
-    def _lease_reply(self, lease: store.Lease) -> pb.LeaseReply:
-        return pb.LeaseReply(count=lease.count, ticket=self._node.cluster.ticket(lease))
+    def _lease_reply(self, lease: store.Lease, crowded: bool = False) -> pb.LeaseReply:
+        ticket = self._node.cluster.ticket(lease)
+        return pb.LeaseReply(count=lease.count, ticket=ticket, crowded=crowded)
 
 
 def _count_tokens(model: Model, hits: int, keys: int) -> None:

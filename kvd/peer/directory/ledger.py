@@ -1,6 +1,6 @@
-"""What this node has told the directory about each row of the store, and what it has yet to tell.
+"""What this node has told the directory about each row of a tier, and what it has yet to tell.
 
-The store's events mark rows as changed. What a marked row holds is read only when its turn comes,
+The tier's changes mark rows as changed. What a marked row holds is read only when its turn comes,
 so the many commits of one block make one hint.
 """
 
@@ -16,7 +16,8 @@ from kvd.geometry.shard import Want
 from kvd.peer.directory.hints import Changes, changes_of, joined
 from kvd.peer.directory.script import WHOLE, names_of
 from kvd.peer.directory.server import partitions_of
-from kvd.store import EventsLost, Store
+from kvd.peer.directory.tier import Tier
+from kvd.store import EventsLost
 
 WINDOW = 1 << 17  # rows that can be looked through in about a millisecond
 
@@ -51,10 +52,10 @@ class Ledger:
     Every method is brief, and belongs on the store's loop.
     """
 
-    def __init__(self, store: Store, wake: Callable[[], None]) -> None:
-        self._store = store
-        self._listener = store.listen(wake)
-        rows = store.max_rows
+    def __init__(self, tier: Tier, wake: Callable[[], None]) -> None:
+        self._tier = tier
+        self._listener = tier.listen(wake)
+        rows = tier.max_rows
         self._names = np.zeros(rows, np.uint64)  # 0: nothing is published
         self._parts = np.zeros(rows, np.uint16)
         self._changed = _Marks(rows)  # these may differ from their hints
@@ -64,7 +65,7 @@ class Ledger:
 
     @property
     def used(self) -> int:
-        return self._store.used_rows
+        return self._tier.used_rows
 
     @property
     def backlog(self) -> int:
@@ -74,7 +75,7 @@ class Ledger:
         return marked + self._listener.unread
 
     def follow(self) -> bool:
-        """Mark the rows of some of the store's events. Returns whether more are unread."""
+        """Mark the rows of some of the tier's changes. Returns whether more are unread."""
         try:
             for batch in self._listener.read():
                 self._changed.rows[batch.rows] = True
@@ -91,7 +92,7 @@ class Ledger:
         start, stop = self._renewed, self._renewed + min(share, 1) * used
         self._owed.rows[int(start) : min(int(stop), used)] = True
         self._owed.rows[: max(int(stop) - used, 0)] = True
-        self._renewed = stop % used
+        self._renewed = stop % max(used, 1)
 
     def lost(self, start: int, partitions: np.ndarray) -> None:
         """Owe the hints in the partitions marked true again, for the window from row `start`."""
@@ -115,10 +116,9 @@ class Ledger:
     def _update(self, rows: np.ndarray) -> None:
         """Note the name and the part of the block that each row has now."""
         self._names[rows] = self._parts[rows] = 0
-        for batch in self._store.blocks_in(rows):
+        for batch in self._tier.blocks_in(rows):
             self._names[batch.rows] = names_of(batch.space, batch.keys)
-            for run in self._store.survey(batch.rows):
-                self._parts[batch.rows[run.start : run.stop]] = _part(batch.space, run.shape)
+            self._parts[batch.rows] = _part(batch.space, batch.shape)
 
 
 @lru_cache(4096)

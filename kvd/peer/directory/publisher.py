@@ -1,4 +1,4 @@
-"""Sends the store's changes to the directory, in batches, one at a time."""
+"""Sends a tier's changes to the directory, in batches, one at a time."""
 
 import asyncio
 import math
@@ -11,7 +11,7 @@ from kvd.peer.directory.hints import Changes, Member, joined
 from kvd.peer.directory.io_thread import IoThread
 from kvd.peer.directory.ledger import WINDOW, Ledger
 from kvd.peer.directory.server import Server
-from kvd.store import Store
+from kvd.peer.directory.tier import Tier
 
 _LEASE_SECONDS = 10  # a node that is silent for longer is not offered to readers
 _PAUSE_SECONDS = 0.05  # between batches, in which the ranks and layers of a put gather
@@ -24,10 +24,10 @@ _SLOW_SECONDS = 0.25
 
 
 class Publisher:
-    """Keeps this node's hints in step with its store. It sets `work` when it has some to send."""
+    """Keeps a tier's hints in step with its blocks. It sets `work` when it has some to send."""
 
-    def __init__(self, store: Store, address: str, ttl: int, work: asyncio.Event) -> None:
-        self._ledger = Ledger(store, self._wake)
+    def __init__(self, tier: Tier, address: str, ttl: int, work: asyncio.Event) -> None:
+        self._ledger = Ledger(tier, self._wake)
         self._timer: asyncio.TimerHandle | None = None
         self._ttl = ttl
         self._work = work
@@ -35,7 +35,11 @@ class Publisher:
         self._steps = _BATCH_STEPS
         self._ticked = time.monotonic()
         self.member = Member(address, math.ceil(min(_LEASE_SECONDS, ttl)), ttl)
-        metrics.BACKLOG.set_function(lambda: self._ledger.backlog)
+
+    @property
+    def backlog(self) -> int:
+        """About how many blocks wait to be published."""
+        return self._ledger.backlog
 
     async def send(self, io: IoThread, server: Server, heartbeat: bool, seconds: float) -> float:
         """Send one batch, and return the seconds to wait. If it fails, the next call repeats it."""
@@ -63,7 +67,7 @@ class Publisher:
         return _CLUSTER_PAUSE_SECONDS if thin else _PAUSE_SECONDS
 
     def close(self) -> None:
-        """Stop listening to the store."""
+        """Stop listening to the tier."""
         self._ledger.close()
         if self._timer:
             self._timer.cancel()

@@ -5,17 +5,19 @@ import contextlib
 import logging
 import random
 import time
+from collections.abc import Mapping
 
 import numpy as np
 from redis.exceptions import AuthenticationError
 
-from kvd.geometry.shard import Wants
+from kvd.geometry.model import Space
 from kvd.peer.directory import metrics
 from kvd.peer.directory.hints import ping
 from kvd.peer.directory.io_thread import IoThread
 from kvd.peer.directory.publisher import Publisher
 from kvd.peer.directory.search import search
 from kvd.peer.directory.settings import DirectorySettings, endpoint_of, redacted
+from kvd.peer.directory.tier import PoolTier, Tier
 from kvd.store import Store, resumable
 
 log = logging.getLogger(__name__)
@@ -32,12 +34,15 @@ class Directory:
     """Publishes this node's blocks, and locates those of others.
 
     `address` is where other nodes reach this one. If it is empty, this node only reads.
+    The pool and a further `tier` each publish as a member of their own, at that one address. So a
+    block stays listed until it has left both, and readers need know nothing of tiers.
     """
 
-    def __init__(self, settings: DirectorySettings, store: Store, address: str) -> None:
+    def __init__(
+        self, settings: DirectorySettings, store: Store, address: str, tier: Tier | None = None
+    ) -> None:
         endpoint_of(settings)  # a bad setting stops the daemon, unlike a directory that is down
         self._settings = settings
-        self._store = store
         self._address = address
         self._name = redacted(settings.directory)
         self._io = IoThread(settings)
@@ -47,9 +52,10 @@ class Directory:
         self._up = False
         self._last_error = ""
         self._task: asyncio.Task[None] | None = None
-        self._publisher = (
-            Publisher(store, address, settings.directory_ttl, self._work) if address else None
-        )
+        tiers = [PoolTier(store), *([tier] if tier else [])] if address else []
+        ttl = settings.directory_ttl
+        self._publishers = [Publisher(one, address, ttl, self._work) for one in tiers]
+        metrics.BACKLOG.set_function(lambda: sum(p.backlog for p in self._publishers))
 
     async def start(self) -> None:
         """Start to connect and publish. It returns soon, even if the server is down."""
@@ -62,29 +68,31 @@ class Directory:
         while self._task and not self._task.done():
             self._task.cancel()  # again if need be: before Python 3.12, wait_for can swallow one
             await asyncio.wait([self._task], timeout=0.05)
-        if self._publisher and self._up and (server := self._io.server):
-            with contextlib.suppress(Exception):
-                await self._io.run(self._publisher.member.leave(server), _BRIEF_SECONDS)
-        if self._publisher:
-            self._publisher.close()
+        for publisher in self._publishers:
+            if self._up and (server := self._io.server):
+                with contextlib.suppress(Exception):
+                    await self._io.run(publisher.member.leave(server), _BRIEF_SECONDS)
+            publisher.close()
         self._up = False
         await self._io.close()
 
-    async def locate(self, wants: Wants, keys: np.ndarray) -> list[str]:
+    async def locate(
+        self,
+        keys: np.ndarray,
+        complete: Mapping[Space, np.ndarray],
+        begun: Mapping[Space, np.ndarray],
+    ) -> list[str]:
         """Addresses of other nodes that may lengthen this node's prefix of a chain, best first.
 
+        This node has all that it wants of the `complete` blocks, and some of the `begun` ones.
         It never raises, and takes at most `directory_timeout`.
         """
-        store = self._store
-        rows = {space: store.find(space, keys) for space in wants}
-        complete = {s: store.whole(s, rows[s], wants[s]) for s in wants}
         if resumable(complete, len(keys)) == len(keys):
             return []
         server = self._io.server
         if not (self._up and server):
             metrics.LOOKUPS.labels("skipped").inc()
             return []
-        begun = {space: store.begun(rows[space]) for space in wants}
 
         async def in_turn() -> list[str]:
             async with self._turns:
@@ -131,9 +139,9 @@ class Directory:
         io, seconds = self._io, _PATIENCE_SECONDS + self._settings.directory_timeout
         server = io.server or await io.connect(seconds)
         pause = 0.0
-        if self._publisher:
-            pause = await self._publisher.send(io, server, heartbeat, seconds)
-        elif heartbeat:
+        for publisher in self._publishers:
+            pause = max(pause, await publisher.send(io, server, heartbeat, seconds))
+        if heartbeat and not self._publishers:
             await io.run(ping(server), seconds)
         if heartbeat and not self._up:
             log.info("using the directory at %s", self._name)

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 import grpc
 
 from kvd import errors
+from kvd.fetch.staging import Staging
 from kvd.peer import messages, metrics
 from kvd.peer.access import Access
 from kvd.peer.addresses import Host, parse_address
@@ -34,13 +35,15 @@ _OPTIONS = [
 class Port(peer_pb2_grpc.PeerServicer):
     """The gRPC server that other nodes call.
 
-    With `shared`, a node that is let in may read any block whose key it knows.
+    With `shared`, a node that is let in may read any block whose key it knows, in the pool or
+    through `staging`.
     """
 
     def __init__(
         self,
         access: Access,
         store: Store,
+        staging: Staging | None,
         issuer: Issuer,
         agents: Agents,
         timeout: float,
@@ -48,6 +51,7 @@ class Port(peer_pb2_grpc.PeerServicer):
     ) -> None:
         self._access = access
         self._store = store
+        self._staging = staging
         self._issuer = issuer
         self._agents = agents
         self._timeout = timeout
@@ -83,7 +87,7 @@ class Port(peer_pb2_grpc.PeerServicer):
             if not MIN_TIMEOUT <= request.timeout <= MAX_TIMEOUT:
                 raise messages.malformed("a time-out that is out of range")
             stream.timeout = request.timeout
-            session = Session(self._store, self._agents, stream, reader)
+            session = Session(self._store, self._staging, self._agents, stream, reader)
             await session.serve(request, version, self._lease(request.ticket))
         except errors.Error as error:
             metrics.FAILED_READS.inc()

@@ -1,16 +1,20 @@
 """Serves one pull of another node."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 
 import numpy as np
 
 from kvd.errors import PullFailed
 from kvd.fetch.inventory import STEP
 from kvd.fetch.selection import travelling_bytes
+from kvd.fetch.source import Query
+from kvd.fetch.staging import Staging
 from kvd.fetch.tasks import first_to_end
 from kvd.geometry.model import Space, space_of
-from kvd.geometry.piece import Frame, Piece
+from kvd.geometry.piece import Frame, Piece, Shape
 from kvd.peer import messages, metrics
 from kvd.peer.addresses import Host
 from kvd.peer.heartbeat_stream import HeartbeatStream
@@ -18,6 +22,7 @@ from kvd.peer.messages import malformed
 from kvd.peer.nixl.agents import Agents
 from kvd.peer.nixl.descriptors import SlotCopy, batches_of
 from kvd.peer.server.offer import Offer
+from kvd.peer.server.staged import StagedCopy, StagedOffer
 from kvd.protocol import wire
 from kvd.store import Lease, Store, Use, kept
 from kvd.v1 import peer_pb2 as pb
@@ -26,27 +31,39 @@ from kvd.v1 import peer_pb2 as pb
 class Session:
     """One `Read` call: sends offers, and writes the blocks that the reader asks for."""
 
-    def __init__(self, store: Store, agents: Agents, stream: HeartbeatStream, reader: Host) -> None:
+    def __init__(
+        self,
+        store: Store,
+        staging: Staging | None,
+        agents: Agents,
+        stream: HeartbeatStream,
+        reader: Host,
+    ) -> None:
         self._store = store
+        self._staging = staging
         self._agents = agents
         self._stream = stream
         self._reader = reader
         self._inbox: asyncio.Queue[pb.FromReader] = asyncio.Queue(1)
         self._sent: dict[Space, int] = {}  # how far into the keys the reader has asked
+        self._has_greeted = False  # during this `Write`
 
     async def serve(self, request: pb.Open, version: int, lease: Lease | None) -> None:
         model, keys = wire.model_from(request.model), messages.keys_from(request.keys)
         if len(set(request.groups)) < len(request.groups):
             raise malformed("a group twice")
         spaces = [space_of(model, name) for name in request.groups]
+        # A ticket lets its bearer read the lease's blocks, and no others.
+        self._staged = StagedOffer(None if lease else self._staging, Query(model, spaces, keys))
         with closing(Offer(self._store, lease, model, keys)) as offer:
             try:
-                await first_to_end(
-                    self._listen(),
-                    self._stream.beat(pb.FromSource()),
-                    self._make_offers(offer, spaces, version),
-                    self._serve_writes(offer, version),
-                )
+                async with self._staged.open():
+                    await first_to_end(
+                        self._listen(),
+                        self._stream.beat(pb.FromSource()),
+                        self._make_offers(offer, spaces, version),
+                        self._serve_writes(offer, version),
+                    )
             finally:
                 kind = Use.HANDOFF if lease else Use.PULL
                 for space, sent in self._sent.items():
@@ -62,7 +79,7 @@ class Session:
         await offer.pin(spaces)
         try:
             async for inventories in offer.inventories():
-                message = messages.offer_message(version, inventories)
+                message = messages.offer_message(version, await self._staged.added_to(inventories))
                 await self._stream.send(pb.FromSource(offer=message))
         except PullFailed:
             # The lease has ended, but a reader that has begun to fetch waits for no more blocks.
@@ -73,36 +90,50 @@ class Session:
     async def _serve_writes(self, offer: Offer, version: int) -> None:
         while True:
             write = (await self._inbox.get()).write
-            metadata, copies = messages.lanes_from(write.lanes), []
+            metadata, copies, staged = messages.lanes_from(write.lanes), [], []
             for message in write.copies:
-                copies += self._checked(offer, message, version)
+                here, beyond = self._checked(offer, message, version)
+                copies += here
+                staged += beyond
                 await asyncio.sleep(0)
-            await self._write(metadata, copies, offer)
+            self._has_greeted = False
+            if copies or not staged:
+                await self._write(metadata, copies, partial(self._pinned, offer))
+            if staged:
+                await self._staged.send(staged, partial(self._write, metadata))
             size = sum(travelling_bytes(c.target, c.length) * len(c.slots) for c in copies)
+            size += sum(travelling_bytes(c.target, c.piece.length) * len(c.slots) for c in staged)
             metrics.SERVED_BYTES.inc(size)
             await self._stream.send(pb.FromSource(written=size))
 
-    async def _write(self, metadata: list[bytes], copies: list[SlotCopy], offer: Offer) -> None:
-        def hold() -> ExitStack:
-            """Pin the offer past this call: NIXL must not find the slots' next owners there."""
-            pins = ExitStack()
-            for space, rows in offer.rows.items():
-                pins.enter_context(self._store.hold(space, rows))
-            return pins
-
+    async def _write(
+        self, metadata: list[bytes], copies: list[SlotCopy], hold: Callable[[], ExitStack]
+    ) -> None:
         with self._agents.towards(self._reader).in_use() as agent:
             await agent.write(
                 metadata, batches_of(copies), self._confirm, hold, self._stream.timeout
             )
 
+    def _pinned(self, offer: Offer) -> ExitStack:
+        """Pin the offer past this call: NIXL must not find the slots' next owners there."""
+        pins = ExitStack()
+        for space, rows in offer.rows.items():
+            pins.enter_context(self._store.hold(space, rows))
+        return pins
+
     async def _confirm(self, greeting: str) -> None:
         """Wait for the reader's word that the greeting has reached each of its lanes."""
+        if self._has_greeted:  # a reader answers only one for each `Write`
+            raise PullFailed("the source's disk is too slow; recompute the blocks")
+        self._has_greeted = True
         await self._stream.send(pb.FromSource(greeting=greeting))
         if (await self._inbox.get()).greeted != greeting:
             raise malformed("no answer to a greeting")
 
-    def _checked(self, offer: Offer, message: pb.Write.Copy, version: int) -> list[SlotCopy]:
-        """A reader's copy, checked against the offer, with this pool's addresses."""
+    def _checked(
+        self, offer: Offer, message: pb.Write.Copy, version: int
+    ) -> tuple[list[SlotCopy], list[StagedCopy]]:
+        """A reader's copy, checked against the offer: what this pool has of it, and the rest."""
         if message.group >= len(offer.rows):
             raise malformed("a group that was not offered")
         space, rows = list(offer.rows.items())[message.group]
@@ -122,26 +153,33 @@ class Session:
             raise PullFailed("the source has removed a block that it offered; recompute it")
         found = self._find(rows[keys], piece, version)
         self._sent[space] = max(self._sent.get(space, 0), int(keys.max()) + 1)
-        copies = []
+        copies, staged, rest = [], [], np.ones(len(keys), np.bool_)
         for own, extents in found.items():
             held = extents != 0
             addresses = np.column_stack([self._store.addresses(extents[held]), slots[held]])
             copies.append(SlotCopy(own, target, piece.length, addresses))
-        return copies
+            rest &= ~held
+        keys, slots = keys[rest].astype(np.int64), slots[rest]
+        for shape, have in self._staged.shapes(space, keys) if len(keys) else ():
+            if (index := _index_of(piece, shape, version)) is None:
+                raise PullFailed("a block was asked for that the source did not offer; report this")
+            staged.append(StagedCopy(shape[index], target, keys[have], slots[have]))
+        return copies, staged
 
     def _find(self, rows: np.ndarray, wanted: Piece, version: int) -> dict[Frame, np.ndarray]:
-        """Each block's slot with this piece, under that slot's real frame, and 0 under the others.
-
-        The piece may have gained layers since the offer.
-        """
+        """Each block's slot with this piece, under that slot's real frame, and else 0."""
         found: dict[Frame, np.ndarray] = {}
         for run in self._store.survey(rows):
-            for index, piece in enumerate(run.shape):
-                offered = messages.as_offered(piece, version)
-                if offered._replace(layers=piece.layers & wanted.layers) == wanted:
-                    extents = found.setdefault(piece.frame, np.zeros(len(rows), np.int64))
-                    extents[run.start : run.stop] = run.extents[:, index]
-                    break
-            else:
-                raise PullFailed("a block was asked for that the source did not offer; report this")
+            if (index := _index_of(wanted, run.shape, version)) is not None:
+                extents = found.setdefault(run.shape[index].frame, np.zeros(len(rows), np.int64))
+                extents[run.start : run.stop] = run.extents[:, index]
         return found
+
+
+def _index_of(wanted: Piece, shape: Shape, version: int) -> int | None:
+    """Where a shape has the piece that a reader names. It may have gained layers since."""
+    for index, piece in enumerate(shape):
+        offered = messages.as_offered(piece, version)
+        if offered._replace(layers=piece.layers & wanted.layers) == wanted:
+            return index
+    return None

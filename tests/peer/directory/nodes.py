@@ -59,7 +59,10 @@ class Node:
             assert write.count == len(keys)
 
     async def locate(self, model, keys, shards=()):
-        return await self.directory.locate(wants_of(model, shards), pack_keys(keys))
+        store, wants, keys = self.store, wants_of(model, shards), pack_keys(keys)
+        rows = {space: store.find(space, keys) for space in wants}
+        complete = {space: store.whole(space, rows[space], wants[space]) for space in wants}
+        return await self.directory.locate(keys, complete, {s: store.begun(rows[s]) for s in wants})
 
     async def finds(self, model, keys, *nodes):
         """Wait until a lookup gives just these nodes."""
@@ -76,7 +79,7 @@ class Node:
 
     async def die(self):
         """Fall silent, with no goodbye."""
-        self.directory._publisher = None
+        self.directory._publishers = []
         await self.directory.stop()
 
 
@@ -101,8 +104,8 @@ class Fleet(contextlib.AsyncExitStack):
     async def settle(self, *nodes):
         """Wait until the directory has all that these nodes have put."""
         for node in nodes:
-            publisher = node.directory._publisher
-            await until(lambda p=publisher: not p._ledger.backlog, "the backlog to clear")
+            (publisher,) = node.directory._publishers
+            await until(lambda p=publisher: not p.backlog, "the backlog to clear")
         # Batches go one at a time, so whatever was taken before this block arrives no later.
         model, keys = small_model("witness"), {n: chain(1, next(_ports)) for n in nodes}
         self._witness = self._witness or await self.node(address="")

@@ -100,4 +100,4 @@ def test_the_daemon_outlasts_its_directory_and_its_peers(tmp_path, name):
         other = oracle.put_all(reader.client, [oracle.Worker(model)], KV, b"other")
         assert pulled(reader, model, [*other, b"unknown"]) == 8
         assert (source.stop(), reader.stop()) == (0, 0)
-        assert "Traceback" not in source.log + reader.log
+        assert "Traceback" not in source.log + reader.log, source.log + reader.log
