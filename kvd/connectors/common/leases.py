@@ -41,6 +41,7 @@ class LeaseAnswer(NamedTuple):
     number: int
     blocks: int | None  # None: the daemon is absent or stalled
     ticket: str | None = None
+    crowded: bool = False  # the disk has more, for which other leases left no room
 
 
 class Leases:
@@ -171,8 +172,11 @@ class Leases:
             future.result().release()
 
     def _release(self, call: LeaseCall) -> None:
-        if held := self._held.pop(call.number, None):
-            held[1].add_done_callback(lambda done: self._calls.submit(self._end, done))
+        _, future = self._held.pop(call.number, (None, None))
+        if future and future.done():
+            self._end(future)  # at once: the next lookup may need the room
+        elif future:
+            future.add_done_callback(lambda done: self._calls.submit(self._end, done))
         for ticket in call.tickets:
             self._peer_calls.submit(self._connection.client().release, ticket)
 
@@ -196,7 +200,7 @@ class Leases:
         if error is None:
             lease = future.result()
             ticket = lease.ticket if call.verb == "promise" else None
-            self._arrived.append(LeaseAnswer(call.number, lease.count, ticket))
+            self._arrived.append(LeaseAnswer(call.number, lease.count, ticket, lease.crowded))
         else:
             self._arrived.append(LeaseAnswer(call.number, None if self._was_absent else 0))
         if error and call.tickets:

@@ -1,6 +1,7 @@
 """Looks requests up, and holds each hit's lease until its load has ended."""
 
 from kvd.connectors.vllm.keys.keys import Keys
+from kvd.connectors.vllm.scheduler.crowding import Crowding
 from kvd.connectors.vllm.scheduler.fanout import Fanout
 from kvd.connectors.vllm.scheduler.handoffs import Handoffs
 from kvd.connectors.vllm.scheduler.lookup_queue import LookupQueue
@@ -22,6 +23,7 @@ class Lookups:
     ) -> None:
         self._requests, self._keys, self._fanout, self._handoffs = requests, keys, fanout, handoffs
         self._size, self._reuses = block_tokens, reuses
+        self._crowding = Crowding(fanout)
         self.queue = LookupQueue()
 
     def enqueue(self, state: RequestState) -> None:
@@ -43,6 +45,7 @@ class Lookups:
                 tickets = received.tickets
             state.lookup.query = self._fanout.ask("lookup", chain.keys(tokens), tickets)
             state.lookup.tokens = tokens
+            self._crowding.asked(state)
 
     def start_over(self, state: RequestState) -> None:
         """Looks up a request that has lost its pages."""
@@ -70,10 +73,13 @@ class Lookups:
             self._handoffs.role.miss(state.request, "its ticket could not be pulled")
             self._fanout.release(query)
             query = state.lookup.query = self._fanout.ask("lookup", list(query.call.keys))
-        return not query or query.answered or state.load.local >= state.lookup.tokens
+        if not query or state.load.local >= state.lookup.tokens:
+            return True
+        return query.answered and not self._crowding.holds_back(state, query)
 
     def release(self, state: RequestState) -> None:
         """Ends the lease on the request's hit, if it has one."""
         if state.lookup.query:
+            self._crowding.released(state, state.lookup.query)
             self._fanout.release(state.lookup.query)
             state.lookup.query = None
