@@ -8,8 +8,10 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 VLLM=0.35.0
+PREVIOUS_VLLM=0.34.0 # it must write the same KV under a shared name
 OLDER_VLLM=0.28.0 # the last release with cross-layer blocks
 TORCH=2.13.0
+DYNAMO=1.6.1
 venv=$PWD/.venv-vllm
 pip=("$venv/bin/python" -m pip --quiet)
 unset PYTHONDONTWRITEBYTECODE
@@ -26,9 +28,10 @@ build_engine() {
     local source=$work/vllm-$VLLM
     "${pip[@]}" install --no-compile --no-deps "vllm==$VLLM"
     "${pip[@]}" install --no-compile --no-deps --target "$venv/older" "vllm==$OLDER_VLLM"
-    find "$venv/older" -name '*.so' -delete # they are for CUDA
+    "${pip[@]}" install --no-compile --no-deps --target "$venv/previous" "vllm==$PREVIOUS_VLLM"
+    find "$venv/older" "$venv/previous" -name '*.so' -delete # they are for CUDA
 
-    "$venv/bin/python" scripts/vllm_cpu_kernels.py "$source" "$venv/older/vllm" &
+    "$venv/bin/python" scripts/vllm_cpu_kernels.py "$source" "$venv"/{previous,older}/vllm &
     local kernels=$!
     # xgrammar would bring Triton, and nixl's CUDA 13 build is not needed.
     grep -v '^xgrammar' "$source/requirements/common.txt" >"$work/requirements.txt"
@@ -46,6 +49,12 @@ install_kvd() {
     "${pip[@]}" install --no-deps --editable .
 }
 
+install_dynamo() {
+    # For its KV indexer. It pins other versions of vLLM's dependencies, so it stays apart.
+    "${pip[@]}" install --no-compile --no-deps --upgrade --target "$venv/dynamo" \
+        "ai-dynamo-runtime==$DYNAMO"
+}
+
 # step NAME FILE...: runs the function NAME unless it has succeeded with these files as they are.
 step() {
     local stamp=$venv/$1.done wanted
@@ -59,3 +68,4 @@ step() {
 
 step build_engine scripts/build-vllm.sh scripts/vllm_cpu_kernels.py
 step install_kvd pyproject.toml
+step install_dynamo scripts/build-vllm.sh

@@ -1,6 +1,6 @@
 """Makes the installed vLLM wheel run on an x86 CPU. Part of build-vllm.sh.
 
-Usage: python vllm_cpu_kernels.py VLLM_SOURCE_DIRECTORY OLDER_VLLM_PACKAGE
+Usage: python vllm_cpu_kernels.py VLLM_SOURCE_DIRECTORY PREVIOUS_VLLM_PACKAGE OLDER_VLLM_PACKAGE
 """
 
 import os
@@ -39,8 +39,8 @@ def edit(path: Path, pattern: str, replacement: str) -> None:
     path.write_text(text)
 
 
-def run_without_triton() -> None:
-    platform = SITE / "vllm/platforms/cpu.py"
+def run_without_triton(package: Path) -> None:
+    platform = package / "platforms/cpu.py"
     edit(platform, r"if .* == CpuArchEnum\.X86 and not HAS_TRITON:", "if False:")
     edit(platform, r"return not HAS_TRITON and .* != CpuArchEnum\.X86", "return not HAS_TRITON")
 
@@ -97,9 +97,10 @@ def install(library: Path, package: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_without_triton()
+    source, previous, older = (Path(argument).resolve() for argument in sys.argv[1:])
+    run_without_triton(SITE / "vllm")
+    run_without_triton(previous)
     run_mamba_with_prefix_caching()
-    source, older = (Path(argument).resolve() for argument in sys.argv[1:])
     kernels = link(compile_units(source / "csrc"))
-    install(kernels, SITE / "vllm")
-    install(kernels, older)  # its dense models need no other kernels
+    for package in SITE / "vllm", previous, older:  # their dense models need no other kernels
+        install(kernels, package)
