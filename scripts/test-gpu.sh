@@ -18,10 +18,10 @@ if [ "${1:-}" = --fetch ]; then
     # All are pure Python. These releases of gRPC's work with any later grpcio and protobuf.
     "$python" -m pip install -q --no-deps --no-compile --target "$packages" \
         cachetools redis webencodings grpcio-health-checking==1.62.3 grpcio-reflection==1.62.3
-    # pydantic is compiled, and the GPU's machine may have another Python than this one.
+    # These are compiled, and the GPU's machine may have another Python than this one.
     for version in 3.10 3.11 3.12 3.13 3.14; do
         "$python" -m pip download -q --only-binary :all: --python-version $version \
-            --dest "$packages/wheels" pydantic
+            --dest "$packages/wheels" pydantic xxhash
     done
     exit
 fi
@@ -46,9 +46,9 @@ sed -n 's/^version = "\(.*\)"/Name: kvd\nVersion: \1/p' pyproject.toml \
 compiled=$packages/$("$python" -c 'import sys; print(sys.implementation.cache_tag)')
 export PYTHONPATH="$PWD:$packages:$compiled${PYTHONPATH:+:$PYTHONPATH}"
 unset PYTHONDONTWRITEBYTECODE # each part starts many processes
-if [ -d "$packages/wheels" ] && ! "$python" -c 'import pydantic' 2>/dev/null; then
+if [ -d "$packages/wheels" ] && ! "$python" -c 'import pydantic, xxhash' 2>/dev/null; then
     "$python" -m pip install -q --no-index --find-links "$packages/wheels" --no-compile \
-        --target "$compiled" pydantic
+        --target "$compiled" pydantic xxhash
 fi
 "$python" -c 'import kvd.daemon.config.loading, kvd.daemon.server, pytest, pytest_timeout' || {
     echo "That module is missing. Install it, or run \`$0 --fetch\` where there is a network." >&2
