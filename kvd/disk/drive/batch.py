@@ -74,7 +74,9 @@ def chunk_bounds(rows: np.ndarray, write: bool) -> np.ndarray:
     return np.append(starts[np.diff(before[starts] // step, prepend=-1) > 0], len(rows))
 
 
-def move(fd: int, rows: np.ndarray, write: bool, memory: int, sector: int) -> int:
+def move(
+    fd: int, rows: np.ndarray, write: bool, memory: int, sector: int, hashed: bool = True
+) -> int:
     """Move and hash one chunk on this thread. Returns 0 or an errno."""
     size = sum(rows[:, SIZE].tolist()) + (len(rows) + 1) * max(ALIGN, sector)
     if size > _KEPT_BOUNCE:
@@ -83,7 +85,8 @@ def move(fd: int, rows: np.ndarray, write: bool, memory: int, sector: int) -> in
         bounce = _per_thread.bounce = aligned(_KEPT_BOUNCE)
     vectors = np.empty((2 * len(rows) + 1, 2), np.int64)
     address = bounce.ctypes.data
-    return kernel.move_rows(kernel.FUNCTIONS, fd, rows, write, memory, sector, address, vectors)
+    functions = kernel.FUNCTIONS if hashed else kernel.WITHOUT_HASH
+    return kernel.move_rows(functions, fd, rows, write, memory, sector, address, vectors)
 
 
 def warm_up() -> None:

@@ -75,24 +75,25 @@ class File:
         sizes: ArrayLike,
         seeds: ArrayLike = 0,
         keep: Any = None,
+        hashed: bool = True,
     ) -> "Future[np.ndarray]":
-        """Write ranges of memory, and give each one's seeded checksum.
+        """Write ranges of memory, and give each one's seeded checksum, or 0 if not `hashed`.
 
         Each starts at a multiple of ALIGN, or where the one before it ends. Zeros fill the rest of
         a page. `keep` is held for as long as the kernel may read.
         """
         rows = batch.make_rows(offsets, addresses, sizes, seeds)
-        return self._submit(rows, True, keep, lambda: batch.checksums_of(rows))
+        return self._submit(rows, True, keep, lambda: batch.checksums_of(rows), hashed=hashed)
 
     def read_bytes(self, offset: int, size: int) -> "Future[np.ndarray]":
         """Read a range into a new array. If any of it is unreadable, the drive fails."""
         array = batch.aligned(size)
-        return self._submit(_rows_of(array, offset), False, array, lambda: array)
+        return self._submit(_rows_of(array, offset), False, array, lambda: array, hashed=False)
 
     def write_bytes(self, offset: int, buffer: Any) -> "Future[None]":
         """Write a contiguous buffer, which must not change meanwhile."""
         array = np.frombuffer(buffer, np.uint8)
-        return self._submit(_rows_of(array, offset), True, array, lambda: None)
+        return self._submit(_rows_of(array, offset), True, array, lambda: None, hashed=False)
 
     def sync(self) -> "Future[None]":
         """Make the writes that have ended survive a power cut."""
@@ -110,6 +111,7 @@ class File:
         keep: Any,
         result: Callable[[], Any],
         tolerated: tuple[int, ...] = (),
+        hashed: bool = True,
     ) -> "Future[Any]":
         file = self._file
         batch.check_rows(rows, file.size, write)
@@ -117,7 +119,7 @@ class File:
 
         def run(step: int) -> None:
             chunk = rows[bounds[step] : bounds[step + 1]]
-            code = batch.move(file.fd, chunk, write, file.memory, file.sector)
+            code = batch.move(file.fd, chunk, write, file.memory, file.sector, hashed)
             if code and code not in tolerated:
                 self._folder.check()
                 raise OSError(code, os.strerror(code))

@@ -35,6 +35,7 @@ def _functions() -> np.ndarray:
 
 FUNCTIONS = _functions()
 """The addresses of the C functions. They are passed in, since cached code cannot hold one."""
+WITHOUT_HASH = np.append(FUNCTIONS[:XXH3], 0)
 
 
 @intrinsic
@@ -151,7 +152,8 @@ def _move_run(
             start, stop = _direct_part(row, memory, sector)
             _copy(functions, row, mirror, i64(0), start, write)
             _copy(functions, row, mirror, stop, row[SIZE], write)
-    hash_rows(functions, rows)
+    if functions[XXH3]:
+        hash_rows(functions, rows)
     return 0
 
 

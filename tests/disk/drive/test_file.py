@@ -112,3 +112,9 @@ def test_a_file_is_allocated_keeps_what_fits_and_never_grows_by_a_write(file, tm
     assert len(file.read([], [], []).result()) == 0
     file.resize(3 * PAGE).result()
     assert path.read_bytes()[2 * PAGE :] == bytes(PAGE)
+
+
+def test_a_write_that_is_not_hashed_is_still_made(file):
+    source = noise(PAGE)
+    assert file.write(0, source.ctypes.data, PAGE, hashed=False).result().tolist() == [0]
+    assert bytes(file.read_bytes(0, PAGE).result()) == bytes(source)
