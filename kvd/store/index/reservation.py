@@ -13,6 +13,9 @@ _EVICTIONS_PER_CALL = 1024
 _LATER = -1
 # So that a GPU gets slots on its NUMA node, up to this part of the pool may stand free on others.
 _IDLE_PART = 32
+# A search among retained blocks ends after so many runs that were too short. Else each slot of a
+# put could cost a walk over the whole pool.
+_SPARING_RUNS = 4096
 ANY_ZONE = -1
 
 # Why `reserve` stopped: it is done or has used its turn, the pool is full, or leases are capped.
@@ -178,9 +181,9 @@ def _find_window(t: Tables, origin: int, size: int, nth: int, sparing: int) -> i
     """The first extent of the `nth` run of `size` granules without a pin, down from `origin`.
 
     Down, because a chain is stored upwards and should lose its tail first. Returns 0 if the pool
-    has fewer such runs. If `sparing`, a retained block ends a run too.
+    has fewer such runs. If `sparing`, a retained block ends a run too, and it may give up.
     """
-    extent = origin
+    extent, runs = origin, 0
     for _ in range(2):  # from `origin`, and then from the pool's end
         span, found = 0, 0
         while extent:
@@ -191,6 +194,9 @@ def _find_window(t: Tables, origin: int, size: int, nth: int, sparing: int) -> i
                 if found + span // size >= nth:
                     return extent
             else:
+                runs += span > 0
+                if sparing and runs > _SPARING_RUNS:
+                    return 0
                 span, found = 0, found + span // size
             extent = i64(row.before)
         extent = i64(t.extents[0].before)

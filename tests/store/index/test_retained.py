@@ -33,3 +33,14 @@ def test_blocks_that_outgrow_the_limit_are_not_spared():
     assert rig.store.has_whole(SPACE, pack_keys(keys)).sum() == 16
     rig.remove(MODEL, keys)
     assert rig.store._index.state["retained"] == 0
+
+
+def test_large_blocks_fit_where_every_other_block_is_retained():
+    """There are more gaps than a search for room beside retained blocks goes through."""
+    rig, keys = Rig(10_000 * 2 * KIB), numbered(10_000)
+    small, retained = model_of(2 * KIB), pack_keys(keys[::2])
+    rig.store.limit_retention(rig.store.capacity // 2)
+    rig.store.retained.count(space_of(small, None), retained, 1)
+    rig.put(small, keys)
+    assert rig.put(MODEL, numbered(10)) == 10
+    assert rig.store.has_whole(space_of(small, None), retained).sum() == 5000 - 10 * 4
