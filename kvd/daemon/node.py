@@ -6,7 +6,7 @@ from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.config.settings import Settings
 from kvd.daemon.numa import Placement
 from kvd.daemon.pulls import Pulls
-from kvd.daemon.retention import Retentions
+from kvd.daemon.retention import Retentions, limit_of
 from kvd.daemon.watch.calls import WatchCalls
 from kvd.daemon.workers.attachment import Attachment
 from kvd.daemon.workers.memory import Memories
@@ -27,8 +27,10 @@ class Node:
         self.cpu = CpuMover(settings.copy_threads, placement.pin_thread)
         self.memories = Memories(settings, store.pool, self.cpu)
         self.transfers = Transfers(store, self.writers, settings.host_layout)
-        self.watching = WatchCalls({"pool": store})
-        self.retentions = Retentions(store)
+        tiers = {"pool": store}
+        self.watching = WatchCalls(tiers)
+        self.retentions = Retentions(tiers)
+        store.limit_retention(limit_of(store))
         self.cluster = Cluster(settings, store, self.leases, None, None)
         fetcher = Fetcher(store, self.writers, settings.peer_max_pulls)
         room = Room(self.leases, self.lease_limit)

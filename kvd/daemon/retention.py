@@ -4,18 +4,18 @@ A retention names blocks, and holds nothing. A tier evicts them last, so it refu
 """
 
 import asyncio
+from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
 from prometheus_client import Counter, Gauge
 
-from kvd.daemon.tiers import Tier
+from kvd.daemon.tiers import Tier, Tiers
 from kvd.geometry.limits import MAX_KEYS
 from kvd.geometry.model import Model, Space, spaces_of
 from kvd.protocol.retention import checked_id, checked_ttl
-from kvd.store import GRANULE, RetainedKeys, Store, first_occurrences, kept
+from kvd.store import GRANULE, RetainedKeys, first_occurrences, kept
 
-SHARE = 0.5  # of each tier
 MAX_RETENTIONS = 1 << 16
 _MAX_PARTS = 1 << 17  # of all retentions in a tier: each has one for each group
 
@@ -28,14 +28,20 @@ _REFUSED = Counter(
 
 _NO_KEYS = np.zeros((0, 5), np.uint64)
 _Keys = dict[Space, np.ndarray]  # packed, and each once
+_Name = tuple[Model, str]
+
+
+def limit_of(tier: Tier) -> int:
+    """The bytes of a tier that retentions may name."""
+    return tier.capacity // 2
 
 
 class _Share:
     """What a tier gives to retentions. A block counts once, as if it were there and whole."""
 
-    def __init__(self, name: str, tier: Tier, capacity: int) -> None:
+    def __init__(self, name: str, tier: Tier) -> None:
         self.tier = tier
-        self.limit = int(capacity * SHARE)
+        self.limit = limit_of(tier)
         self._bytes = 0
         self._blocks = 0  # here a block counts for each retention, which has its key in memory
         self._parts = 0
@@ -52,7 +58,7 @@ class _Share:
         blocks, size, new = np.zeros(len(keys) + 1), np.zeros(len(keys) + 1), {}
         for space, present in there.items():
             known = retained.hashes(space, own.get(space, _NO_KEYS))
-            new[space] = distinct & ~np.isin(retained.hashes(space, keys), known)
+            new[space] = distinct & ~_among(retained.hashes(space, keys), known)
             unpaid = new[space] & ~retained.has(space, keys)
             blocks += _taken(space, new[space], present)
             size += _taken(space, unpaid, present) * float(_size(space))
@@ -83,16 +89,16 @@ class _Share:
 class _Retention:
     keys: dict[_Share, _Keys] = field(default_factory=dict)
     until: float = 0.0  # on the event loop's clock
-    timer: asyncio.TimerHandle | None = None
+    timer: asyncio.TimerHandle | None = None  # None once it is due
 
 
 class Retentions:
     """The live retentions, by model and id. When a share is full, the earlier ones keep it."""
 
-    def __init__(self, store: Store) -> None:
-        self._shares = [_Share("pool", store, store.pool.capacity)]
-        store.limit_retention(self._shares[0].limit)
-        self._live: dict[tuple[Model, str], _Retention] = {}
+    def __init__(self, tiers: Tiers) -> None:
+        self._shares = [_Share(name, tier) for name, tier in tiers.items()]
+        self._live: dict[_Name, _Retention] = {}
+        self._due: deque[_Name] = deque()
         _RETENTIONS.set_function(lambda: len(self._live))
 
     def retain(self, model: Model, keys: np.ndarray, id: str, ttl: float) -> int:
@@ -112,7 +118,7 @@ class Retentions:
         if any(retention.keys.values()) and until > retention.until:
             if retention.timer:
                 retention.timer.cancel()
-            retention.until, retention.timer = until, loop.call_later(ttl, self.end, *name)
+            retention.until, retention.timer = until, loop.call_later(ttl, self._expire, name)
             self._live[name] = retention
         return most
 
@@ -130,6 +136,20 @@ class Retentions:
                 self.end(model, id)
                 await asyncio.sleep(0)
 
+    def _expire(self, name: _Name) -> None:
+        self._live[name].timer = None
+        self._due.append(name)
+        if len(self._due) == 1:
+            asyncio.get_running_loop().call_soon(self._end_due)
+
+    def _end_due(self) -> None:
+        """End one for each turn of the event loop, since thousands may share a deadline."""
+        name = self._due.popleft()
+        if name in self._live and not self._live[name].timer:
+            self.end(*name)
+        if self._due:
+            asyncio.get_running_loop().call_soon(self._end_due)
+
     def _there(self, space: Space, keys: np.ndarray) -> np.ndarray:
         """Which blocks some tier has. Where a group needs them all, it need not be asked."""
         if not kept(space, len(keys)).start:
@@ -139,6 +159,12 @@ class Retentions:
 
 def _size(space: Space) -> int:
     return -(-space.bytes_of(space.whole) // GRANULE) * GRANULE
+
+
+def _among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """As `np.isin`, whose stable sort would stop the event loop several times as long."""
+    known = np.sort(np.append(known, np.iinfo(np.int64).max))  # so that every search ends inside
+    return known[np.searchsorted(known, hashes)] == hashes
 
 
 def _distinct(keys: np.ndarray) -> np.ndarray:

@@ -12,8 +12,13 @@ from kvd.store import RetainedKeys
 class Tier(Protocol):
     """`kvd.store.Store` says what each of these means."""
 
-    max_rows: int
     retained: RetainedKeys
+
+    @property
+    def capacity(self) -> int: ...
+
+    @property
+    def max_rows(self) -> int: ...
 
     @property
     def used_rows(self) -> int: ...

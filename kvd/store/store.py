@@ -41,6 +41,7 @@ class Store:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
+        self.capacity = pool.capacity
         self._index = Index(pool)
         self._events = EventStream(self._index)
         self.watching = RowWatch(self._events).watching

@@ -5,10 +5,14 @@ import itertools
 import pytest
 
 import kvd
+from kvd.daemon.retention import Retentions
+from kvd.geometry.model import space_of
 from kvd.protocol import wire
+from kvd.store import pack_keys
 from kvd.v1 import kvd_pb2 as pb
 from tests.blocks import BLOCK, group_of, keys_of, model_of, put
 from tests.daemons import Daemon, wait_until
+from tests.store.rig import Rig
 
 MODEL = model_of("m")
 _floods = itertools.count()
@@ -138,3 +142,36 @@ def test_bad_ids_and_times(daemon, client, change):
         client.retain(MODEL, **arguments)
     with pytest.raises(Exception, match="INVALID_ARGUMENT"):
         daemon.call("Retain", pb.RetainRequest(model=wire.model_message(MODEL), **arguments))
+
+
+def retain_in(rig, retentions, model, keys, id, ttl=1.0):
+    async def call():
+        return retentions.retain(model, pack_keys(keys), id, ttl)
+
+    return rig.run(call())
+
+
+def test_retentions_with_one_deadline_end_in_turns_and_can_be_renewed_meanwhile():
+    rig, keys = Rig(128 * BLOCK), keys_of("block", 40)
+    retentions = Retentions({"pool": rig.store})
+    for key in keys:
+        retain_in(rig, retentions, MODEL, [key], key.decode())
+    rig.wait(2)
+    assert 30 < rig.store.retained.blocks < 40
+    left = rig.store.retained.has(space_of(MODEL, None), pack_keys(keys))
+    renewed = [key for key, there in zip(keys, left, strict=True) if there][::4]
+    for key in renewed:
+        retain_in(rig, retentions, MODEL, [key], key.decode())
+    for _ in keys:
+        rig.wait(0)
+    left = rig.store.retained.has(space_of(MODEL, None), pack_keys(keys))
+    assert left.tolist() == [key in renewed for key in keys]
+
+
+def test_each_tier_takes_what_fits_in_its_own_share():
+    small, large, keys = Rig(32 * BLOCK), Rig(128 * BLOCK), keys_of("block", 50)
+    retentions = Retentions({"pool": small.store, "disk": large.store})
+    assert retain_in(small, retentions, MODEL, keys, "a") == 50
+    assert [rig.store.retained.blocks for rig in (small, large)] == [16, 50]
+    retentions.end(MODEL, "a")
+    assert [rig.store.retained.blocks for rig in (small, large)] == [0, 0]
