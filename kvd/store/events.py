@@ -54,9 +54,10 @@ class Batch:
 
         It is as of this call, so that no put pays for it. Any later change has its own event.
         """
-        names = self._index.tables.names[self.rows]
-        same = (names["key"] == self.keys[:, :4]).all(1) & (names["key_size"] == self.keys[:, 4])
-        same &= (names["space"] != 0) & (names["space"] == self._index.catalog.find(self.space))
+        names = self._index.tables.names.take(self.rows)
+        same = (names["space"] != 0) & (names["space"] == self._index.catalog.find(self.space))
+        for column, expected in zip([*names["key"].T, names["key_size"]], self.keys.T, strict=True):
+            same &= column == expected  # NumPy is slow along a short axis
         wants = (Want(self.space.whole),)
         return prefix.whole_blocks(self._index, self.space, self.rows * same, wants)
 

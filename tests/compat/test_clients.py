@@ -2,6 +2,8 @@
 
 import pytest
 
+import kvd
+from tests.blocks import model_of
 from tests.compat.programs import PROGRAMS, read_samples, write_samples
 
 
@@ -22,3 +24,17 @@ def test_each_client_reads_what_the_other_wrote(in_release, request, name, daemo
     read_samples(socket, f"{name}-old")
     write_samples(socket, f"{name}-new")
     in_release(read_samples, socket, f"{name}-new")
+
+
+def test_new_calls_tell_at_once_that_the_released_daemon_is_too_old(old, name):
+    model, keys = model_of(name), [b"key"]
+    with kvd.connect(old.socket, timeout=60) as client:
+        for call, *arguments in (
+            (client.watch,),
+            (client.locate, keys),
+            (client.retain, keys, "id"),
+            (client.unretain, "id"),
+        ):
+            with pytest.raises(kvd.Unavailable, match="run a kvd at least as new"):
+                call(model, *arguments)
+        assert client.lookup(model, keys) == 0

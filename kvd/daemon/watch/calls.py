@@ -141,6 +141,6 @@ def _event(change: Change, cursor: bytes) -> pb.Event:
         tier=_TIERS[change.tier],
         group=change.space.group_name,
         keys=change.keys.tobytes(),
-        key_size=change.keys.shape[1],
+        key_size=change.keys.itemsize,
         cursor=cursor,
     )

@@ -19,7 +19,7 @@ class Change(NamedTuple):
     tier: str
     space: Space
     stored: bool
-    keys: np.ndarray  # uint8 [block, byte], so all of one size
+    keys: np.ndarray  # of a void dtype, so all of one size
     rows: np.ndarray
 
 
@@ -89,13 +89,13 @@ class Follower:
 
     def _changes(self, batch: Batch, places: np.ndarray, stored: bool) -> Iterator[Change]:
         """The changes of the blocks in these places of a batch."""
-        sizes = np.minimum(batch.keys[places, 4], _KEY_BYTES).astype(np.int64)
+        sizes = np.minimum(batch.keys[:, 4][places], _KEY_BYTES).astype(np.int64)
         for size in np.flatnonzero(np.bincount(sizes)).tolist():
             alike = places[sizes == size]
+            keys = batch.keys.view(np.uint8)[:, :size].view(f"V{size}")[:, 0]
             for start in range(0, len(alike), STEP_ROWS):
                 part = alike[start : start + STEP_ROWS]
-                keys = batch.keys[part].view(np.uint8)[:, :size]
-                yield Change(self._name, batch.space, stored, keys, batch.rows[part])
+                yield Change(self._name, batch.space, stored, keys[part], batch.rows[part])
 
 
 def _tag(space: Space) -> np.uint64:

@@ -8,8 +8,8 @@ from kvd.daemon.watch.follower import STEP_ROWS, Change, Follower
 from kvd.geometry.model import Space
 from kvd.store import EventsLost
 
-_BATCH_SECONDS = 0.05  # from an event to its reading, so that many puts share the cost
-_CAPACITY = 1 << 19  # in blocks, of 48 bytes each
+_BATCH_SECONDS = 0.1  # from an event to its reading, so that many puts share the cost
+_CAPACITY = 1 << 19  # in blocks, of 40 bytes each
 _CHANGE_BLOCKS = 16  # what a change takes beside its blocks
 
 

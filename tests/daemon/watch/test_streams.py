@@ -39,7 +39,7 @@ class Reader:
         for _ in range(replies):
             if self._turns.locked():
                 self._turns.release()
-            self._rig.wait(0.02)
+            self._rig.wait(0.04)
         assert not self._task.done(), self._task.exception()
 
     def close(self):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+import torch
 
 import kvd
 from kvd.v1 import kvd_pb2 as pb
@@ -123,3 +124,17 @@ def test_evictions_and_a_restart(tmp_path):
         assert (view.sync().marks, view.keys()) == (["synced", "lost", "synced"], there)
         assert daemon.metric("kvd_watch_losses_total") == 1
         assert "Traceback" not in daemon.log
+
+
+def test_a_reader_that_has_stopped_holds_up_no_put_on_its_own_connection(name):
+    """More changes than the journal and gRPC's buffers hold together."""
+    model, page = model_of(name, 2), kvd.shared_empty((1, 1, 2, 1), dtype=torch.uint8)
+    with Daemon(pool_size="16MiB") as daemon, kvd.connect(daemon.socket, timeout=60) as client:
+        cache, view = client.attach(model, [page], layout="BNHD"), View(client.watch(model)).sync()
+        for number in range(64):
+            keys = keys_of(number, 8192)
+            cache.put(keys, [0] * len(keys)).result()
+        while (event := next(view.watch)).kind != "lost":
+            assert keys[-1] not in event.keys
+        assert view.sync().keys() == set(keys)
+        assert daemon.metric("kvd_watch_losses_total") == 1
