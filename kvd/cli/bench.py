@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from kvd.errors import InvalidRequest
 
 _USUAL = ("copies", "latency", "pull")
-_ALL = (*_USUAL, "scale", "restart", "directory", "routes", "dispatch", "gpu")
+_ALL = (*_USUAL, "scale", "restart", "directory", "routes", "dispatch", "gpu", "watch")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument(
-        "--trace", metavar="FILE", help="replay a request trace, and print hit rates by pool size"
+        "--trace",
+        metavar="FILE",
+        help="replay a request trace, and print hit rates by pool size; "
+        "with the part `fleet`, over four daemons, by routing",
     )
     parser.add_argument(
         "--pool-blocks", metavar="N,N", type=_sizes, help="the pool sizes for --trace, in blocks"
@@ -28,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.trace is None and arguments.pool_blocks:
         raise InvalidRequest("--pool-blocks sizes the pools of a replay; give --trace too")
-    if arguments.trace is None:
+    if "fleet" in arguments.parts:
+        _replay_over_fleet(arguments)
+    elif arguments.trace is None:
         _measure(arguments.parts or _USUAL, arguments.json)
     elif arguments.parts:
         raise InvalidRequest("a replay runs by itself; give --trace or parts, not both")
@@ -39,6 +44,18 @@ def run(arguments: argparse.Namespace) -> int:
         as_json = json.dumps([row._asdict() for row in rows], indent=2)
         print(as_json if arguments.json else trace.table(rows))
     return 0
+
+
+def _replay_over_fleet(arguments: argparse.Namespace) -> None:
+    if arguments.parts != ["fleet"]:
+        raise InvalidRequest("the part `fleet` runs by itself; give no other")
+    if arguments.trace is None:
+        raise InvalidRequest("the part `fleet` replays a trace; give --trace too")
+    from kvd.bench import fleet
+
+    rows = fleet.run(arguments.trace, arguments.pool_blocks or ())
+    as_json = json.dumps([row._asdict() for row in rows], indent=2)
+    print(as_json if arguments.json else fleet.table(rows))
 
 
 def _measure(parts: Sequence[str], as_json: bool) -> None:
