@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -35,9 +36,17 @@ def test_the_grpcurl_calls(daemon):
     path = f"{os.environ['PATH']}{os.pathsep}{ROOT / '.venv-tools/bin'}"
     if not shutil.which("grpcurl", path=path):
         pytest.skip("grpcurl is not installed")
-    (commands,), (output,) = (code_blocks("docs/protocol.md", kind) for kind in ("sh", "json"))
+    commands, output = ("".join(code_blocks("docs/protocol.md", kind)) for kind in ("sh", "json"))
     env = os.environ | {"KVD_SOCKET": daemon.socket, "PATH": path}
-    assert subprocess.check_output(["sh", "-ec", commands], env=env, text=True) == output
+    # Here the stream is cut off once it has said enough, however long that takes.
+    script = ["sh", "-ec", commands.replace("-max-time 2", "-max-time 200")]
+    with subprocess.Popen(
+        script, env=env, text=True, stdout=subprocess.PIPE, start_new_session=True
+    ) as run:
+        try:
+            assert run.stdout.read(len(output)) == output
+        finally:
+            os.killpg(run.pid, signal.SIGKILL)
 
 
 def prose(page):
