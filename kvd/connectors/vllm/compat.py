@@ -58,7 +58,12 @@ def _older_group(group: Any) -> CacheGroup:
     spec = group.kv_cache_spec
     if type(spec).__name__ not in ATTENTION_SPECS:
         refuse(f"layers of {type(spec).__name__} on this vLLM release", "upgrade vLLM to 0.35")
-    return CacheGroup(dict.fromkeys(group.layer_names, spec), spec.block_size)
+    if getattr(spec, "non_causal", False):  # later releases give it a scheduler of its own
+        refuse("a PrefixLM model, whose KV depends on later tokens")
+    if getattr(group, "host_resident", False):
+        refuse("HiSparse on this vLLM release", "upgrade vLLM to 0.35")
+    specs = dict.fromkeys(group.layer_names, spec)
+    return CacheGroup(specs, spec.block_size, dcp_sharded=getattr(spec, "dcp_sharded", True))
 
 
 def layers_of_cross_layer_tensor(
@@ -116,8 +121,11 @@ def has_encoding(scheduler: Any, identifier: str) -> bool:
 
 def lookahead_tokens(config: Any) -> int:
     """How many of the tokens after it a draft layer's KV depends on."""
-    if hasattr(config, "num_hash_lookahead_tokens"):
-        return config.num_hash_lookahead_tokens
-    if config.speculative_config is not None:
+    if (speculative := config.speculative_config) is None:
+        return 0
+    if not hasattr(config, "num_hash_lookahead_tokens"):
         refuse("speculative decoding on this vLLM release", "upgrade vLLM to 0.35")
-    return 0
+    if hasattr(speculative, "needs_eagle_block_drop"):
+        # Up to 0.34, vLLM's own hashes may cover no lookahead: it then drops a hit's last block.
+        return config.num_prefill_lookahead_tokens if speculative.needs_eagle_block_drop() else 0
+    return config.num_hash_lookahead_tokens

@@ -61,6 +61,11 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
         return gpu.cache_access(Settings.of(kv_transfer_config))
 
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        """0.34 assumes not, and then drops the last block of each hit for a drafter."""
+        return True
+
     @property
     def prefer_cross_layer_blocks(self) -> bool:
         """Whether to ask for one tensor, which a device copies in longer runs. A CPU cannot."""

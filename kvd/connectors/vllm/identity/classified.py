@@ -1,4 +1,4 @@
-"""Every setting of vLLM 0.28 and 0.35, by what it does to KV.
+"""Every setting of vLLM 0.28 and 0.33 to 0.35, by what it does to KV.
 
 - `shapes`: it changes KV, and joins the name where it is not at its default.
 - `covered`: it changes KV, and reaches the name or the keys in the way that its comment gives.
@@ -78,8 +78,8 @@ CONFIGURATIONS = {
             kv_cache_size_tokens kv_offloading_backend kv_offloading_size kv_sharing_fast_prefill
             mamba_block_size mamba_cache_mode mamba_page_size_padded num_cpu_blocks num_gpu_blocks
             num_gpu_blocks_override prefix_cache_retention_interval prefix_caching_hash_algo
-            prefix_match_unit skip_page_size_padded user_specified_block_size
-            user_specified_mamba_block_size
+            prefix_match_unit simple_cpu_offload_num_blocks skip_page_size_padded
+            user_specified_block_size user_specified_mamba_block_size
         """,
     ),
     "LoadConfig": Lists(
@@ -124,15 +124,15 @@ CONFIGURATIONS = {
             disable_flashinfer_q_quantization flash_attn_max_num_splits_for_cuda_graph
             flash_attn_version flex_attn_block_m flex_attn_block_n flex_attn_kv_block_size
             flex_attn_q_block_size hisparse_config indexer_decode_cp indexer_sparse_logits
-            minimax_m3_indexer_cp minimax_m3_msa_decode_backend mla_prefill_backend
-            sparse_mla_force_mqa sparse_mla_prefill_workspace_factor sparse_mla_shard_q
-            sparse_mla_shard_q_min_tokens sparse_mla_shard_q_mode tokenspeed_mla_min_split_kv
-            tq_max_kv_splits_for_cuda_graph trtllm_ragged_backend use_prefill_decode_attention
-            use_prefill_query_quantization use_trtllm_attention
+            indexer_tp_shard_min_rows minimax_m3_indexer_cp minimax_m3_msa_decode_backend
+            mla_prefill_backend sparse_mla_force_mqa sparse_mla_prefill_workspace_factor
+            sparse_mla_shard_q sparse_mla_shard_q_min_tokens sparse_mla_shard_q_mode
+            tokenspeed_mla_min_split_kv tq_max_kv_splits_for_cuda_graph trtllm_ragged_backend
+            use_prefill_decode_attention use_prefill_query_quantization use_trtllm_attention
         """,
     ),
     "SpeculativeConfig": Lists(
-        shapes="kv_cache_dtype speculator_options",
+        shapes="disable_eagle_block_drop kv_cache_dtype speculator_options",
         # The name has the draft model that these lead to.
         covered="""
             code_revision custom_method draft_load_config draft_model_config draft_parallel_config
@@ -140,17 +140,18 @@ CONFIGURATIONS = {
             target_parallel_config
         """,
         harmless="""
-            attention_backend disable_padded_drafter_batch draft_decode_context_parallel_size
-            draft_enable_eplb draft_lm_head_quantization draft_sample_method
-            draft_tensor_parallel_size dspark_draft_topk enable_adaptive_verification enforce_eager
-            fly_entropy_threshold fly_entropy_top_k fly_window_size index_share_for_mtp_iteration
-            moe_backend num_speculative_tokens num_speculative_tokens_per_batch_size
-            parallel_drafting prefill_context_kv_only prompt_lookup_max prompt_lookup_min
-            rejection_sample_method resolved_draft_num_redundant_experts
-            suffix_decoding_corpus_tokens suffix_decoding_max_cached_requests
-            suffix_decoding_max_spec_factor suffix_decoding_max_tree_depth
-            suffix_decoding_min_token_prob synthetic_acceptance_length synthetic_acceptance_rates
-            tensor_parallel_size use_heterogeneous_vocab use_local_argmax_reduction xpress_topc
+            attention_backend disable_lookahead_block_hashes disable_padded_drafter_batch
+            draft_decode_context_parallel_size draft_enable_eplb draft_lm_head_quantization
+            draft_sample_method draft_tensor_parallel_size dspark_draft_topk
+            enable_adaptive_verification enforce_eager fly_entropy_threshold fly_entropy_top_k
+            fly_window_size index_share_for_mtp_iteration moe_backend num_speculative_tokens
+            num_speculative_tokens_per_batch_size parallel_drafting prefill_context_kv_only
+            prompt_lookup_max prompt_lookup_min rejection_sample_method
+            resolved_draft_num_redundant_experts suffix_decoding_corpus_tokens
+            suffix_decoding_max_cached_requests suffix_decoding_max_spec_factor
+            suffix_decoding_max_tree_depth suffix_decoding_min_token_prob
+            synthetic_acceptance_length synthetic_acceptance_rates tensor_parallel_size
+            use_heterogeneous_vocab use_local_argmax_reduction xpress_topc
         """,
     ),
     "ParallelConfig": Lists(
@@ -472,6 +473,6 @@ ENVIRONMENT = Lists(
         VIDEO_FETCH_TIMEOUT WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY WEIGHT_OFFLOADING_DISABLE_UVA
         WORKER_MULTIPROC_METHOD WORKER_SHUTDOWN_TIMEOUT_SECONDS WSL2_ENABLE_PIN_MEMORY
         XGRAMMAR_CACHE_MB XLA_CACHE_PATH XLA_CHECK_RECOMPILATION XLA_USE_SPMD XPU_ENABLE_XPU_GRAPH
-        XPU_PP_MICROBATCH XPU_USE_SAMPLER_KERNEL ZENTORCH_WEIGHT_PREPACK
+        XPU_FORCE_N_CONTIG_WEIGHT XPU_PP_MICROBATCH XPU_USE_SAMPLER_KERNEL ZENTORCH_WEIGHT_PREPACK
     """,
 )

@@ -1,4 +1,4 @@
-"""Every public method of the workers of vLLM 0.28 and 0.35, by what it does to the weights.
+"""Every public method of the workers of vLLM 0.28 and 0.33 to 0.35, by its effect on weights.
 
 A method that is in no set counts as `OPAQUE`, and fails test_names.py.
 """
@@ -25,10 +25,10 @@ HARMLESS = _names(
     disable_extensible_kv_cache discard execute_dummy_batch execute_model extend_kv_cache
     extensible_kv_cache_unsupported_reason get_cache_block_size_bytes get_compilation_match_table
     get_encoder_timing_stats get_kv_cache_layer_configs get_kv_cache_spec
-    get_kv_connector_handshake_metadata get_model_inspection get_supported_kv_cache_layouts
-    get_supported_tasks has_incomplete_weight_update init_device init_weight_transfer_engine
-    initialize_from_config list_loras next_kv_transfer_poll_time notify_kv_cache_ready pin_lora
-    poll_kv_transfers probe_forward profile randomize_dummy_inputs
+    get_kv_connector_handshake_metadata get_model_inspection get_simple_cpu_offload_num_cpu_blocks
+    get_supported_kv_cache_layouts get_supported_tasks has_incomplete_weight_update init_device
+    init_weight_transfer_engine initialize_from_config list_loras next_kv_transfer_poll_time
+    notify_kv_cache_ready pin_lora poll_kv_transfers probe_forward profile randomize_dummy_inputs
     release_late_interaction_query_cache remove_lora reset_encoder_cache reset_mm_cache
     sample_tokens save_sharded_state save_tensorized_model set_kv_cache_layout
     set_kv_cache_reclaimable set_mamba_block_size shutdown shutdown_weight_transfer_engine sleep

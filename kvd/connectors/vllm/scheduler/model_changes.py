@@ -21,7 +21,8 @@ class ModelChanges:
         self.acked: dict[int, int] = {}  # the number of each rank's last event
         self._hooks = Hooks()
         self._hooks.wrap(core, "collective_rpc", self._collective_rpc)
-        self._hooks.wrap(core, "release_kv_cache_memory", self._release_kv_cache_memory)
+        if hasattr(core, "checkpoint_state"):  # since 0.34
+            self._hooks.wrap(core, "release_kv_cache_memory", self._release_kv_cache_memory)
         for name in "add_lora", "remove_lora", "wake_up":
             self._hooks.wrap(core, name, self._call_workers)
         self._hooks.wrap(core, "set_weight_version", self._set_weight_version)

@@ -273,6 +273,24 @@ def test_adapter_settings(folder):
     assert of(lora_target_modules=modules[::-1]) == {"target_modules": modules}
 
 
+@pytest.mark.parametrize(("method", "tokens"), [("ngram", 0), ("draft_model", 0), ("eagle", 1)])
+@pytest.mark.parametrize("connector", ["KvdConnector", "ExampleConnector"])
+def test_keys_cover_the_tokens_that_a_drafter_reads(folder, method, tokens, connector):
+    """Even where vLLM's own hashes do not, as on 0.34 beside a connector that lacks them."""
+    transfer = vllm.config.KVTransferConfig(connector, kv_role="kv_both")
+    config = configure(folder, kv_transfer_config=transfer)
+    config.speculative_config = vllm.config.SpeculativeConfig(
+        method=method,
+        model=None if method == "ngram" else str(folder),
+        num_speculative_tokens=2,
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+    )
+    if hasattr(config, "_resolve_num_hash_lookahead_tokens"):
+        config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
+    assert Keys(config, None).lookahead == tokens
+
+
 # Weights.
 
 
