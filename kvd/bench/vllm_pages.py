@@ -47,7 +47,8 @@ class Geometry(NamedTuple):
         layout = self.layout or best_layout(self.mla, False) or _VLLM_LAYOUT
         shape, dtype = torch.Size(sizes[axis] for axis in layout), _DTYPES[self.dtype]
         memory = empty(shape.numel() * dtype.itemsize).view(dtype).view(shape)
-        rows = [read_rows(layer) for layer in memory.permute([*map(layout.index, "LBHNC")])]
+        layers = memory.permute([*map(layout.index, "LBHNC")])
+        rows = [read_rows(layer, is_pair=not self.mla) for layer in layers]
         model = kvd.Model(
             f"vllm-{self.dtype}",
             block_tokens=block_tokens_for([PAGE_TOKENS]),

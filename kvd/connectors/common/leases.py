@@ -47,13 +47,20 @@ class LeaseAnswer(NamedTuple):
 class Leases:
     """Takes, renews and ends leases in the background. All methods are for one thread.
 
-    A daemon that is silent for `timeout` seconds counts as stalled.
+    A daemon that is silent for `timeout` seconds counts as stalled. If some groups are only handed
+    off, a lookup without tickets asks for the `reused` shards alone.
     """
 
     def __init__(
-        self, socket: str | None, timeout: float, model: kvd.Model, shards: list[kvd.Shard] | None
+        self,
+        socket: str | None,
+        timeout: float,
+        model: kvd.Model,
+        shards: list[kvd.Shard] | None,
+        reused: list[kvd.Shard] | None = None,
     ) -> None:
         self._model, self._shards, self._timeout = model, shards, timeout
+        self._reused = reused or shards
         self._connection = Connection(socket)
         self._calls = BackgroundThread("kvd-leases")
         # Ending a ticket reaches another node, whose silence must not look like this one's.
@@ -138,8 +145,9 @@ class Leases:
         try:
             if self._was_absent:  # a blocking call finds a daemon that has only just come back
                 self._ping()
+            shards = self._shards if call.tickets else self._reused
             future = self._connection.client().pull(
-                self._model, call.keys, list(call.tickets) or None, shard=self._shards
+                self._model, call.keys, list(call.tickets) or None, shard=shards
             )
         except Exception as error:
             future = Future()

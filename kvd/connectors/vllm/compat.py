@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from kvd.connectors.vllm.settings import refuse
+from kvd.connectors.vllm.messages import Rule
+from kvd.connectors.vllm.settings import Uncacheable, refuse
 
 # Up to 0.28, a connector may ask for one tensor with all layers in it. Later it is a layout.
 HAS_CROSS_LAYER_HOOKS = hasattr(base.KVConnectorBase_V1, "prefer_cross_layer_blocks")
@@ -24,9 +25,11 @@ class CacheGroup(NamedTuple):
     window: int | None = None
     state: bool = False
     dcp_sharded: bool = True
+    rule: Rule = Rule.PLAIN
 
 
 def cache_groups(kv_cache_config: Any) -> list[CacheGroup]:
+    """One for each block table. Raises Uncacheable if a table's rule for resuming is unknown."""
     groups = kv_cache_config.kv_cache_groups
     if not groups:
         refuse("a model that has no KV cache")
@@ -36,22 +39,33 @@ def cache_groups(kv_cache_config: Any) -> list[CacheGroup]:
 
 
 def _group(group: Any) -> CacheGroup:
+    # By exact class: a subclass may resume from other blocks.
     manager, params = group.manager_cls.__name__, group.manager_config.params
-    specs = {type(spec).__name__ for spec in group.distinct_specs}
     # A copy, because vLLM later adds the layers that only read another layer's KV.
     found = CacheGroup(dict(group.kv_cache_specs), group.block_size, dcp_sharded=group.dcp_sharded)
-    if group.enable_kv_transfer and not group.host_resident:
-        if manager == "MambaManager" and specs == {"MambaSpec"}:
-            return found._replace(state=True)
-        if manager == "FullAttentionManager" and specs <= ATTENTION_SPECS:
-            return found
-        if (
-            manager == "SlidingWindowManager"
-            and specs <= ATTENTION_SPECS
-            and group.prefix_cacheable
-        ):
-            return found._replace(window=params.sliding_window + params.extra_retained_tokens)
-    refuse(f"layers of {', '.join(sorted(specs))} under {manager}")
+    if not group.enable_kv_transfer:  # vLLM fills it from another table
+        return found._replace(specs={})
+    if manager == "CrossAttentionManager":
+        refuse("an encoder-decoder model")
+    if manager == "HiSparseSourceManager":
+        return found._replace(rule=Rule.HOST)
+    if group.host_resident:
+        raise Uncacheable(f"kvd does not know when {manager}'s pages reach the host")
+    if manager in ("FullAttentionManager", "SinkFullAttentionManager"):
+        return found
+    if manager == "RSWAManager":
+        return found._replace(rule=Rule.PROMPT)
+    if manager == "MambaManager":
+        return found._replace(state=True)
+    if manager == "CircularBufferManager":
+        return found._replace(rule=Rule.HANDOFF)
+    if manager == "ChunkedLocalAttentionManager":
+        return found._replace(window=params.attention_chunk_size, rule=Rule.CHUNK)
+    if manager in ("SlidingWindowManager", "DFlashSlidingWindowManager"):
+        rule = Rule.PLAIN if manager == "SlidingWindowManager" else Rule.DRAFT
+        window = params.sliding_window + params.extra_retained_tokens
+        return found._replace(window=window, rule=rule if group.prefix_cacheable else Rule.HANDOFF)
+    raise Uncacheable(f"kvd does not know from which blocks {manager} resumes")
 
 
 def _older_group(group: Any) -> CacheGroup:

@@ -11,7 +11,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.worker_base import WorkerBase
 
 from kvd.connectors.common.logs import log
-from kvd.connectors.vllm import compat
+from kvd.connectors.vllm import compat, sharing
 from kvd.connectors.vllm.hooks import caller
 from kvd.connectors.vllm.identity.model_name import model_name, weights_on_node
 from kvd.connectors.vllm.messages import Rank, Step
@@ -21,6 +21,7 @@ from kvd.connectors.vllm.scheduler.handoff_role import is_alone
 from kvd.connectors.vllm.scheduler.scheduler import Scheduler
 from kvd.connectors.vllm.settings import (
     Settings,
+    Uncacheable,
     check_engine,
     explain_failure_policy,
     recompute_failed_loads,
@@ -41,7 +42,12 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings.of(vllm_config.kv_transfer_config)
         check_engine(vllm_config)
-        self._groups = compat.cache_groups(kv_cache_config)
+        self._groups: list[compat.CacheGroup] = []
+        self._uncacheable = ""
+        try:
+            self._groups = compat.cache_groups(kv_cache_config)
+        except Uncacheable as why:
+            self._uncacheable = str(why)
         if role == base.KVConnectorRole.SCHEDULER:
             recompute_failed_loads(vllm_config.kv_transfer_config)
         # The scheduler's half exists once the ranks have described their pages.
@@ -89,8 +95,14 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         gpu.leave_room()
         config = self._vllm_config
         layers = config.compilation_config.static_forward_context
-        pages = read_pages(self._groups, kv_caches, layers, position_of(config))
         number = parallel_state.get_world_group().rank_in_group
+        try:
+            pages = read_pages(self._groups, kv_caches, layers, position_of(config))
+        except Uncacheable as why:
+            self._uncacheable = str(why)
+        if self._uncacheable:
+            self._rank = Rank(number, self._settings.node(), [], {}, uncacheable=self._uncacheable)
+            return
         notes = layer_notes(self._groups, layers)
         outer = getattr(vllm.config.get_current_vllm_config_or_none(), "kv_transfer_config", None)
         alone = is_alone(config.kv_transfer_config, outer)
@@ -165,12 +177,19 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         config, settings = self._vllm_config, self._settings
         snapshots = config.cache_config.enable_prefix_caching
         copies = [rank.weights for rank in sorted(ranks, key=lambda rank: rank.number)]
-        plan = make_plan(model_name(config, settings.revision, copies), ranks, settings, snapshots)
+        try:
+            name = model_name(config, settings.revision, copies)
+            plan = make_plan(name, ranks, settings, snapshots)
+        except Uncacheable as why:
+            sharing.run_uncached(config.kv_transfer_config.kv_role, str(why))
+            return
+        sharing.check_role(config.kv_transfer_config.kv_role, plan)
         core, manager = caller(EngineCore), getattr(self, "_kv_cache_manager", None)
         self._scheduler = Scheduler(
             config, self._kv_cache_config, settings, plan, core, self._pool, manager, ranks[0].alone
         )
         log.info("kvd: model %s, in blocks of %d tokens", plan.model.name, plan.model.block_tokens)
+        sharing.explain(plan, ranks)
         if not snapshots and plan.has_state:
             log.warning("kvd: without prefix caching, recurrent state is handed off but not reused")
 
@@ -188,7 +207,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        return tuple(range(len(self._groups)))
+        return self._scheduler.loaded_tables(request) if self._scheduler else ()
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict:
         return {base.CacheHitSource.HOST: num_external_tokens} if num_external_tokens else {}

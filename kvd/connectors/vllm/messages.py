@@ -1,6 +1,7 @@
 """What the scheduler's half of the connector and the workers' halves tell each other."""
 
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -23,6 +24,18 @@ class Kind(NamedTuple):
     window: int | None = None
     state: bool = False
     encoding: str = ""
+    role: str = ""  # what it holds, unless that is K and V, or a recurrent state
+
+
+class Rule(Enum):
+    """How a block table departs from keeping all tokens, a window or one state."""
+
+    PLAIN = "plain"
+    CHUNK = "chunk"  # its window begins at the last multiple of its size
+    DRAFT = "draft"  # a window that has pages only near the end of each step
+    PROMPT = "prompt"  # past the prompt, its KV depends on where the prompt ended
+    HOST = "host"  # its pages lie in a pool on the host, and are written some steps late
+    HANDOFF = "handoff"  # a ring or a window that vLLM rebuilds after a hit, stored as a state
 
 
 class Part(NamedTuple):
@@ -32,6 +45,16 @@ class Part(NamedTuple):
     span: int  # the tokens that one block of that table stands for, over all ranks
     kind: Kind
     shard: kvd.Shard
+    rule: Rule = Rule.PLAIN
+    names: tuple[str, ...] = ()  # vLLM's, for the shard's layers
+    is_numbers: bool = True  # each element is one number, so `verify` can compare it
+    unknown: str = ""  # what kvd does not know about its pages
+    page: int = 0  # which of its table's `pages` it takes
+
+    @property
+    def is_compared(self) -> bool:
+        """Whether `verify` looks at it."""
+        return self.is_numbers and not self.kind.state and self.rule is not Rule.HOST
 
 
 @dataclass
@@ -44,6 +67,7 @@ class Rank(KVConnectorHandshakeMetadata):
     notes: dict[str, tuple]  # by layer name: what else gives its bytes their meaning
     alone: bool = True  # the engine has no other connector, which only its workers can see
     weights: str | None = None  # the digest of its node's copy
+    uncacheable: str = ""  # why it has no parts
 
 
 class Table(NamedTuple):
@@ -52,6 +76,13 @@ class Table(NamedTuple):
     span: int
     window: int | None
     state: bool
+    rule: Rule = Rule.PLAIN
+    every: int = 1  # before a prompt's end, only one in so many keys is saved
+    pages: int = 1  # that a state has: a replayed window's are a request's last few
+
+    @property
+    def is_reused(self) -> bool:
+        return self.rule is not Rule.HANDOFF
 
 
 class Node(NamedTuple):
@@ -59,6 +90,7 @@ class Node(NamedTuple):
 
     leader: int  # the rank that takes this node's leases, unless the scheduler runs there
     shards: list[kvd.Shard] | None  # None: the whole model
+    reused: list[kvd.Shard] | None = None  # those that a hit needs, if a hand-off needs more
 
 
 class Plan(NamedTuple):
@@ -69,11 +101,17 @@ class Plan(NamedTuple):
     tables: dict[int, Table]
     nodes: dict[str, Node]
     scheduler_node: str
+    # By rank and index of its part: the layers that it saves, where replicas save the others.
+    shares: dict[tuple[int, int], tuple[int, ...]] = {}  # noqa: RUF012
 
     @property
     def has_state(self) -> bool:
         """Whether some layers are recurrent."""
-        return any(table.state for table in self.tables.values())
+        return any(table.state and table.is_reused for table in self.tables.values())
+
+    def follows(self, rule: Rule) -> bool:
+        """Whether some table has this rule."""
+        return any(table.rule is rule for table in self.tables.values())
 
 
 class Copy(NamedTuple):

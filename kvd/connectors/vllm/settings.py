@@ -13,6 +13,10 @@ from kvd.connectors.common.logs import log
 PLAIN_KV_DTYPES = {"auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc"}
 
 
+class Uncacheable(Exception):
+    """kvd cannot move this engine's KV. The message says why."""
+
+
 def refuse(what: str, cure: str = "start this engine without KvdConnector") -> NoReturn:
     raise InvalidRequest(f"KvdConnector cannot work with {what}; {cure}")
 

@@ -10,7 +10,7 @@ from kvd.connectors.vllm import handoff_params
 from kvd.connectors.vllm.keys.keys import Inputs, Keys
 from kvd.connectors.vllm.keys.media import Encoding, Encodings
 from kvd.connectors.vllm.keys.origins import FIRST, Origin, Origins
-from kvd.connectors.vllm.messages import Plan
+from kvd.connectors.vllm.messages import Plan, Rule
 
 
 class Provenance:
@@ -31,7 +31,10 @@ class Provenance:
         self._keys, self._replacements = keys, replacements
         self._adapts_encoder = getattr(config.lora_config, "enable_tower_connector_lora", False)
         self._encodings = Encodings(is_cached)
-        self._origins = Origins(plan.tables)
+        # No other request gets the pages that are only handed off, and the host's have own ids.
+        apart = Rule.HANDOFF, Rule.HOST
+        self._tables = {n: table for n, table in plan.tables.items() if table.rule not in apart}
+        self._origins = Origins(self._tables)
         self._admitted: list[tuple[Any, Any, int | None, int]] = []
         self._local: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
@@ -54,7 +57,7 @@ class Provenance:
         for request_id, tables in zip(running.req_ids, running.new_block_ids, strict=True):
             if tables and request_id not in newcomers:
                 origin = self._keys.inputs(request_of(request_id)).origin
-                self._origins.fill((page for table in tables for page in table), origin)
+                self._origins.fill((page for n in self._tables for page in tables[n]), origin)
         for source, target in getattr(output, "kv_cache_block_copies", None) or ():
             self._origins.copy(source, target)
         for admission in admitted:

@@ -47,7 +47,9 @@ class Fanout:
     def __init__(self, settings: Settings, plan: Plan) -> None:
         own = plan.nodes.get(plan.scheduler_node)
         self._own = (
-            Leases(settings.socket, settings.timeout, plan.model, own.shards) if own else None
+            Leases(settings.socket, settings.timeout, plan.model, own.shards, own.reused)
+            if own
+            else None
         )
         self._count = len(plan.nodes)
         self._has_gaps = any(group.window or group.state for group in plan.model.groups.values())

@@ -10,7 +10,7 @@ from typing import Any
 from kvd.connectors.vllm import handoff_params
 from kvd.connectors.vllm.handoff_params import Handoff
 from kvd.connectors.vllm.keys.keys import Keys
-from kvd.connectors.vllm.messages import Plan
+from kvd.connectors.vllm.messages import Plan, Rule
 from kvd.connectors.vllm.scheduler.fanout import Fanout
 from kvd.connectors.vllm.scheduler.handoff_role import HandoffRole
 from kvd.connectors.vllm.scheduler.request_state import RequestState
@@ -34,7 +34,7 @@ class Handoffs:
         counts: Counter[str],
     ) -> None:
         self._kv_cache_config, self._keys, self._fanout = kv_cache_config, keys, fanout
-        self._has_state = plan.has_state
+        self._stops_short = plan.has_state or plan.follows(Rule.HANDOFF)
         self._model = f"{plan.model.name}/{plan.model.block_tokens}"
         self.role = HandoffRole(config.kv_transfer_config.kv_role, alone, self._model, counts)
 
@@ -57,7 +57,7 @@ class Handoffs:
                 state.load.allowed = False
         if chain and gives:
             handoff.tokens, handoff.promised_keys = tokens, chain.keys(tokens)
-            if self._has_state:
+            if self._stops_short:
                 _stop_short(request, tokens, self._kv_cache_config, self._keys.lookahead)
 
     def promise(self, state: RequestState) -> None:
@@ -110,8 +110,8 @@ class Handoffs:
 def _stop_short(request: Any, tokens: int, config: Any, lookahead: int) -> None:
     """Makes prefill compute only the first `tokens` of its prompt, and then end.
 
-    Decode must compute the prompt's last token to sample from it, and a recurrent state cannot be
-    wound back. The token that prefill samples is then meaningless, and proxies drop it anyway.
+    Decode must compute the prompt's last token to sample from it, and a recurrent state or a ring
+    cannot be wound back. The token that prefill samples is then meaningless, and proxies drop it.
     """
     for ids in request.prompt_token_ids, request._all_token_ids:
         del ids[tokens:]

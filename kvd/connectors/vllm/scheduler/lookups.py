@@ -1,6 +1,7 @@
 """Looks requests up, and holds each hit's lease until its load has ended."""
 
 from kvd.connectors.vllm.keys.keys import Keys
+from kvd.connectors.vllm.messages import Plan, Rule
 from kvd.connectors.vllm.scheduler.crowding import Crowding
 from kvd.connectors.vllm.scheduler.fanout import Fanout
 from kvd.connectors.vllm.scheduler.handoffs import Handoffs
@@ -18,11 +19,11 @@ class Lookups:
         keys: Keys,
         fanout: Fanout,
         handoffs: Handoffs,
-        block_tokens: int,
+        plan: Plan,
         reuses: bool,
     ) -> None:
         self._requests, self._keys, self._fanout, self._handoffs = requests, keys, fanout, handoffs
-        self._size, self._reuses = block_tokens, reuses
+        self._plan, self._size, self._reuses = plan, plan.model.block_tokens, reuses
         self._crowding = Crowding(fanout)
         self.queue = LookupQueue()
 
@@ -44,7 +45,7 @@ class Lookups:
                 chain = self._keys.chain(state.request, received.epoch) or chain
                 tickets = received.tickets
             state.lookup.query = self._fanout.ask("lookup", chain.keys(tokens), tickets)
-            state.lookup.tokens = tokens
+            state.lookup.tokens, state.lookup.has_tickets = tokens, bool(tickets)
             self._crowding.asked(state)
 
     def start_over(self, state: RequestState) -> None:
@@ -60,6 +61,8 @@ class Lookups:
         if state.handoff.received:
             return state.handoff.tokens
         tokens = max(state.request.num_tokens - max(self._keys.lookahead, 1), 0)
+        if self._plan.follows(Rule.PROMPT):
+            tokens = min(tokens, state.request.num_prompt_tokens)
         return tokens // self._size * self._size if self._reuses else 0
 
     def is_answered(self, state: RequestState) -> bool:
@@ -72,7 +75,10 @@ class Lookups:
             # The ticket is spent or its source is gone, yet the blocks may be in a cache.
             self._handoffs.role.miss(state.request, "its ticket could not be pulled")
             self._fanout.release(query)
-            query = state.lookup.query = self._fanout.ask("lookup", list(query.call.keys))
+            keys, state.lookup.has_tickets = list(query.call.keys), False
+            if self._plan.follows(Rule.HANDOFF):  # a short last key is of no use without those
+                del keys[state.lookup.tokens // self._size :]
+            query = state.lookup.query = self._fanout.ask("lookup", keys)
         if not query or state.load.local >= state.lookup.tokens:
             return True
         return query.answered and not self._crowding.holds_back(state, query)

@@ -19,6 +19,7 @@ class LookupState:
 
     query: Query | None = None  # None: there was nothing to look up, or its lease has ended
     tokens: int = 0  # that the query's keys stand for
+    has_tickets: bool = False  # so it also leases what is only handed off
 
 
 @dataclass

@@ -13,6 +13,7 @@ from kvd.connectors.vllm.keys.keys import Keys
 from kvd.connectors.vllm.keys.provenance import Provenance
 from kvd.connectors.vllm.keys.updates import WeightUpdates
 from kvd.connectors.vllm.messages import Plan, Report, Step
+from kvd.connectors.vllm.scheduler.copies.block_tables import back_whole_keys
 from kvd.connectors.vllm.scheduler.copies.loads import Loads
 from kvd.connectors.vllm.scheduler.copies.pins import Pins
 from kvd.connectors.vllm.scheduler.copies.resets import allow_resets
@@ -55,11 +56,11 @@ class Scheduler:
         self.counts: Counter[str] = Counter()
         self.keys = keys = Keys(config, plan.model)
         self.requests = requests = Requests()
-        counts, pins, ranks = self.counts, Pins(pool), config.parallel_config.world_size
+        counts, pins, ranks = self.counts, Pins(pool, manager), config.parallel_config.world_size
         self._fanout = fanout = Fanout(settings, plan)
         self._namer = Namer(config, requests, keys, self._start_chain)
         self._handoffs = Handoffs(config, kv_cache_config, plan, keys, fanout, alone, counts)
-        self._lookups = Lookups(requests, keys, fanout, self._handoffs, size, reuses)
+        self._lookups = Lookups(requests, keys, fanout, self._handoffs, plan, reuses)
         self._loads = Loads(config.scheduler_config, plan, requests, pins, counts)
         self._saves = Saves(plan, keys, pins, ranks, settings.timeout, reuses, counts)
         self._verifier = Verifier(settings.verify, plan, pins, ranks, counts)
@@ -80,6 +81,7 @@ class Scheduler:
         self._updates = WeightUpdates(config, keys, settings.revision, self._move_keys)
         self._changes = ModelChanges(core, self._updates, self._namer, self._provenance)
         allow_resets(pool, manager, pins, self._loads)
+        back_whole_keys(plan, manager)
 
     @property
     def busy(self) -> bool:
@@ -118,6 +120,9 @@ class Scheduler:
             compat.fail_request(self._core.scheduler, request.request_id, f"kvd: {why}")
             return None
         return tokens
+
+    def loaded_tables(self, request: Any) -> tuple[int, ...]:
+        return self._loads.tables(self.requests[request.request_id])
 
     def admit(self, request: Any, blocks: Any, external: int) -> None:
         """Notes a request's pages, and loads `external` tokens. vLLM calls again after a load."""

@@ -47,7 +47,7 @@ class Comparer:
         connection: Connection,
         background: BackgroundThread,
     ) -> None:
-        self._pages = [part for part in pages if not part.part.kind.state]
+        self._pages = [part for part in pages if part.part.is_compared]
         self._rounding, self._connection, self._background = rounding, connection, background
         self._checks: dict[int, Future] = {}
         self._failures = FailureLog("checks of stored blocks")
@@ -109,7 +109,11 @@ class Comparer:
         cache.get([key], range(count)).result()
         layers = part.part.shard.layers or ()
         for layer, stored, computed in zip(layers, scratch, part.tensors, strict=True):
-            for pair in zip(self._read(stored, theirs), self._read(computed, ours), strict=True):
+            for pair in zip(
+                self._read(stored, part.layout, theirs),
+                self._read(computed, part.layout, ours),
+                strict=True,
+            ):
                 yield layer, _relative_error(*pair)
 
     def _attach(self, plan: Plan, part: Pages, count: int) -> tuple[kvd.Cache, list[Any]]:
@@ -126,12 +130,14 @@ class Comparer:
         )
         return cache, tensors
 
-    def _read(self, entry: Any, pages: list[int]) -> list[torch.Tensor]:
+    def _read(self, entry: Any, layout: str, pages: list[int]) -> list[torch.Tensor]:
         """A layer's keys, then its values: apart, since large keys would hide wrong values."""
         planes = [torch.stack([view[page] for page in pages]).cpu() for view in _views(entry)]
         if planes[0].dtype == torch.uint8 and self._rounding.fp8:
             planes = [plane.view(self._rounding.fp8) for plane in planes]
         planes = [plane.float() for plane in planes]
+        if "K" in layout:
+            return list(planes[0].unbind(layout.index("K")))
         return planes if len(planes) > 1 else list(planes[0].chunk(2, dim=-1))
 
 

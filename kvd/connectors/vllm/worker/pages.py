@@ -1,43 +1,23 @@
-"""Reads a worker's KV tensors as kvd shards and layouts, or refuses them by name."""
+"""Reads a worker's KV tensors as kvd shards and layouts."""
 
 import re
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
+import vllm
 from vllm.distributed import parallel_state
 
 from kvd import Shard
-from kvd.connectors.vllm.compat import CacheGroup, cpu_kernel
-from kvd.connectors.vllm.messages import Kind, Part
-from kvd.connectors.vllm.settings import refuse
-from kvd.connectors.vllm.worker.rows import read_rows
+from kvd.connectors.vllm.compat import CacheGroup
+from kvd.connectors.vllm.messages import Kind, Part, Rule
+from kvd.connectors.vllm.settings import Uncacheable
+from kvd.connectors.vllm.worker.formats import Place, View, read_attention, read_state_page
 from kvd.connectors.vllm.worker.states import read_states, state_note
 
-# Back ends whose [B, H, N, C] tensor means what it says: a row of C elements is one token of one
-# head, be it K then V, or a latent, with or without inline scales. Classes, since `get_name()`
-# is not unique.
-ROW_BACKENDS = {
-    "AiterFlashAttentionBackend",
-    "AiterMLABackend",
-    "AiterTritonMLABackend",
-    "CPUMLABackend",
-    "CutlassMLABackend",
-    "FlashAttentionBackend",
-    "FlashAttentionDiffKVBackend",
-    "FlashAttnMLABackend",
-    "FlashInferBackend",
-    "FlashInferMLABackend",
-    "FlashMLABackend",
-    "FlexAttentionBackend",
-    "RocmAiterUnifiedAttentionBackend",
-    "TritonAttentionBackend",
-    "TritonAttentionDiffKVBackend",
-    "TritonFlashAttentionBackend",
-    "TritonFlashInferBackend",
-    "TritonMLABackend",
-    "XPUFlashAttnMLABackend",
-}
-OTHER_BACKEND = "choose another with --attention-backend, such as FLASH_ATTN or TRITON_ATTN"
+# Caches that are only handed off are numbered apart, so that a lookup's shards can leave them out.
+REPLAYED_LAYERS, RING_LAYERS = 3072, 3584
+RING_SPAN = 1 << 31  # a ring's one block stands for the whole context
 
 
 class Position(NamedTuple):
@@ -49,6 +29,7 @@ class Position(NamedTuple):
     interleave: int
     kv_heads: int  # of the layer that has the most
     layers: int  # not counting draft layers
+    stages: int = 1
 
 
 class Pages(NamedTuple):
@@ -70,6 +51,7 @@ def position_of(config: Any) -> Position:
         interleave=config.parallel_config.cp_kv_cache_interleave_size,
         kv_heads=max(m.get_total_num_kv_heads() for m in (config.model_config, draft) if m),
         layers=config.model_config.get_total_num_hidden_layers(),
+        stages=config.parallel_config.pipeline_parallel_size,
     )
 
 
@@ -78,11 +60,11 @@ def layer_notes(groups: list[CacheGroup], layers: dict[str, Any]) -> dict[str, t
     notes: dict[str, tuple] = {}
     for group in groups:
         for name, spec in group.specs.items():
-            if group.state:
+            if _is_known_state(group):
                 notes[name] = (state_note(spec, layers[name]),)
             else:
                 scales = (getattr(layers[name], f"_{x}_scale_float", 1.0) for x in "kv")
-                notes[name] = (int(spec.kv_quant_mode), *map(float, scales))
+                notes[name] = (int(getattr(spec, "kv_quant_mode", 0)), *map(float, scales))
     return notes
 
 
@@ -94,39 +76,113 @@ def read_pages(
 ) -> list[Pages]:
     """A rank's tensors, as one `Pages` for each part. `layers` are vLLM's modules, by name."""
     found = []
+    views: dict[str, list[View]] = {}
     for table, group in enumerate(groups):
-        if group.state:
+        if _is_known_state(group):
             found += _state_pages(table, group, tensors, layers, position)
-            continue
-        by_kind: dict[tuple[Kind, str, int], list[tuple[int, Any]]] = {}
-        for name, spec in group.specs.items():
-            tensor = tensors[name]
-            kind, layout, view = _attention(name, spec, tensor, layers[name], position)
-            page_tokens = tensor.shape[-2]
-            by_kind.setdefault(
-                (kind._replace(window=group.window), layout, page_tokens), []
-            ).append((layer_number(name, position.layers), view))
-        dcp = position.dcp if group.dcp_sharded else (0, 1)
-        span = group.block_size * dcp[1]
-        for (kind, layout, page_tokens), members in by_kind.items():
-            numbers = [number for number, _ in members]
-            if len(set(numbers)) < len(numbers):
-                refuse(f"layers that share a number: {sorted(group.specs)}")
-            interleave = position.interleave if dcp[1] > 1 else 1
-            shard = Shard(tp=position.tp, layers=numbers, dcp=dcp, interleave=interleave)
-            split = group.block_size // page_tokens
-            views = [view for _, view in members]
-            found.append(Pages(Part(table, span, kind, shard), views, layout, page_tokens, split))
+        else:
+            for name, spec in group.specs.items():
+                views[name] = _views(group, spec, tensors[name], layers[name], position)
+    _tell_apart(views, position)
+    for table, group in enumerate(groups):
+        alike: dict[View, dict[str, Any]] = {}
+        for name in filter(views.__contains__, group.specs):
+            for view in views[name]:
+                alike.setdefault(view._replace(tensor=None), {})[name] = view.tensor
+        found += [_pages(table, group, *each, position) for each in alike.items()]
     return found
 
 
 def layer_number(name: str, model_layers: int) -> int:
     """A layer's global number. Draft layers follow the model's, even if they are named from 0."""
-    numbers = [int(word) for word in name.split(".") if word.isdigit()]
-    if not numbers:
-        refuse(f"the layer {name}, whose name has no number")
+    number = next((int(word) for word in name.split(".") if word.isdigit()), 0)
     is_draft = re.search(r"mtp|draft|eagle|nextn", name, re.IGNORECASE)
-    return numbers[0] + (model_layers if is_draft and numbers[0] < model_layers else 0)
+    return number + (model_layers if is_draft and number < model_layers else 0)
+
+
+def _views(
+    group: CacheGroup, spec: Any, tensor: torch.Tensor, layer: Any, position: Position
+) -> list[View]:
+    if group.state:
+        return [_unknown_state(spec, tensor, position)]
+    is_dealt = group.dcp_sharded and position.dcp[1] > 1
+    place = Place(
+        position.tp,
+        position.kv_heads,
+        position.dcp if is_dealt else (0, 1),
+        position.interleave,
+        position.stages,
+    )
+    if group.rule is Rule.HANDOFF:
+        return _handoff_views(group, read_state_page(spec, tensor, layer, place), place)
+    views = read_attention(spec, tensor, layer, place)
+    kinds = (view.kind._replace(window=group.window, role=view.kind.role or "kv") for view in views)
+    return [view._replace(kind=kind) for view, kind in zip(views, kinds, strict=True)]
+
+
+def _handoff_views(group: CacheGroup, view: View, place: Place) -> list[View]:
+    """A ring's block, or each page of a replayed window, as a state under a hand-off's last key.
+
+    An earlier key would not do for a window. Some layers compute only the last window of a prompt,
+    so its pages hold what another prompt with that key needs only in part.
+    """
+    if not group.window:
+        return [view._replace(kind=view.kind._replace(role="ring"))]
+    count = -(-(group.window - 1) // (group.block_size * place.dcp[1])) + 1
+    return [
+        view._replace(kind=view.kind._replace(role=f"replayed{page + 1}of{count}"), page=page)
+        for page in range(count)
+    ]
+
+
+def _tell_apart(views: dict[str, list[View]], position: Position) -> None:
+    """Numbers the roles of a layer's second and further caches of one kind."""
+    seen: Counter[tuple[Kind, int]] = Counter()
+    for name in sorted(views):
+        for index, view in enumerate(views[name]):
+            cache = view.kind, layer_number(name, position.layers)
+            seen[cache] += 1
+            if seen[cache] > 1:
+                kind = view.kind._replace(role=f"{view.kind.role}{seen[cache]}")
+                views[name][index] = view._replace(kind=kind)
+
+
+def _pages(
+    table: int, group: CacheGroup, view: View, tensors: dict[str, Any], position: Position
+) -> Pages:
+    """The layers of a table that all have this `view`."""
+    first, span, dcp, split = 0, group.block_size, (0, 1), 1
+    if not view.kind.state:
+        dcp = position.dcp if group.dcp_sharded else dcp
+        span, split = span * dcp[1], span // view.page_tokens
+    if group.rule is Rule.HANDOFF:
+        first, span = (RING_LAYERS, RING_SPAN)
+        if group.window:
+            first, span = (
+                REPLAYED_LAYERS,
+                group.block_size * (position.dcp[1] if group.dcp_sharded else 1),
+            )
+    numbers = [first + layer_number(name, position.layers) for name in tensors]
+    interleave = position.interleave if dcp[1] > 1 else 1
+    shard = Shard(tp=view.tp, layers=numbers, dcp=dcp, interleave=interleave)
+    names = tuple(tensors)
+    part = Part(
+        table, span, view.kind, shard, group.rule, names, view.is_numbers, view.unknown, view.page
+    )
+    return Pages(part, list(tensors.values()), view.layout, view.page_tokens, split)
+
+
+def _unknown_state(spec: Any, tensor: torch.Tensor, position: Position) -> View:
+    pages, name = tensor.view(len(tensor), -1).view(torch.uint8), type(spec).__name__
+    encoding = f"vllm-{name}-{vllm.__version__}-tp{position.tp[1]}-pp{position.stages}"
+    kind = Kind(
+        position.tp[1], pages.shape[1], "uint8", state=True, encoding=encoding, role="state"
+    )
+    return View(kind, "BD", pages, position.tp, 1, False, name)
+
+
+def _is_known_state(group: CacheGroup) -> bool:
+    return group.state and all(type(spec).__name__ == "MambaSpec" for spec in group.specs.values())
 
 
 def _state_pages(
@@ -137,54 +193,7 @@ def _state_pages(
     found = []
     for kind, members, views in read_states(group.specs, tensors, layers, numbers, position.tp):
         if len(set(members)) < len(members):
-            refuse(f"layers that share a number: {sorted(group.specs)}")
+            raise Uncacheable(f"two states of one kind are in one of {sorted(group.specs)}")
         shard = Shard(tp=position.tp, layers=members, dcp=position.dcp, interleave=interleave)
         found.append(Pages(Part(table, group.block_size, kind, shard), views, "BHD", 1, 1))
     return found
-
-
-def _attention(
-    name: str, spec: Any, tensor: torch.Tensor, layer: Any, position: Position
-) -> tuple[Kind, str, Any]:
-    backend = layer.get_attn_backend().__name__
-    if backend != "CPUAttentionBackend" and backend not in ROW_BACKENDS:
-        refuse(f"the pages of {backend} (layer {name})", OTHER_BACKEND)
-    if tensor.ndim == 3:  # a latent, in versions that give it no head axis
-        tensor = tensor.unsqueeze(1)
-    if (
-        spec.num_head_slots is not None
-        or tensor.ndim != 4
-        or tensor.shape[1] != spec.num_kv_heads
-        or getattr(spec, "tokens_per_state", 1) != 1
-        or spec.block_size % tensor.shape[2]
-    ):
-        refuse(
-            f"{backend}'s packed pages of shape {tuple(tensor.shape)} (layer {name})",
-            f"choose another --kv-cache-dtype, or {OTHER_BACKEND}",
-        )
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    kind = Kind(_all_heads(spec, position), tensor.shape[3], dtype)
-    if backend in ROW_BACKENDS:
-        rows = read_rows(tensor)
-        return kind._replace(head_dim=rows.head_dim, planes=rows.planes), rows.layout, rows.tensor
-    # Whatever its shape says, a (page, head) of the CPU kernel is all of K, then all of V.
-    pages, heads, tokens, row = tensor.shape
-    isa = cpu_kernel(layer, tensor)
-    if isa != "vec" or tensor.element_size() == 1:
-        return kind._replace(encoding=f"vllm-cpu-{isa}-{tokens}"), "BHND", tensor
-    k, v = tensor.view(pages, heads, 2, tokens * row // 2).unbind(2)
-    pair = k.unflatten(2, (row // 2, tokens)).transpose(2, 3), v.unflatten(2, (tokens, row // 2))
-    return kind._replace(head_dim=row // 2, planes=2), "BHND", pair
-
-
-def _all_heads(spec: Any, position: Position) -> int:
-    """A layer's KV heads on all ranks.
-
-    A rank with a single head may be a replica. Counting too many costs space, never bytes.
-    """
-    ranks = position.tp[1]
-    if spec.num_kv_heads > 1:
-        return spec.num_kv_heads * ranks
-    is_latent = type(spec).__name__ == "MLAAttentionSpec"
-    heads = 1 if is_latent else position.kv_heads
-    return heads if ranks % heads == 0 else ranks

@@ -18,8 +18,10 @@ class Rows(NamedTuple):
     planes: int
 
 
-def read_rows(tensor: torch.Tensor) -> Rows:
-    """Reads vLLM's [B, H, N, C] tensor. A row is kept as it is, be it K then V, or a latent."""
+def read_rows(tensor: torch.Tensor, is_pair: bool) -> Rows:
+    """Reads vLLM's [B, H, N, C] tensor. If a row `is_pair` of K and V, each is a plane."""
+    if is_pair:
+        return Rows(tensor.unflatten(3, (2, -1)), "BHNKD", tensor.shape[3] // 2, 2)
     return Rows(tensor, "BHND", tensor.shape[3], 1)
 
 

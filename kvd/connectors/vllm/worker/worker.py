@@ -11,7 +11,7 @@ import kvd
 from kvd.connectors.common.background import BackgroundThread, Connection
 from kvd.connectors.common.leases import Leases
 from kvd.connectors.common.logs import FailureLog, log
-from kvd.connectors.vllm.messages import Copy, Plan, Report, Step
+from kvd.connectors.vllm.messages import Copy, Plan, Report, Rule, Step
 from kvd.connectors.vllm.scheduler.copies.block_tables import ceil_div
 from kvd.connectors.vllm.settings import Settings
 from kvd.connectors.vllm.worker import gpu
@@ -42,6 +42,7 @@ class Worker:
         self._comparer = rounding and Comparer(pages, rounding, self._connection, self._background)
         self._plan: Plan | None = None
         self._block_tokens = 0
+        self._shares: dict[tuple[int, int], tuple[int, ...]] = {}
         self._caches: list[kvd.Cache] | None = None
         self._leases: Leases | None = None
         # Each job is a future of its copies' futures: it may have to wait for the attachment.
@@ -104,12 +105,14 @@ class Worker:
         self._background.stop()
 
     def _adopt(self, plan: Plan) -> None:
-        self._plan, self._block_tokens = plan, plan.model.block_tokens
+        self._plan, self._block_tokens, self._shares = plan, plan.model.block_tokens, plan.shares
         settings = self._settings
         name = settings.node()
         node = plan.nodes.get(name)
         if node and node.leader == self._rank and name != plan.scheduler_node:
-            self._leases = Leases(settings.socket, settings.timeout, plan.model, node.shards)
+            self._leases = Leases(
+                settings.socket, settings.timeout, plan.model, node.shards, node.reused
+            )
         self.attach()
 
     def _attach(self) -> list[kvd.Cache]:
@@ -163,14 +166,16 @@ class Worker:
         """Starts the copies. It never raises, since those that did start must be waited for."""
         futures = []
         for copy in copies:
-            for pages, cache in zip(self._pages, caches, strict=True):
-                if pages.part.table != copy.table:
+            for index, (pages, cache) in enumerate(zip(self._pages, caches, strict=True)):
+                share = self._shares.get((self._rank, index)) if verb == "put" else None
+                if pages.part.table != copy.table or share == ():
                     continue
                 try:
                     if verb == "get" and copy.tail and self._zeroes:
                         _zero(pages, copy.blocks[-1])
                     numbers = kernel_pages(pages, copy, self._block_tokens)
-                    futures.append(getattr(cache, verb)(copy.keys, numbers, tail=copy.tail))
+                    move = getattr(cache, verb)
+                    futures.append(move(copy.keys, numbers, layers=share, tail=copy.tail))
                 except Exception as error:
                     futures.append(Future())
                     futures[-1].set_exception(error)
@@ -190,6 +195,8 @@ class Worker:
 
 def kernel_pages(pages: Pages, copy: Copy, block_tokens: int) -> list[int]:
     """The copy's blocks as this rank's pages, of which a tail takes only as many as it fills."""
+    if pages.part.rule is Rule.HANDOFF:
+        return [copy.blocks[pages.part.page]]
     numbers = [block * pages.split + i for block in copy.blocks for i in range(pages.split)]
     if copy.tail is None:
         return numbers

@@ -23,7 +23,7 @@ from kvd.connectors.vllm.plan import make_plan
 from kvd.connectors.vllm.settings import Settings
 from kvd.connectors.vllm.worker.pages import layer_notes
 from tests.connectors.vllm.engines import kvd_config, multi_config
-from tests.connectors.vllm.ranks import BLOCKS, FakeRank, copy
+from tests.connectors.vllm.ranks import BLOCKS, FakeRank, copy, truth
 
 LAYERS = {f"model.layers.{number}.self_attn.attn": number for number in range(4)}
 
@@ -142,23 +142,24 @@ def test_an_mtp_layer_on_the_last_stage(daemon, name, draft):
     copy("load", [rank(layers=dict(layers))], daemon.socket, name)
 
 
-@pytest.mark.parametrize(
-    ("options", "named"),
-    [
-        ({"backend": "ROCM_ATTN", "layout": "LBHNC"}, "RocmAttentionBackend"),
-        ({"backend": "HPC_ATTN"}, "HpcAttentionBackend"),
-        ({"spec": {"num_head_slots": 8, "state_content_bytes": 64}}, "packed pages"),
-        ({"spec": {"tokens_per_state": 4}}, "packed pages"),
-        ({"layers": {"layers.0.attn.0": 0, "layers.0.attn.1": 1}}, "layers.0.attn.1"),
-        (
-            {"manager": managers.ChunkedLocalAttentionManager.config(attention_chunk_size=64)},
-            "ChunkedLocalAttentionManager",
-        ),
-    ],
-)
-def test_pages_that_cannot_be_read_are_refused_by_name(options, named):
-    with pytest.raises(kvd.InvalidRequest, match=named):
-        rank(**options)
+def test_two_caches_of_one_kind_in_a_layer(daemon, name):
+    """As LongCat has them."""
+    layers = {"model.layers.0.self_attn.0.attn": 0, "model.layers.0.self_attn.1.attn": 1}
+    model = copy("save", [rank(layers=layers)], daemon.socket, name)
+    assert list(model.groups) == ["kv-4x2x16-float32", "kv2-4x2x16-float32"]
+    copy("load", [rank(layers=layers, tp=(r, 2)) for r in range(2)], daemon.socket, name)
+
+
+def test_an_engine_with_k_and_v_apart_reads_the_same_blocks(daemon, name):
+    """SGLang has a K and a V tensor for each layer, indexed by token. It needs nothing of vLLM."""
+    copy("save", [rank(tp=(r, 2)) for r in range(2)], daemon.socket, name)
+    group = kvd.Group(layers=4, kv_heads=4, head_dim=16, dtype=torch.float32)
+    model = kvd.Model(name, block_tokens=128, groups={"kv-4x2x16-float32": group})
+    pairs = [(torch.zeros(256, 1, 4, 16), torch.zeros(256, 1, 4, 16)) for _ in range(4)]
+    with kvd.connect(daemon.socket) as client, client.attach(model, pairs, layout="BNHD") as cache:
+        cache.get(model.keys(range(256)), range(256)).result()
+    for layer, pair in enumerate(pairs):
+        assert torch.equal(torch.cat(pair, dim=3)[:, 0], truth(layer, 4, 32)[:256])
 
 
 def test_kv_scales_are_part_of_the_model():
@@ -218,7 +219,7 @@ def test_the_benchmarks_pages_are_the_engines(on_cuda, geometry):
     )
     (real,) = engine.pages
     model = make_plan("model", [Rank(0, "node", [real.part], {})], Settings(), True).model
-    real = Pages(model, "group0", real.part.shard, real.layout, real.tensors).layout
+    real = Pages(model, None, real.part.shard, real.layout, real.tensors).layout
     made = geometry._replace(layers=4).pages(0, BLOCKS, lambda n: torch.empty(n, dtype=torch.uint8))
     assert (made.space.group, made.layout.region) == (real.space.group, real.region)
     assert made.layout.views[0][0].strides == real.views[0][0].strides

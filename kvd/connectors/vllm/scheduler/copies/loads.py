@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from kvd.connectors.vllm.messages import Copy, Load, Plan
+from kvd.connectors.vllm.messages import Copy, Load, Plan, Rule
 from kvd.connectors.vllm.scheduler.copies import block_tables
 from kvd.connectors.vllm.scheduler.copies.pins import Pins
 from kvd.connectors.vllm.scheduler.phases import ADMITTED, Phase
@@ -63,6 +63,11 @@ class Loads:
         bringer.followers[state] = state.load.local
         return True
 
+    def tables(self, state: RequestState) -> tuple[int, ...]:
+        """The tables that a request's load fills. vLLM rebuilds the others."""
+        tables = self._plan.tables.items()
+        return tuple(n for n, table in tables if table.is_reused or _is_handoff(state))
+
     def start(self, state: RequestState, external: int) -> Load:
         """The copies that bring a request its `external` tokens."""
         self._requests.move(state, Phase.LOADING)
@@ -74,7 +79,8 @@ class Loads:
         self._bringers.update(dict.fromkeys(parked.brings, parked))
         # The scheduler may take less than it was offered, and no key ends there.
         is_whole = keys and state.load.local + external == state.load.hit
-        filled = state.blocks.blocks[0][state.load.local // self._plan.tables[0].span :]
+        number, table = next(iter(self._plan.tables.items()))
+        filled = state.blocks.blocks[number][state.load.local // table.span :]
         return Load(self._copies(state, keys) if is_whole else [], [b.block_id for b in filled])
 
     def end(self, request_id: str, failed: bool) -> RequestState:
@@ -116,7 +122,7 @@ class Loads:
             request = state.request
             if state.phase in (Phase.LOADING, Phase.DRAINING):
                 rows = manager.get_block_ids(request.request_id)
-                self._pins.hold(request.request_id, (block for row in rows for block in row))
+                self._pins.hold(request.request_id, enumerate(rows))
             request.num_computed_tokens = 0
             manager.free(request)
             # vLLM still reserves its pages, and would count them twice for a second load.
@@ -133,17 +139,26 @@ class Loads:
         return parked
 
     def _copies(self, state: RequestState, keys: list[bytes]) -> list[Copy]:
-        keys = keys[: block_tables.ceil_div(state.load.hit, self._size)]
-        copies = block_tables.loads(
-            self._plan, state.blocks.blocks, keys, state.load.local, state.load.hit
-        )
-        wanted = sum(copy.blocks.count(block_tables.SPARE) for copy in copies)
-        spares = self._pins.borrow(state.request.request_id, wanted)
-        if spares is None:
+        load, is_handoff = state.load, _is_handoff(state)
+        # Only a hand-off brings the rings and windows with which a request resumes inside a key.
+        if load.hit % self._size and not is_handoff and self._plan.follows(Rule.HANDOFF):
             return []
+        keys = keys[: block_tables.ceil_div(load.hit, self._size)]
+        copies = block_tables.loads(
+            self._plan, state.blocks.blocks, keys, load.local, load.hit, is_handoff
+        )
         for copy in copies:
-            copy.blocks[:] = [spares.pop() if b == block_tables.SPARE else b for b in copy.blocks]
+            wanted = copy.blocks.count(block_tables.SPARE)
+            spares = self._pins.borrow(state.request.request_id, copy.table, wanted)
+            if spares is None:
+                return []
+            copy.blocks[:wanted] = spares
         return copies
+
+
+def _is_handoff(state: RequestState) -> bool:
+    """Whether a load is a whole hand-off, and so brings all tables. A part of one is a hit."""
+    return state.lookup.has_tickets and state.load.hit == state.lookup.tokens
 
 
 def _most_admitted(config: Any) -> int | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvd.connectors.vllm.keys.keys import Keys
-from kvd.connectors.vllm.messages import Copy, Plan
+from kvd.connectors.vllm.messages import Copy, Plan, Rule
 from kvd.connectors.vllm.scheduler.copies import block_tables
 from kvd.connectors.vllm.scheduler.copies.pins import Pins
 from kvd.connectors.vllm.scheduler.phases import KEYED
@@ -80,6 +80,8 @@ class Saves:
             computed = request.num_computed_tokens - request.num_in_flight_tokens
         # Tokens past `num_tokens` are drafts, which may be rejected.
         known = min(computed, request.num_tokens - state.chain.lookahead)
+        if self._plan.follows(Rule.PROMPT):
+            known = min(known, request.num_prompt_tokens)
         copies = self._plan_states(state, offers, known) if offers else []
         if known // self._size > state.save.saved or state.handoff.promised_keys:
             # Older versions show no manager, but their lists of blocks grow in place.
@@ -97,20 +99,26 @@ class Saves:
         ):  # a hand-off is of no use in part
             room = max(self._pins.cap - self._pins.count, 0)
             end = min(end, state.save.saved + room // self._blocks_per_key)
+        end = block_tables.on_host(self._plan, blocks, state.save.saved, end)
+        # The keys at which a hit on this prompt, its hand-off or the next turn would resume.
+        prompt, unkeyed = state.request.num_prompt_tokens, max(state.chain.lookahead, 1)
+        dense = range((prompt - unkeyed) // self._size - 1, prompt // self._size + 1)
         copies = []
         if end > state.save.saved:
             keys = state.chain.keys(end * self._size)
             copies = block_tables.saves(
-                self._plan, blocks, keys, state.save.saved, end * self._size
+                self._plan, blocks, keys, state.save.saved, end * self._size, dense
             )
             state.save.saved = end
         keys, tokens = state.handoff.promised_keys, state.handoff.tokens
-        if keys and computed >= tokens:
+        if keys and computed >= tokens and not self._plan.follows(Rule.HOST):
             state.handoff.promised_keys = []
             if self._daemon_answers():
                 first = min(state.save.saved, tokens // self._size)
-                copies += block_tables.saves(self._plan, blocks, keys, first, tokens)
-                copies += block_tables.states(self._plan, blocks, keys[-1], tokens)
+                copies += block_tables.saves(self._plan, blocks, keys, first, tokens, dense)
+                copies += block_tables.states(
+                    self._plan, blocks, keys[-1], tokens, handoff=True, absent=block_tables.NULL
+                )
         return copies
 
     def _plan_states(self, state: RequestState, offers: list[Any], known: int) -> list[Copy]:
@@ -124,7 +132,7 @@ class Saves:
     def start(self, state: RequestState, copies: list[Copy]) -> int:
         """Holds the copies' pages, and returns the number of their save."""
         number = next(self._numbers)
-        self._pins.hold(number, (block for copy in copies for block in copy.blocks))
+        self._pins.hold(number, ((copy.table, copy.blocks) for copy in copies))
         self.open[number] = _Save(state, time.monotonic(), self._ranks)
         state.save.in_flight += 1
         return number

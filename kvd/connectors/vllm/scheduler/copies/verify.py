@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvd.connectors.common.logs import log
-from kvd.connectors.vllm.messages import Check, Plan, Verdict
+from kvd.connectors.vllm.messages import Check, Plan, Rule, Verdict
 from kvd.connectors.vllm.scheduler.copies.pins import Pins
 
 
@@ -38,7 +38,11 @@ class Verifier:
     ) -> None:
         self._share, self._pins, self._ranks, self._counts = share, pins, ranks, counts
         self._size = plan.model.block_tokens
-        self._tables = {n: table for n, table in plan.tables.items() if not table.state}
+        self._tables = {
+            n: table
+            for n, table in plan.tables.items()
+            if not table.state and table.rule is not Rule.HOST
+        }
         self._seed = random.SystemRandom().random()
         self._numbers = itertools.count()
         self._hits: dict[str, _Hit] = {}
@@ -76,7 +80,7 @@ class Verifier:
         rows = (blocks_of(request.request_id) if blocks_of else blocks).blocks
         pages = {n: [self._blocks(n, rows[n], index) for index in indices] for n in self._tables}
         check = Check(next(self._numbers), hit.keys[hit.done :], pages)
-        held = (b for table in pages.values() for key in table for b in key if b is not None)
+        held = ((n, (b for key in pages[n] for b in key if b is not None)) for n in pages)
         self._pins.hold(("check", check.number), held)
         self.open[check.number] = _OpenCheck(hit, hit.done)
         hit.done = indices.stop
@@ -104,6 +108,8 @@ class Verifier:
         count = self._size // table.span
         # What lies before a window may have been dropped before the block was saved.
         unsure = self._size - (table.window - 1) if table.window else 0
+        if table.window and table.rule is Rule.CHUNK:
+            unsure = self._size - (index + 1) * self._size % table.window
         return [
             None if block.is_null or place * table.span < unsure else block.block_id
             for place, block in enumerate(row[index * count : (index + 1) * count])
