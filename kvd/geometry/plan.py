@@ -17,7 +17,7 @@ import numpy as np
 from cachetools import LRUCache, cached
 
 from kvd.geometry.layout import Layout, Strides, View, slot_layout
-from kvd.geometry.piece import Frame
+from kvd.geometry.piece import Frame, cut
 from kvd.geometry.region import Region, bits, members, positions
 
 WORKER, PAGE_STRIDE, PAGE, SLOT, RUN, LOOPS = range(6)
@@ -100,6 +100,15 @@ def runs_of(move: Move) -> np.ndarray:
     runs[..., 1] = slot + move.slots[:, None]
     runs[..., 2] = rows[row, RUN]
     return merged(runs.reshape(-1, 3))
+
+
+@cached(LRUCache(32 << 20, lambda runs: runs.nbytes + 512), lambda *key: key, Lock())
+def runs_between(frame: Frame, target: Frame, length: int) -> np.ndarray:
+    """The runs that copy one block from a slot to a narrower one, as offsets into the two."""
+    own = slot_layout(frame)
+    plan = plan_of(own, target, cut(frame.space, target.region, length), True)
+    runs = runs_of(Move(plan, np.zeros(1, np.int64), np.arange(own.page_count)[None]))
+    return merged(runs[runs[:, 1].argsort()])
 
 
 def merged(runs: np.ndarray) -> np.ndarray:

@@ -14,6 +14,8 @@ from kvd.store.index.tables import GRANULE, MAX_CAPACITY
 from kvd.store.leases import DEFAULT_TTL, Lease, Leases
 from kvd.store.pool import LEAST_INDEX_BYTES, Pool
 from kvd.store.pool_header import PoolHeader
+from kvd.store.ranking import Ranking
+from kvd.store.shape_text import shape_from_text, shape_to_text
 from kvd.store.store import Store
 from kvd.store.writes import Slots, Write, Writers
 
@@ -31,6 +33,7 @@ __all__ = [
     "Listener",
     "Pool",
     "PoolHeader",
+    "Ranking",
     "RetainedKeys",
     "Run",
     "Slots",
@@ -42,4 +45,6 @@ __all__ = [
     "kept",
     "pack_keys",
     "resumable",
+    "shape_from_text",
+    "shape_to_text",
 ]

@@ -15,6 +15,7 @@ from kvd.store.eviction import Use
 from kvd.store.holds import Hold
 from kvd.store.index import blocks, prefix
 from kvd.store.index.index import Index, Run
+from kvd.store.index.keys import keys_in
 from kvd.store.index.tables import GRANULE, MAX_IDS
 from kvd.store.pool import Pool
 from kvd.store.row_watch import RowWatch
@@ -45,6 +46,9 @@ class Store:
         self._index = Index(pool)
         self._events = EventStream(self._index)
         self.watching = RowWatch(self._events).watching
+        # It is told the packed keys of each `use`, and with None those of each `expect`. That is
+        # in the middle of a request, so it should only note them.
+        self.tap: Callable[[Space, np.ndarray, Use | None], None] | None = None
         self.max_rows = len(self._index.tables.names)
         # Blocks that are named here go last. After a change, call `mark_retained`.
         self.retained = self._index.retained
@@ -120,15 +124,25 @@ class Store:
 
     def expect(self, spaces: Iterable[Space], keys: np.ndarray, count: int) -> int:
         """Tell the eviction policy that a request found `count` keys. Returns `use`'s `growth`."""
-        if count == len(keys):
+        if count == len(keys) and not self.tap:
             return 0
         index, space = self._index, max(spaces, key=lambda space: len(space.needed(len(keys))))
+        if self.tap:
+            self.tap(space, keys, None)
+        if count == len(keys):
+            return 0
         return eviction.expect(index.tables, index.policy, index.catalog.find(space), keys, count)
 
     def use(self, rows: np.ndarray, kind: Use, growth: int = eviction.UNKNOWN) -> None:
         """Tell the eviction policy that a request touched these blocks, in this order."""
         index = self._index
         eviction.use(index.tables, index.policy, rows, int(kind), growth, time.monotonic_ns())
+        if self.tap and (number := int(index.tables.names["space"][rows].max(initial=0))):
+            self.tap(index.catalog.spaces[number], keys_in(index.tables.names, rows), kind)
+
+    def parent_keys(self, rows: np.ndarray) -> np.ndarray:
+        """The packed key before each block in its chain. It is empty where the pool knows none."""
+        return keys_in(self._index.tables.names, eviction.parents(self._index.policy, rows))
 
     def limit_retention(self, size: int) -> None:
         """Spare retained blocks only while they take at most so many bytes."""

@@ -1,15 +1,12 @@
 """From slots to the batches of descriptors that NIXL writes."""
 
 from collections.abc import Iterable, Iterator
-from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
-from cachetools import LRUCache, cached
 
-from kvd.geometry.layout import slot_layout
-from kvd.geometry.piece import Frame, cut
-from kvd.geometry.plan import Move, merged, plan_of, runs_of
+from kvd.geometry.piece import Frame
+from kvd.geometry.plan import merged, runs_between
 
 # Completions are the only sign of progress, so a batch must land in time on a slow link too.
 BATCH_BYTES = 4 << 20
@@ -29,22 +26,13 @@ class SlotCopy(NamedTuple):
 def batches_of(copies: Iterable[SlotCopy]) -> Iterator[np.ndarray]:
     """Rows of (own address, reader's address, bytes). Runs that touch on both sides are one."""
     for frame, target, length, slots in copies:
-        template = _runs_of_one(frame, target, length)
+        template = runs_between(frame, target, length)
         step = max(_RUNS_AT_ONCE // len(template), 1)
         for start in range(0, len(slots), step):
             some = slots[start : start + step]
             runs = np.tile(template, (len(some), 1, 1))
             runs[..., :2] += some[:, None]
             yield from _split(merged(runs.reshape(-1, 3)))
-
-
-@cached(LRUCache(32 << 20, lambda runs: runs.nbytes + 512), lambda *key: key, Lock())
-def _runs_of_one(frame: Frame, target: Frame, length: int) -> np.ndarray:
-    """The runs of one block, as offsets into its two slots."""
-    own = slot_layout(frame)
-    plan = plan_of(own, target, cut(frame.space, target.region, length), True)
-    runs = runs_of(Move(plan, np.zeros(1, np.int64), np.arange(own.page_count)[None]))
-    return merged(runs[runs[:, 1].argsort()])
 
 
 def _split(runs: np.ndarray) -> Iterator[np.ndarray]:

@@ -32,6 +32,7 @@ from kvd.system.native import compiled, i64
 __all__ = ["Policy", "Use", "expect", "new_policy"]
 
 UNKNOWN = -1  # a request's growth, where `expect` has not told it
+GONE = -1  # in place of a parent that has been dropped
 
 
 def prepare(policy: Policy, number: int, space: Space) -> None:
@@ -50,6 +51,44 @@ def evicted_ages(policy: Policy) -> tuple[list[tuple[str, int]], float]:
     bounds = [*(str(1 << i) for i in range(SECONDS_BINS - 1)), "+Inf"]
     counts = itertools.accumulate(policy.state["evicted_ages"][0].tolist())
     return list(zip(bounds, counts, strict=True)), float(policy.state["evicted_seconds"][0])
+
+
+def parents(policy: Policy, chain: np.ndarray) -> np.ndarray:
+    """The row of each block's parent, or 0."""
+    rows = policy.rows
+    found = rows["parent"][chain].astype(np.int64)
+    return found * (rows["generation"][found] == rows["parent_generation"][chain])
+
+
+def returned(policy: Policy, chain: np.ndarray) -> np.ndarray:
+    """For each block, whether it has been asked for since it was written, or an eviction."""
+    return (policy.rows["uses"][chain] > 1) | (policy.rows["step"][chain] > uses.OFFERED)
+
+
+@compiled
+def parent_of(policy: Policy, block: int) -> int:
+    return queues.parent_of(policy.rows, block)
+
+
+@compiled
+def is_orphan(policy: Policy, block: int) -> bool:
+    return queues.is_orphan(policy.rows, block)
+
+
+@compiled
+def link(policy: Policy, block: int, parent: int) -> None:
+    """Give a block a parent that no request has shown, or GONE."""
+    if parent == GONE:
+        queues.make_orphan(policy.state[0], policy.rows, block)
+    elif parent != block:
+        queues.set_parent(policy.state[0], policy.rows, block, parent)
+
+
+@compiled
+def link_all(policy: Policy, chain: np.ndarray, parents: np.ndarray) -> None:
+    for i in range(len(chain)):
+        if chain[i] and parents[i]:
+            link(policy, chain[i], parents[i])
 
 
 @compiled

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvd.store.eviction.policy import GHOST_WAYS, GHOSTS_PER_BLOCK
+from kvd.store.eviction.policy import GHOST_WAYS
 from kvd.system.native import compiled, i64
 
 # A ghost is 15 bits of its name's hash, its uses (4 bits), its growth (3) and its epoch (10).
@@ -14,14 +14,14 @@ _EPOCH_MASK = (1 << _GROWTH_SHIFT) - 1
 def fault_in(state: np.record, ghosts: np.ndarray, block: int) -> None:
     """Touch the table as the pool fills, or the first evictions would touch all of it at once."""
     if not state.ghost_buckets:
-        ghosts[block * GHOSTS_PER_BLOCK // GHOST_WAYS, 0] = 0
+        ghosts[i64(block * state.ghosts_per_block) // GHOST_WAYS, 0] = 0
 
 
 @compiled
 def fit(state: np.record, ghosts: np.ndarray, blocks: int) -> None:
     """Size the table to the number of blocks in the pool. A change of size loses the ghosts."""
     # In a small pool, reuse comes after more fills of the pool, and ghosts cost nothing.
-    count = max(blocks * GHOSTS_PER_BLOCK, min(12 * blocks, 1 << 15))
+    count = max(i64(blocks * state.ghosts_per_block), min(12 * blocks, 1 << 15))
     buckets = min(count // GHOST_WAYS + 1, len(ghosts))
     if not state.ghost_buckets // 4 <= buckets <= state.ghost_buckets * 3 // 2:
         state.ghost_buckets = buckets

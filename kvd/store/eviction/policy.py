@@ -47,6 +47,7 @@ STATE = np.dtype(
         ("admitted", "i8"),  # `now` at the latest admission
         ("epoch", "i8"),
         ("ghost_buckets", "i8"),
+        ("ghosts_per_block", "f8"),
         ("expected", "i8"),  # keys noted so far
         ("matched", "i8"),  # where the latest one was found
         ("first", "i8", CLASSES),  # the age that goes first; -1: none; HORIZON: to be found
@@ -73,7 +74,7 @@ class Policy(NamedTuple):
     places: np.ndarray  # uint16 [hash]: a place in `expected`
 
 
-def new_policy(blocks: int) -> Policy:
+def new_policy(blocks: int, ghosts_per_block: float = GHOSTS_PER_BLOCK) -> Policy:
     """The tables for so many rows. Zeroed memory costs nothing until it is touched."""
     policy = Policy(
         np.zeros(1, STATE),
@@ -85,6 +86,7 @@ def new_policy(blocks: int) -> Policy:
     heads = policy.rows[blocks:]
     heads["older"] = heads["newer"] = np.arange(blocks, blocks + QUEUES)
     policy.state["now"] = time.monotonic_ns()
+    policy.state["ghosts_per_block"] = ghosts_per_block
     return policy
 
 

@@ -26,7 +26,7 @@ class Use(IntEnum):
 _LOOKUP, _LEASE, _PULL, _PUT, _GET, _HANDOFF = map(int, Use)  # for compiled code
 
 # How far a block's use has come. OFFERED is written and leased, but not read yet.
-ADMITTED, WRITTEN, _OFFERED, _LOOKED_UP, _LEASED, _MOVED = range(6)
+ADMITTED, WRITTEN, OFFERED, _LOOKED_UP, _LEASED, _MOVED = range(6)
 
 _LONG = EPOCHS_PER_POOL // 4  # after this, a touch is taken for another request's
 
@@ -43,13 +43,13 @@ def step(state: np.record, row: np.record, kind: int, leases: int) -> bool:
     before, asks = i64(row.step), is_question(kind)
     late = age_of(state, row) >= _LONG or (state.epoch - i64(row.began)) & 0xFF >= _LONG
     after = _LOOKED_UP if kind == _LOOKUP else _LEASED if asks else _MOVED
-    if before <= _OFFERED:
+    if before <= OFFERED:
         # The first read, if it comes soon or under the writer's lease, is a hand-off.
         new = before != ADMITTED and late and kind != _HANDOFF and leases <= (kind == _LEASE)
         if not new and kind in (_PUT, _HANDOFF):
             after = max(before, WRITTEN)
-        elif not new and after == _LEASED and before != _OFFERED:
-            after = _OFFERED
+        elif not new and after == _LEASED and before != OFFERED:
+            after = OFFERED
     elif after == before:
         new = late or (asks and state.admitted > row.touched)
     else:

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvd.geometry import limits
 from kvd.geometry.request import check_key_sizes
+from kvd.system.native import compiled
 
 _WIDTH = 32
 
@@ -26,6 +27,23 @@ def pack_keys(keys: Sequence[bytes]) -> np.ndarray:
         ]
     packed[:, :4] = np.frombuffer(b"".join(keys), "<u8").reshape(-1, 4)
     return packed
+
+
+def keys_in(names: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The packed keys in these rows of a table. A row without a block gives an empty key."""
+    keys = np.zeros((len(rows), 5), np.uint64)
+    _gather(names, np.ascontiguousarray(rows, np.int64), keys)
+    return keys
+
+
+@compiled
+def _gather(names: np.ndarray, rows: np.ndarray, keys: np.ndarray) -> None:
+    for i in range(len(rows)):
+        name = names[rows[i]]
+        if name.space:
+            for word in range(4):
+                keys[i, word] = name.key[word]
+            keys[i, 4] = name.key_size
 
 
 def first_occurrences(keys: np.ndarray) -> np.ndarray | None:
