@@ -1,0 +1,264 @@
+"""Follows the pool: which of its blocks are to be written, and how requests use them.
+
+Nothing in the pool is pinned. A write counts only if no event says that its block left meanwhile.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from kvd.disk.blocks import STEP, Blocks, groups
+from kvd.geometry.model import Space
+from kvd.geometry.piece import Shape, cover, is_whole
+from kvd.geometry.shard import Want
+from kvd.store import Batch, EventKind, EventsLost, Store, Use
+
+# A row's `pins`. An idle row without a shape is queued again by its next use.
+IDLE, WAITING, WRITING, UNFINISHED = range(4)
+
+_GATHER_SECONDS = 0.002  # so that a put's many events are read together
+_UNFINISHED_SECONDS = 5.0  # after which the rest of a block is taken to be on other nodes
+_TAKE_BYTES, _TAKE_BLOCKS = 8 << 20, 2048
+
+
+class _Entry(NamedTuple):
+    """Rows that were WAITING when they were queued."""
+
+    space: Space
+    rows: np.ndarray
+    partial: bool  # whether to write a block that is not whole
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * self.space.bytes_of(self.space.whole)
+
+
+@dataclass(eq=False)
+class Flight:
+    """Blocks of one shape that are WRITING. One that leaves the pool or the index gets row 0."""
+
+    shape: Shape
+    rows: np.ndarray
+    addresses: np.ndarray  # [block, piece]
+
+
+class Backlog:
+    """The queue of write-behind. It takes blocks while `is_open()`, and calls `changed`."""
+
+    def __init__(
+        self, store: Store, blocks: Blocks, is_open: Callable[[], bool], changed: Callable[[], None]
+    ) -> None:
+        self._store, self._blocks, self._is_open, self._changed = store, blocks, is_open, changed
+        self._pins = blocks.rows["pins"]
+        self._queue: deque[_Entry] = deque()
+        self.size = 0  # of the queue, in bytes and at most
+        self.flights: set[Flight] = set()
+        self._uses: list[tuple[Space, np.ndarray, Use | None]] = []
+        self._growth = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._listener = store.listen(self._wake)
+        self._is_behind = False  # the pool has evicted blocks that were being written
+        self.has_lost_events = False
+        store.tap, blocks.on_leaving = self._note_use, self._cancel
+
+    def close(self) -> None:
+        self._store.tap = None
+        self._listener.close()
+        if self._timer:
+            self._timer.cancel()
+
+    def __len__(self) -> int:
+        return sum(len(part.rows) for parts in (self._queue, self.flights) for part in parts)
+
+    @property
+    def has_queue(self) -> bool:
+        return bool(self._queue)
+
+    def catch_up(self) -> None:
+        """Take in all that has happened in the pool."""
+        if self._timer:
+            self._timer.cancel()
+        uses, self._uses, self._timer = self._uses, [], None
+        for use in uses:
+            self._use(*use)
+        while self._listener.unread:
+            try:
+                for batch in self._listener.read():
+                    self._follow(batch)
+            except EventsLost:
+                for flight in self.flights:
+                    self._cancel(flight.rows.copy())
+                self.has_lost_events = True
+        if self._queue or self.has_lost_events:
+            self._changed()
+
+    async def rescan(self) -> None:
+        """Queue every block of the pool that the disk lacks."""
+        self.has_lost_events = False
+        for start in range(0, self._store.used_rows, STEP):
+            self.catch_up()
+            for batch in self._store.blocks_in(np.arange(start, self._store.used_rows)[:STEP]):
+                self.add(batch.space, batch.keys)
+            await asyncio.sleep(0)
+
+    def add(self, space: Space, keys: np.ndarray, partial: bool = False) -> None:
+        """Queue those of these blocks of the pool that the disk lacks."""
+        blocks, ranking, found = self._blocks, self._blocks.ranking, self._store.find(space, keys)
+        keys, found = keys[found != 0], found[found != 0]
+        rows = blocks.admit(space, keys)
+        if (alone := (rows != 0) & (ranking.parents(rows) == 0)).any():
+            ranking.link(rows[alone], blocks.admit(space, self._store.parent_keys(found[alone])))
+        if blocks.rows["shape"][rows].any():
+            rows = rows[self.lacking(rows, found)]
+        self._enqueue(space, rows, (IDLE, UNFINISHED), partial)
+
+    def lacking(self, rows: np.ndarray, found: np.ndarray) -> np.ndarray:
+        """For each row, whether the pool has more of its block, in the row `found`."""
+        lacking, shapes = np.zeros(len(rows), np.bool_), self._blocks.readable(rows)
+        for run in self._store.survey(found):
+            for number, places in groups(shapes[run.start : run.stop]):
+                written = self._blocks.shapes.entries[number].shape if number else ()
+                lacking[run.start + places] = _is_better(run.shape, written)
+        return lacking
+
+    def take(self) -> list[Flight]:
+        """The next few blocks to write, all of one space. There may be none, though more wait."""
+        self.catch_up()
+        space, rows, partial = self._pop()
+        blocks, flights = self._blocks, []
+        found = self._store.find(space, blocks.ranking.keys(rows))
+        lacking = self.lacking(rows, found)
+        self.release(rows[~lacking])
+        rows, found = rows[lacking], found[lacking]
+        for run in self._store.survey(found):
+            alike = rows[run.start : run.stop]
+            if partial or is_whole(space, run.shape, (Want(space.whole),)):
+                self._pins[alike] = WRITING
+                flights.append(Flight(run.shape, alike, self._store.addresses(run.extents)))
+            else:
+                self._pins[alike] = UNFINISHED
+                loop = asyncio.get_running_loop()
+                loop.call_later(_UNFINISHED_SECONDS, self._give_up_waiting, space, alike)
+        self.flights.update(flights)
+        return flights
+
+    def split(self, flight: Flight, places: np.ndarray) -> Flight:
+        """Move some of a flight's blocks to a flight of their own."""
+        part = Flight(flight.shape, flight.rows[places], flight.addresses[places])
+        flight.rows[places] = 0
+        self.flights.add(part)
+        return part
+
+    def end(self, flight: Flight, retry: bool = False) -> None:
+        self.flights.remove(flight)
+        self.release(rows := flight.rows[flight.rows != 0])
+        if retry:
+            self._enqueue(flight.shape[0].frame.space, rows, (IDLE,), True)
+
+    def release(self, rows: np.ndarray) -> None:
+        if len(rows):
+            self._blocks.ranking.release(rows)
+
+    def _wake(self) -> None:
+        if not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self.catch_up)
+
+    def _note_use(self, space: Space, keys: np.ndarray, kind: Use | None) -> None:
+        self._uses.append((space, keys, kind))
+        self._wake()
+
+    def _use(self, space: Space, keys: np.ndarray, kind: Use | None) -> None:
+        blocks = self._blocks
+        if kind is None:
+            self._growth = blocks.ranking.expect(blocks.number_of(space), keys)
+        else:
+            rows = blocks.admit(space, keys)
+            blocks.ranking.use(rows, kind, self._growth)
+            self._enqueue(space, rows[blocks.rows["shape"][rows] == 0], (IDLE,))
+
+    def _follow(self, batch: Batch) -> None:
+        blocks, stored = self._blocks, batch.kinds == EventKind.STORED
+        if not stored.all():
+            keys = batch.keys[~stored]
+            rows = blocks.find(batch.space, keys)
+            self._is_behind |= self._cancel(rows)
+            unwritten = (rows != 0) & (blocks.rows["drive"][rows] == 0)
+            if unwritten.any():
+                unwritten &= self._store.find(batch.space, keys) == 0
+                evicted = unwritten & (batch.kinds[~stored] == EventKind.EVICTED)
+                blocks.counts["skipped"] += len(np.unique(rows[evicted]))
+                blocks.drop(np.unique(rows[unwritten]))
+        if stored.any():
+            # A block that has grown since its write began starts again.
+            self._cancel(blocks.find(batch.space, batch.keys[stored]))
+            self.add(batch.space, batch.keys[stored])
+
+    def _cancel(self, rows: np.ndarray) -> bool:
+        """Void the writes of these rows. False if none has one."""
+        if not len(rows := rows[self._pins[rows] == WRITING]):
+            return False
+        for flight in self.flights:
+            flight.rows[np.isin(flight.rows, rows)] = 0
+        self.release(rows)
+        return True
+
+    def _enqueue(
+        self, space: Space, rows: np.ndarray, states: tuple[int, ...], partial: bool = False
+    ) -> None:
+        wanted = np.zeros(UNFINISHED + 1, np.bool_)
+        wanted[list(states)] = True
+        if len(rows := rows[(rows != 0) & wanted[self._pins[rows]]]) and self._is_open():
+            self._pins[rows] = WAITING
+            entry = _Entry(space, rows, partial)
+            self.size += entry.size
+            is_urgent = self._blocks.rows["retained"][rows].any()
+            (self._queue.appendleft if is_urgent else self._queue.append)(entry)
+            self._changed()
+
+    def _give_up_waiting(self, space: Space, rows: np.ndarray) -> None:
+        self._enqueue(space, self._of(space, rows), (UNFINISHED,), True)
+        if not self._is_open():
+            self.release(rows[self._pins[rows] == UNFINISHED])
+
+    def _of(self, space: Space, rows: np.ndarray) -> np.ndarray:
+        """Without the rows that another space has taken since."""
+        return rows[self._blocks.rows["space"][rows] == self._blocks.number_of(space)]
+
+    def _pop(self) -> _Entry:
+        queue = self._queue
+        if self._is_behind:
+            # The oldest would keep leaving the pool halfway through their writes.
+            queue.rotate(-(len(queue) // 2))
+            self._is_behind = False
+        space, _, partial = queue[0]
+        room, parts = min(-(-_TAKE_BYTES // space.bytes_of(space.whole)), _TAKE_BLOCKS), []
+        while room and queue and (queue[0].space, queue[0].partial) == (space, partial):
+            entry = queue.popleft()
+            parts.append(entry.rows[:room])
+            if len(rest := entry.rows[room:]):
+                queue.appendleft(entry._replace(rows=rest))
+            room -= len(parts[-1])
+        self.size -= _Entry(space, rows := np.concatenate(parts), partial).size
+        rows = self._of(space, rows[self._pins[rows] == WAITING])
+        return _Entry(space, rows[np.sort(np.unique(rows, return_index=True)[1])], partial)
+
+
+@lru_cache(4096)
+def _is_better(shape: Shape, written: Shape) -> bool:
+    """Whether a block's shape in the pool is worth writing in place of the one on disk."""
+    if not shape or _covers(written, shape):
+        return False
+    space = shape[0].frame.space
+    return is_whole(space, shape, (Want(space.whole),)) or _covers(shape, written)
+
+
+def _covers(shape: Shape, other: Shape) -> bool:
+    return not any(
+        cover(p.frame.space, shape, Want(p.region, p.frame.packing), p.length).missing
+        for p in other
+    )

@@ -1,0 +1,60 @@
+"""Makes the blocks that are in the pool durable, and counts those that are not."""
+
+import asyncio
+from contextlib import suppress
+
+import numpy as np
+
+from kvd.disk.backlog import IDLE, UNFINISHED, Backlog
+from kvd.disk.blocks import STEP, Blocks
+from kvd.disk.signal import Signal
+from kvd.geometry.model import Space
+from kvd.store import Store
+
+
+class Flush:
+    """One flush. Blocks that are put after `list_blocks` do not hold it up."""
+
+    def __init__(self, store: Store, blocks: Blocks, backlog: Backlog, changed: Signal) -> None:
+        self._store, self._blocks, self._backlog, self._changed = store, blocks, backlog, changed
+        self._listed: list[tuple[Space, np.ndarray]] = []
+
+    async def list_blocks(self) -> None:
+        for start in range(0, used := self._store.used_rows, STEP):
+            batches = self._store.blocks_in(np.arange(start, min(start + STEP, used)))
+            self._listed += [(batch.space, batch.keys) for batch in batches]
+            await asyncio.sleep(0)
+
+    async def write(self) -> None:
+        """Try once to write each block, and commit."""
+        for space, keys in self._listed:
+            self._backlog.catch_up()
+            self._backlog.add(space, keys, partial=True)
+            await asyncio.sleep(0)
+        for space, keys in self._listed:
+            await self._wait_for(space, keys)
+        await asyncio.gather(*(v.commit() for v in self._blocks.volumes.values() if v.is_loaded))
+
+    async def count(self) -> int:
+        """How many of the blocks are whole in the pool, and would not survive a power cut."""
+        blocks, count = self._blocks, 0
+        for space, keys in self._listed:
+            self._backlog.catch_up()
+            rows = blocks.find(space, keys)
+            unsafe = self._backlog.lacking(rows, self._store.find(space, keys))
+            for number, volume in blocks.volumes.items():
+                here = (blocks.rows["drive"][rows] == number) & (blocks.rows["shape"][rows] != 0)
+                unsafe |= here & np.isin(blocks.rows["slot"][rows], volume.uncommitted())
+            count += int((unsafe & self._store.has_whole(space, keys)).sum())
+            await asyncio.sleep(0)
+        return count
+
+    async def _wait_for(self, space: Space, keys: np.ndarray) -> None:
+        while len(keys):
+            states = self._blocks.rows["pins"][self._blocks.find(space, keys)]
+            if (unfinished := states == UNFINISHED).any():
+                self._backlog.add(space, keys[unfinished], partial=True)
+            if len(keys := keys[states != IDLE]):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(0.1):  # a row can be dropped without a signal
+                        await self._changed.wait()

@@ -1,0 +1,87 @@
+"""The small numbers by which the disk's index names shapes."""
+
+import zlib
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from kvd.disk.drive import checksum
+from kvd.disk.format import stripes_of
+from kvd.geometry.piece import Shape, is_whole
+from kvd.geometry.shard import Want
+from kvd.store import shape_to_text
+
+NUMBERS = 1 << 16
+_ENTRY_BYTES = 4  # in a header, beside the text
+
+
+class Entry(NamedTuple):
+    shape: Shape
+    digest: int
+    deflated: bytes
+
+
+class Shapes:
+    """As many shapes as fit in `room` bytes of a header. The arrays are by number; 0 is none.
+
+    A number is good until the next `add`, or for as long as `blocks` counts one.
+    """
+
+    def __init__(self, room: int) -> None:
+        self._room = self._free = room
+        self._numbers: dict[Shape, int] = {}  # the least recently added first
+        self._unused = list(range(NUMBERS - 1, 0, -1))
+        self.entries: dict[int, Entry] = {}
+        self.version = 0  # it changes with `entries`
+        self.blocks, self.pages = np.zeros((2, NUMBERS), np.int64)
+        self.whole = np.zeros(NUMBERS, np.bool_)
+
+    def add(self, shape: Shape) -> int:
+        """A shape's number, or 0 if there is no room for it."""
+        if number := self._numbers.pop(shape, 0):
+            self._numbers[shape] = number
+            return number
+        entry, space = entry_of(shape), shape[0].frame.space
+        if not self._fits(entry):
+            self._forget_unused()
+        if not self._fits(entry):
+            return 0
+        self._numbers[shape] = number = self._unused.pop()
+        self.entries[number] = entry
+        self.pages[number] = stripes_of(shape).pages
+        self.whole[number] = is_whole(space, shape, (Want(space.whole),))
+        self._free -= _cost(entry)
+        self.version += 1
+        return number
+
+    def in_the_way_of(self, shape: Shape) -> list[int]:
+        """The oldest shapes, whose blocks must go for this one. Finding those is slow, so many."""
+        found: list[int] = []
+        if (cost := _cost(entry_of(shape))) <= self._room:
+            lacking = max(cost, self._room // 8)
+            for number in self._numbers.values():
+                if lacking > 0:
+                    found.append(number)
+                    lacking -= _cost(self.entries[number])
+        return found
+
+    def _fits(self, entry: Entry) -> bool:
+        return bool(self._unused) and _cost(entry) <= self._free
+
+    def _forget_unused(self) -> None:
+        for number in [number for number in self.entries if not self.blocks[number]]:
+            entry = self.entries.pop(number)
+            del self._numbers[entry.shape]
+            self._unused.append(number)
+            self._free += _cost(entry)
+
+
+@lru_cache(1024)
+def entry_of(shape: Shape) -> Entry:
+    text = shape_to_text(shape).encode()
+    return Entry(shape, checksum(text), zlib.compress(text))
+
+
+def _cost(entry: Entry) -> int:
+    return len(entry.deflated) + _ENTRY_BYTES

@@ -1,0 +1,182 @@
+"""Writes the backlog: chooses a drive, makes room on it, and writes straight from the pool."""
+
+import asyncio
+import logging
+
+import numpy as np
+
+from kvd.disk.backlog import Backlog, Flight
+from kvd.disk.blocks import Blocks
+from kvd.disk.drive import DriveFailed, checksums
+from kvd.disk.format import PAGE, folded, seeds_of, stripes_of
+from kvd.disk.shapes import NUMBERS, entry_of
+from kvd.disk.signal import Signal
+from kvd.disk.volume import Volume
+from kvd.geometry.piece import Shape
+
+log = logging.getLogger(__name__)
+
+_FLIGHTS = 5  # on each drive: one is being hashed, and the others keep its threads busy
+_AHEAD_PAGES = (512 << 20) // PAGE  # on each drive: enough to write during a commit
+_AHEAD_SHARE = 8  # and at most this fraction of it
+_WINDOW_SHARE = 64  # of a drive: what is cleared when its holes are all too narrow
+
+
+class Writer:
+    """Runs write-behind. `changed` is set when there is more to write, or more room."""
+
+    def __init__(self, blocks: Blocks, backlog: Backlog, changed: Signal) -> None:
+        self._blocks, self._backlog, self._changed = blocks, backlog, changed
+
+    async def run(self) -> None:
+        backlog = self._backlog
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                await self._changed.until(lambda: backlog.has_queue)
+                for flight in backlog.take():
+                    try:
+                        await self._send(flight, tasks)
+                    except Exception:
+                        log.exception("blocks could not be written to the disk")
+                    backlog.end(flight)
+                self._changed.set()
+                await asyncio.sleep(0)
+
+    async def _send(self, flight: Flight, tasks: asyncio.TaskGroup) -> None:
+        """Start to write all of a flight's blocks that may be written, and that find room."""
+        width, blocks = stripes_of(flight.shape).pages, self._blocks
+        if not self._usable(width, True) or not await self._number(flight.shape):
+            return
+        while len(places := np.flatnonzero(flight.rows)):
+            used_again = not self._usable(width, False)
+            if used_again:
+                rows = flight.rows[places]
+                places = places[blocks.ranking.returned(rows) | (blocks.rows["retained"][rows] > 0)]
+            if not len(places) or not (volumes := self._usable(width, used_again)):
+                return
+            roomy = [volume for volume in volumes if volume.has_room(width)]
+            if idle := [volume for volume in roomy if volume.flights < _FLIGHTS]:
+                volume = min(idle, key=lambda volume: (volume.flights, -volume.pages.free))
+                most = min(len(places), volume.budget.left(used_again) / (width * PAGE))
+                pages, slots = volume.allocate(width, int(most))
+                volume.budget.spend(len(pages) * width * PAGE)
+                volume.flights += 1
+                part = self._backlog.split(flight, places[: len(pages)])
+                tasks.create_task(self._write(part, volume, pages, slots))
+                if not used_again:
+                    self._evict_ahead(volumes, self._backlog.size // PAGE)
+            elif roomy or any(volume.freeing for volume in volumes):
+                self._commit_freed(volumes)
+                await self._changed.wait()
+            elif not await self._make_room(volumes, width, len(places)):
+                if not any(volume.flights for volume in volumes):
+                    blocks.orphaned.set()  # a ring of keys has no block that can go first
+                    return
+                await self._changed.wait()
+
+    def _usable(self, width: int, used_again: bool) -> list[Volume]:
+        return [
+            volume
+            for volume in self._blocks.volumes.values()
+            if volume.is_loaded
+            and not volume.has_failed
+            and width <= min(volume.pages.size, volume.budget.left(used_again) / PAGE)
+        ]
+
+    async def _number(self, shape: Shape) -> int:
+        """A shape's number. If the headers are full, the oldest shapes go, with their blocks."""
+        blocks = self._blocks
+        if not blocks.shapes.add(shape):
+            doomed = np.zeros(NUMBERS, np.bool_)
+            doomed[blocks.shapes.in_the_way_of(shape)] = True
+            async for rows in blocks.scan(lambda rows: doomed[rows["shape"]]):
+                blocks.counts["evicted"] += blocks.drop(rows)
+        return blocks.shapes.add(shape)
+
+    def _evict_ahead(self, volumes: list[Volume], wanted: int) -> None:
+        """Make room for what waits, since pages are free only a commit after their eviction."""
+        most = sum(min(volume.pages.size // _AHEAD_SHARE, _AHEAD_PAGES) for volume in volumes)
+        lacking = min(wanted, most) - sum(v.pages.free + v.freeing for v in volumes)
+        if lacking > 0 and (wanted < most or lacking > most // 4):
+            self._blocks.evict(lacking)
+            self._commit_freed(volumes)
+
+    def _commit_freed(self, volumes: list[Volume]) -> None:
+        for volume in volumes:
+            if volume.freeing:
+                volume.commit()
+
+    async def _make_room(self, volumes: list[Volume], width: int, count: int) -> bool:
+        """Drop some blocks, since no hole is wide enough. False if none can go."""
+        blocks, volume = self._blocks, max(volumes, key=lambda volume: volume.pages.free)
+        size = volume.pages.size
+        if not volume.slots.free or volume.pages.free < max(size // _AHEAD_SHARE, width):
+            if not blocks.evict(min(width * count, max(size // _AHEAD_SHARE, width))):
+                return False
+            self._evict_ahead(volumes, self._backlog.size // PAGE + width * count)
+            await asyncio.sleep(0)
+            return True
+        # The policy's victims lie too far apart, so the neighbours of the widest hole go.
+        window = max(size // _WINDOW_SHARE, width)
+        start, dropped = min(volume.pages.widest().start, size - window), 0
+
+        def in_window(rows: np.ndarray) -> np.ndarray:
+            here = (rows["drive"] == volume.number) & (rows["shape"] != 0)
+            ends = rows["page"] + blocks.shapes.pages[rows["shape"]]
+            return here & (rows["page"] < start + window) & (ends > start)
+
+        async for rows in blocks.scan(in_window):
+            dropped += blocks.drop(rows)
+        blocks.counts["evicted"] += dropped
+        return dropped > 0 or volume.freeing > 0 or volume.has_room(width)
+
+    async def _write(
+        self, flight: Flight, volume: Volume, pages: np.ndarray, slots: np.ndarray
+    ) -> None:
+        blocks, width = self._blocks, stripes_of(flight.shape).pages
+        good = np.zeros(len(pages), np.bool_)
+        try:
+            sums, steady = await self._transfer(flight, volume, pages)
+            self._backlog.catch_up()
+            if not volume.has_failed and (shape := blocks.shapes.add(flight.shape)):
+                good = steady & (flight.rows != 0)
+                rows = flight.rows[good]
+                records = blocks.new_records(rows, shape, pages[good], sums[good])
+                blocks.place(rows, shape, volume, slots[good], records)
+                volume.record(slots[good], records)
+                blocks.ranking.advance(len(rows) * width)
+        except DriveFailed:
+            volume.end()
+        except Exception:
+            log.exception("blocks could not be written to the disk")
+        volume.give_back(pages[~good], width, slots[~good])
+        volume.flights -= 1
+        self._backlog.end(flight, retry=volume.has_failed)
+        self._changed.set()
+
+    async def _transfer(
+        self, flight: Flight, volume: Volume, pages: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each block's checksum, and whether its bytes held still while it was written."""
+        stripes, keys = stripes_of(flight.shape), self._blocks.ranking.keys(flight.rows)
+        seeds = seeds_of(entry_of(flight.shape).digest, keys, stripes)
+        addresses = flight.addresses[:, stripes.pieces] + stripes.within
+        sizes = np.broadcast_to(stripes.sizes, addresses.shape)
+        hashed = await asyncio.to_thread(checksums, addresses.ravel(), sizes.ravel(), seeds.ravel())
+        tables, count = hashed.reshape(addresses.shape), len(stripes.sizes)
+        columns = [pages[:, None] * PAGE + stripes.offsets, addresses, sizes, seeds]
+        if stripes.table:
+            places = tables.ctypes.data + np.arange(len(pages)) * stripes.table
+            last = (
+                pages * PAGE + stripes.size,
+                places,
+                np.full_like(pages, stripes.table),
+                keys[:, 0],
+            )
+            columns = [np.column_stack(pair) for pair in zip(columns, last, strict=True)]
+        # A put may be writing the layers that a slot still lacks, so such a slot is hashed again.
+        is_growing = any(piece.layers != piece.frame.region.layers for piece in flight.shape)
+        at, sources, lengths, salts = (column.ravel() for column in columns)
+        write = volume.data.write(at, sources, lengths, salts, keep=tables, hashed=is_growing)
+        after = (await asyncio.wrap_future(write)).reshape(len(pages), -1)[:, :count]
+        return folded(tables), (after == tables).all(axis=1) | (not is_growing)
