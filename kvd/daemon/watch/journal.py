@@ -9,6 +9,7 @@ from kvd.geometry.model import Space
 from kvd.store import EventsLost
 
 _BATCH_SECONDS = 0.1  # from an event to its reading, so that many puts share the cost
+_FLOOD = 1 << 15  # events: a quarter of the pool's ring, and about 4 ms of work
 _CAPACITY = 1 << 19  # in blocks, of 40 bytes each
 _CHANGE_BLOCKS = 16  # what a change takes beside its blocks
 
@@ -97,8 +98,6 @@ class Journal:
         if not self._timer:
             self._timer = self._loop.call_later(_BATCH_SECONDS, self.flush)
         # A flood is read as it comes, so that no flush is long and the tier's ring loses nothing.
-        if not self._hurried and any(
-            f.listener.unread >= STEP_ROWS for f in self.followers.values()
-        ):
+        if not self._hurried and any(f.listener.unread >= _FLOOD for f in self.followers.values()):
             self._hurried = True
             self._loop.call_soon(self.flush)

@@ -134,6 +134,7 @@ def test_a_reader_that_has_stopped_holds_up_no_put_on_its_own_connection(name):
         for number in range(64):
             keys = keys_of(number, 8192)
             cache.put(keys, [0] * len(keys)).result()
+            client.locate(model, keys[:1])  # so that no block comes and goes within one batch
         while (event := next(view.watch)).kind != "lost":
             assert keys[-1] not in event.keys
         assert view.sync().keys() == set(keys)
