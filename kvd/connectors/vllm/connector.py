@@ -31,6 +31,7 @@ from kvd.connectors.vllm.worker.allocation import SharedZeros
 from kvd.connectors.vllm.worker.comparison import Rounding
 from kvd.connectors.vllm.worker.layout import preferred_layout
 from kvd.connectors.vllm.worker.pages import layer_notes, position_of, read_pages
+from kvd.connectors.vllm.worker.states import daemon_deals_heads
 from kvd.connectors.vllm.worker.watcher import ModelWatcher
 from kvd.connectors.vllm.worker.worker import Worker
 
@@ -96,8 +97,11 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         config = self._vllm_config
         layers = config.compilation_config.static_forward_context
         number = parallel_state.get_world_group().rank_in_group
+        position = position_of(config)
+        if any(group.state for group in self._groups):
+            position = position._replace(state_by_head=daemon_deals_heads(self._settings))
         try:
-            pages = read_pages(self._groups, kv_caches, layers, position_of(config))
+            pages = read_pages(self._groups, kv_caches, layers, position)
         except Uncacheable as why:
             self._uncacheable = str(why)
         if self._uncacheable:

@@ -13,7 +13,7 @@ from kvd.connectors.vllm.compat import CacheGroup
 from kvd.connectors.vllm.messages import Kind, Part, Rule
 from kvd.connectors.vllm.settings import Uncacheable
 from kvd.connectors.vllm.worker.formats import Place, View, read_attention, read_state_page
-from kvd.connectors.vllm.worker.states import read_states, state_note
+from kvd.connectors.vllm.worker.states import read_states
 
 # Caches that are only handed off are numbered apart, so that a lookup's shards can leave them out.
 REPLAYED_LAYERS, RING_LAYERS = 3072, 3584
@@ -30,6 +30,7 @@ class Position(NamedTuple):
     kv_heads: int  # of the layer that has the most
     layers: int  # not counting draft layers
     stages: int = 1
+    state_by_head: bool = True  # its daemon can deal out the heads of a state
 
 
 class Pages(NamedTuple):
@@ -56,13 +57,11 @@ def position_of(config: Any) -> Position:
 
 
 def layer_notes(groups: list[CacheGroup], layers: dict[str, Any]) -> dict[str, tuple]:
-    """What a layer's bytes mean, beyond their geometry: a state's make-up, or the KV's scales."""
+    """What a layer's bytes mean, beyond their geometry: the KV's quantization and scales."""
     notes: dict[str, tuple] = {}
     for group in groups:
         for name, spec in group.specs.items():
-            if _is_known_state(group):
-                notes[name] = (state_note(spec, layers[name]),)
-            else:
+            if not _is_known_state(group):
                 scales = (getattr(layers[name], f"_{x}_scale_float", 1.0) for x in "kv")
                 notes[name] = (int(getattr(spec, "kv_quant_mode", 0)), *map(float, scales))
     return notes
@@ -191,7 +190,8 @@ def _state_pages(
     numbers = {name: layer_number(name, position.layers) for name in group.specs}
     interleave = position.interleave if position.dcp[1] > 1 else 1
     found = []
-    for kind, members, views in read_states(group.specs, tensors, layers, numbers, position.tp):
+    states = read_states(group.specs, tensors, layers, numbers, position.tp, position.state_by_head)
+    for kind, members, views in states:
         if len(set(members)) < len(members):
             raise Uncacheable(f"two states of one kind are in one of {sorted(group.specs)}")
         shard = Shard(tp=position.tp, layers=members, dcp=position.dcp, interleave=interleave)

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 
+import kvd
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm.messages import Kind
+from kvd.connectors.vllm.settings import Settings
 from kvd.geometry.limits import MAX_LAYERS
 from kvd.geometry.model import dtype_name
 
@@ -51,36 +53,65 @@ class _Split(NamedTuple):
     all_heads: int
 
 
+def daemon_deals_heads(settings: Settings) -> bool:
+    """Whether the daemon takes a state's heads from any TP. Older ones want one for each rank.
+
+    One that does not answer is taken to be of this release.
+    """
+    model = kvd.Model(
+        "kvd-probe", block_tokens=1, layers=1, kv_heads=2, head_dim=1, dtype="uint8", state=True
+    )
+    try:
+        with kvd.connect(settings.socket, timeout=settings.timeout) as client:
+            client.lookup(model, [], shard=kvd.Shard())
+    except kvd.InvalidRequest:
+        log.warning(
+            "kvd: this daemon is too old to split recurrent state, so the engine shares only with "
+            "those of the same TP on such daemons. Upgrade the daemon, then restart the engine."
+        )
+        return False
+    except kvd.Error:
+        pass
+    return True
+
+
 def read_states(
     specs: dict[str, Any],
     tensors: dict[str, torch.Tensor],
     layers: dict[str, Any],
     numbers: dict[str, int],
     tp: tuple[int, int],
+    by_head: bool,
 ) -> list[State]:
-    """The states of the layers in `specs`. All four dicts are by layer name."""
+    """The states of the layers in `specs`. All four dicts are by layer name.
+
+    Without `by_head`, each rank's page is one head, even if it is a replica.
+    """
     found: dict[Kind, State] = {}
     for name, spec in specs.items():
         pages = tensors[name].view(len(tensors[name]), -1)
-        if split := _split(spec, layers[name]):
+        if split := by_head and _split(spec, layers[name]):
             parts = _by_head(pages, spec, split, tp[1])
         else:
             unpadded = pages[:, None, : spec.state_content_size_bytes]
-            parts = [_part(1 if spec.tp_replicated else tp[1], "", [unpadded])]
+            heads = 1 if by_head and spec.tp_replicated else tp[1]
+            parts = [_part(heads, _page_encoding(spec), [unpadded])]
         for kind, rows in parts:
             state = found.setdefault(kind, State(kind, [], []))
             state.layers.extend(numbers[name] + row * ROW_STEP for row in range(len(rows)))
             state.views.extend(rows)
-        if tp[0] == 0:
+        if by_head and tp[0] == 0:
             _say_what_is_shared(type(layers[name]).__name__, bool(split or spec.tp_replicated))
     return list(found.values())
 
 
-def state_note(spec: Any, layer: Any) -> str:
-    """A state's make-up, as far as its groups do not tell it."""
-    if _split(spec, layer):
-        return "by head"
-    return f"{spec.shapes} {spec.dtypes} {spec.state_alignment} {get_conv_state_layout()}"
+def _page_encoding(spec: Any) -> str:
+    """What a page that moves whole is made of."""
+    states = (
+        f"{'x'.join(map(str, shape))}-{dtype_name(dtype)}"
+        for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True)
+    )
+    return "-".join([*states, get_conv_state_layout(), f"align{spec.state_alignment}"])
 
 
 def _split(spec: Any, layer: Any) -> _Split | None:

@@ -26,7 +26,8 @@ from kvd.connectors.vllm.settings import Settings
 from kvd.connectors.vllm.worker import states
 from kvd.connectors.vllm.worker.pages import Position, layer_notes, read_pages
 from kvd.connectors.vllm.worker.worker import Worker
-from tests.daemons import wait_until
+from tests import released
+from tests.daemons import Daemon, wait_until
 
 HIDDEN = 16  # a state does not depend on it
 LAYERS = (0, 5)
@@ -91,7 +92,7 @@ def truth(number, rows, size, dtype):
 class StateRank:
     """One rank's recurrent layers, with pages that are padded as a hybrid model's are."""
 
-    def __init__(self, build, tp, drafts=0, alignment=1, **changes):
+    def __init__(self, build, tp, drafts=0, alignment=1, by_head=True, **changes):
         config = VllmConfig()
         config.cache_config.mamba_ssm_cache_dtype = "float32"
         config.model_config = SimpleNamespace(
@@ -119,7 +120,8 @@ class StateRank:
             self.layers[name] = layer
         self.tensors = tensors
         self.groups = groups = [CacheGroup(specs, 128, state=True)]
-        self.pages = read_pages(groups, tensors, self.layers, Position(tp, (0, 1), 1, 1, 8))
+        position = Position(tp, (0, 1), 1, 1, 8, state_by_head=by_head)
+        self.pages = read_pages(groups, tensors, self.layers, position)
         self.notes = layer_notes(groups, self.layers)
 
     def states(self, page):
@@ -206,17 +208,38 @@ def test_an_unknown_layer_is_shared_at_equal_tp_only(daemon, request, monkeypatc
     assert "same TP" in warning and "NewMixer" in warning
 
 
-def test_a_replicated_state_is_stored_once_for_any_tp(daemon, request):
-    def replicas(size):
-        """Layers that are built whole on every rank, as Zaya's and Qwen4's PLE layers are."""
-        ranks = [StateRank(unknown, (0, 1), tp_replicated=True) for _ in range(size)]
-        for number, rank in enumerate(ranks):
-            position = Position((number, size), (0, 1), 1, 1, 8)
-            rank.pages = read_pages(rank.groups, rank.tensors, rank.layers, position)
-        return ranks
+def replicas(size, by_head=True):
+    """Layers that are built whole on every rank, as Zaya's and Qwen4's PLE layers are."""
+    ranks = [StateRank(unknown, (0, 1), tp_replicated=True) for _ in range(size)]
+    for number, rank in enumerate(ranks):
+        position = Position((number, size), (0, 1), 1, 1, 8, state_by_head=by_head)
+        rank.pages = read_pages(rank.groups, rank.tensors, rank.layers, position)
+    return ranks
 
+
+def test_a_replicated_state_is_stored_once_for_any_tp(daemon, request):
     before, writers = daemon.status().pool.stored_bytes, replicas(4)
     copy("save", writers, daemon.socket, request.node.name)
     once = sum(tensor[0].numel() for tensor in writers[0].tensors.values())
     assert once <= daemon.status().pool.stored_bytes - before < 2 * once
     copy("load", replicas(2), daemon.socket, request.node.name)
+
+
+def test_whole_pages_of_one_size_and_another_make_up_are_not_shared(daemon, monkeypatch):
+    models = set()
+    for order, alignment in ("SD", 1), ("DS", 1), ("SD", 2):
+        for module in states, mamba_utils:
+            monkeypatch.setattr(module, "get_conv_state_layout", partial(str, order))
+        ranks = engine(unknown, 1, alignment=alignment)
+        models.add(plan_of(ranks, "m", Settings(daemon.socket)).model)
+    assert len(models) == 3
+
+
+def test_the_released_daemon_keeps_a_page_for_each_rank(daemon, tmp_path):
+    with Daemon(prefix=released.prefix()) as old:
+        sockets = old.socket, daemon.socket, str(tmp_path / "absent")
+        answers = [states.daemon_deals_heads(Settings(socket, timeout=60)) for socket in sockets]
+        assert answers == [False, True, True]
+        for verb in "save", "load":
+            copy(verb, engine(MODELS["Qwen3-Next"], 2, by_head=False), old.socket, "dealt")
+            copy(verb, replicas(2, by_head=False), old.socket, "replicated")
