@@ -58,6 +58,19 @@ FAMILIES = {
             "mamba_chunk_size": 32,
         },
     ),
+    "nemotron": (
+        hf.NemotronHConfig,
+        {
+            "hybrid_override_pattern": "M*M*",
+            "num_key_value_heads": 1,
+            "head_dim": 64,
+            "mamba_num_heads": 8,
+            "mamba_head_dim": 64,
+            "ssm_state_size": 32,
+            "n_groups": 2,
+            "chunk_size": 32,
+        },
+    ),
 }
 
 
@@ -65,7 +78,11 @@ FAMILIES = {
 def build(family):
     config, changes = FAMILIES[family]
     torch.manual_seed(7)
-    return hf.AutoModelForCausalLM.from_config(config(**COMMON | changes)).eval()
+    model = hf.AutoModelForCausalLM.from_config(config(**COMMON | changes)).eval()
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # as it is drawn, a recurrent state forgets within a few tokens
+            weight.data -= 8
+    return model
 
 
 def prompt(seed, length):
