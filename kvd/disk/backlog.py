@@ -64,7 +64,7 @@ class Backlog:
         self._listener = store.listen(self._wake)
         self._is_behind = False  # the pool has evicted blocks that were being written
         self.has_lost_events = False
-        store.tap, blocks.on_leaving = self._note_use, self._cancel
+        store.tap, blocks.on_leaving = self._note_use, self._note_leaving
 
     def close(self) -> None:
         self._store.tap = None
@@ -108,7 +108,8 @@ class Backlog:
 
     def add(self, space: Space, keys: np.ndarray, partial: bool = False) -> None:
         """Queue those of these blocks of the pool that the disk lacks."""
-        blocks, ranking, found = self._blocks, self._blocks.ranking, self._store.find(space, keys)
+        blocks, ranking = self._blocks, self._blocks.ranking
+        found = self._store.find(space, np.ascontiguousarray(keys))
         keys, found = keys[found != 0], found[found != 0]
         rows = blocks.admit(space, keys)
         if (alone := (rows != 0) & (ranking.parents(rows) == 0)).any():
@@ -163,6 +164,7 @@ class Backlog:
     def release(self, rows: np.ndarray) -> None:
         if len(rows):
             self._blocks.ranking.release(rows)
+            self._changed()
 
     def _wake(self) -> None:
         if not self._timer:
@@ -197,6 +199,11 @@ class Backlog:
             # A block that has grown since its write began starts again.
             self._cancel(blocks.find(batch.space, batch.keys[stored]))
             self.add(batch.space, batch.keys[stored])
+
+    def _note_leaving(self, rows: np.ndarray) -> None:
+        if self._pins[rows].any():
+            self._cancel(rows)
+            self._changed()
 
     def _cancel(self, rows: np.ndarray) -> bool:
         """Void the writes of these rows. False if none has one."""

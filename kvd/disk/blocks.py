@@ -56,7 +56,7 @@ class Blocks:
         self.used_pages = np.zeros(MAX_DRIVES + 1, np.int64)
         self.counts: Counter[str] = Counter()  # of blocks: corrupt, evicted, expired, skipped
         self.orphaned = asyncio.Event()  # some block may have lost its prefix
-        self.on_leaving: Callable[[np.ndarray], object] = lambda rows: None
+        self.on_leaving: Callable[[np.ndarray], None] = lambda rows: None
         self._numbers: dict[Space, int] = {}
         self._unused = list(range(NUMBERS - 1, 0, -1))
         self._first_ms = now_ms() - (_TICK_MS << 31)

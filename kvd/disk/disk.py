@@ -1,11 +1,9 @@
 """The disk tier as the daemon sees it."""
 
 import asyncio
-import logging
 import os
-from collections.abc import Callable, Coroutine, Iterable, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +17,8 @@ from kvd.disk.keeper import Keeper
 from kvd.disk.reader import DiskSource, inventory
 from kvd.disk.roster import Roster
 from kvd.disk.shapes import NUMBERS, Shapes
-from kvd.disk.signal import Signal
 from kvd.disk.upkeep import Upkeep
+from kvd.disk.waiting import Signal, Tasks, within
 from kvd.disk.warmup import warm_up
 from kvd.disk.write_limit import Budget
 from kvd.disk.writer import Writer
@@ -32,9 +30,8 @@ from kvd.geometry.model import Space
 from kvd.store import EventKind, Store
 from kvd.system.units import format_size
 
-log = logging.getLogger(__name__)
-
 _START_SECONDS = 2.0  # that a drive may hold up the start
+_OPEN_SECONDS = 10.0  # and then flushes and removals
 _CLOSE_SECONDS = 2.0  # for the last commit, and again for the unlocking
 _MAX_ROWS = 1 << 27  # their address space must be there, even if it is never touched
 
@@ -108,24 +105,25 @@ class Disk:
         self._upkeep = Upkeep(store, blocks, lambda: all(k.volume for k in self._keepers))
         self._has_loaded = False  # until then, any block of the pool may be on disk already
         self._is_settling = False  # a drive has arrived, and the pool is not compared with it yet
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Tasks()
 
     async def start(self) -> None:
         """Lock the folders, and begin to load and to write behind. Raises DriveRefused."""
         warm_up()
+        self._store.parent_keys(np.zeros(1, np.int64))  # compiled for the pool's own rows
         answered = asyncio.Event()
         for keeper in self._keepers:
-            self._spawn(keeper.run(answered))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_START_SECONDS):
-                await self._changed.until(lambda: all(k.has_answered for k in self._keepers))
+            self._tasks.start(keeper.run(answered))
+        all_answered = self._changed.until(lambda: all(k.has_answered for k in self._keepers))
+        await within(_START_SECONDS, all_answered)
         if refusal := next((k.refusal for k in self._keepers if k.refusal), None):
             await self.close()
             raise refusal
         answered.set()
-        self._spawn(Writer(self._blocks, self._backlog, self._changed).run())
-        self._spawn(self._upkeep.run())
-        self._spawn(self._settle())
+        self._tasks.start(Writer(self._blocks, self._backlog, self._changed, self._tasks).run())
+        self._tasks.start(self._give_up_on_silent())
+        self._tasks.start(self._upkeep.run())
+        self._tasks.start(self._settle())
 
     @property
     def loading(self) -> bool:
@@ -140,9 +138,7 @@ class Disk:
         """Make what has been written durable, if that is quickly done, and unlock the folders."""
         self._backlog.close()
         volumes = [keeper.volume for keeper in self._keepers if keeper.volume]
-        for task in (tasks := list(self._tasks)):
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._tasks.stop()
         for volume in volumes:
             volume.save_budget()
         if commits := [volume.commit() for volume in volumes if not volume.is_durable]:
@@ -157,24 +153,10 @@ class Disk:
 
         It returns before its time if waiting cannot help, as at the write limit.
         """
-        flush, left = Flush(self._store, self._blocks, self._backlog, self._changed), None
+        flush = Flush(self._store, self._blocks, self._backlog, self._changed)
         await flush.list_blocks()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while True:
-                    await self.loaded()
-                    faults = self._faults()
-                    await self._upkeep.drop_orphans()
-                    await flush.write()
-                    await self._upkeep.drop_orphans()
-                    before, left = left, await flush.count()
-                    if not left:
-                        return 0
-                    if not self._takes_writes():
-                        await self._changed.until(self._takes_writes)
-                    elif before is not None and left >= before and faults == self._faults():
-                        return left
-        return await flush.count()
+        left = await within(timeout, self._flush(flush))
+        return await flush.count() if left is None else left
 
     async def remove(self, spaces: Iterable[Space], keys: np.ndarray) -> int:
         """Drop these blocks for good, after the store has. Returns how many there were.
@@ -241,15 +223,27 @@ class Disk:
         counts = (blocks.counts[name] for name in ("corrupt", "evicted", "expired", "skipped"))
         return DiskStats(drives, int(blocks.shapes.blocks.sum()), len(self._backlog), *counts)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
+    async def _flush(self, flush: Flush) -> int:
+        left = None
+        while True:
+            await self.loaded()
+            faults = self._faults()
+            await self._upkeep.drop_orphans()
+            await flush.write()
+            await self._upkeep.drop_orphans()
+            before, left = left, await flush.count()
+            if not left:
+                return 0
+            if not self._takes_writes():
+                await self._changed.until(self._takes_writes)
+            elif before is not None and left >= before and faults == self._faults():
+                return left
 
-    def _reap(self, task: "asyncio.Task[Any]") -> None:
-        self._tasks.remove(task)
-        if not task.cancelled() and (error := task.exception()):
-            log.error("a part of the disk has stopped; restart, and report this", exc_info=error)
+    async def _give_up_on_silent(self) -> None:
+        await asyncio.sleep(_OPEN_SECONDS)
+        for keeper in self._keepers:
+            if not keeper.has_answered:
+                keeper.drive.fail("it does not answer; see the kernel's log")
 
     def _faults(self) -> int:
         return sum(keeper.drive.faults for keeper in self._keepers)
@@ -263,7 +257,7 @@ class Disk:
     async def _settle(self) -> None:
         """Compare the pool with the disk, whenever a drive has arrived or events were lost."""
         keepers, backlog = self._keepers, self._backlog
-        await self._changed.until(lambda: not any(keeper.is_loading for keeper in keepers))
+        await self._changed.until(lambda: not any(k.is_loading and k.has_answered for k in keepers))
         self._has_loaded = True
         while True:
             await self._changed.until(lambda: self._is_settling or backlog.has_lost_events)
@@ -278,10 +272,8 @@ class Disk:
         for keeper in self._keepers:
             keeper.owe(removal)
         count = await self._drop(removal)
-        reached = await asyncio.gather(*(keeper.settle(removal) for keeper in self._keepers))
-        volumes = [
-            k.volume for k, ok in zip(self._keepers, reached, strict=True) if ok and k.volume
-        ]
+        await asyncio.gather(*(keeper.settle(removal) for keeper in self._keepers))
+        volumes = [k.volume for k in self._keepers if k.volume and not k.owes(removal)]
         self._roster.note_removal([volume.id for volume in volumes])
         noted = [volume.is_durable or await volume.commit() for volume in volumes]
         if not any(noted):

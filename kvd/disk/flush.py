@@ -1,13 +1,12 @@
 """Makes the blocks that are in the pool durable, and counts those that are not."""
 
 import asyncio
-from contextlib import suppress
 
 import numpy as np
 
 from kvd.disk.backlog import IDLE, UNFINISHED, Backlog
 from kvd.disk.blocks import STEP, Blocks
-from kvd.disk.signal import Signal
+from kvd.disk.waiting import Signal
 from kvd.geometry.model import Space
 from kvd.store import Store
 
@@ -22,7 +21,7 @@ class Flush:
     async def list_blocks(self) -> None:
         for start in range(0, used := self._store.used_rows, STEP):
             batches = self._store.blocks_in(np.arange(start, min(start + STEP, used)))
-            self._listed += [(batch.space, batch.keys) for batch in batches]
+            self._listed += [(batch.space, batch.keys.copy()) for batch in batches]
             await asyncio.sleep(0)
 
     async def write(self) -> None:
@@ -55,6 +54,4 @@ class Flush:
             if (unfinished := states == UNFINISHED).any():
                 self._backlog.add(space, keys[unfinished], partial=True)
             if len(keys := keys[states != IDLE]):
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(0.1):  # a row can be dropped without a signal
-                        await self._changed.wait()
+                await self._changed.wait()

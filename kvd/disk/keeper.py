@@ -10,8 +10,8 @@ from kvd.disk.drive import Drive, DriveFailed, DriveRefused, File
 from kvd.disk.format import FILES, Sizes
 from kvd.disk.loading import Loader, read_header
 from kvd.disk.roster import Roster, new_id
-from kvd.disk.signal import Signal
 from kvd.disk.volume import Volume
+from kvd.disk.waiting import Signal
 from kvd.disk.write_limit import Budget
 from kvd.fetch.removal import Removal
 
@@ -68,21 +68,22 @@ class Keeper:
             opening = self.drive.reopen()
 
     def owe(self, removal: Removal) -> None:
-        """Load none of these blocks, until `settle` has succeeded."""
+        """Load none of these blocks, until the removal is durable."""
         self._owed.append(removal)
         keys = sum(len(owed.keys) for owed in self._owed if owed.keys is not None)
         is_away = not (self.volume or self.is_loading)
         if is_away and (len(self._owed) > _MOST_OWED or keys > _MOST_OWED_KEYS):
             self._owed[:] = [Removal()]
 
-    async def settle(self, removal: Removal) -> bool:
-        """Make a removal durable, whose rows have been dropped. False if the drive is away."""
+    def owes(self, removal: Removal) -> bool:
+        return removal in self._owed
+
+    async def settle(self, removal: Removal) -> None:
+        """Make a removal durable, whose rows have been dropped, unless the drive is away."""
         await self._changed.until(lambda: not self.is_loading)
-        if not ((volume := self.volume) and (volume.is_durable or await volume.commit())):
-            return False
-        with suppress(ValueError):
-            self._owed.remove(removal)
-        return True
+        if (volume := self.volume) and (volume.is_durable or await volume.commit()):
+            with suppress(ValueError):
+                self._owed.remove(removal)
 
     async def _use(self, files: Sequence[File], others_answered: asyncio.Event) -> None:
         """Load the files, and return when they fail."""

@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import numpy as np
 
 from kvd.disk.backlog import IDLE
 from kvd.disk.blocks import Blocks, groups
+from kvd.disk.waiting import within
 from kvd.store import Store
 
 _SECONDS = 60.0  # between sweeps, unless there is a cause
@@ -26,9 +26,7 @@ class Upkeep:
         blocks = self._blocks
         pause = min(max((blocks.max_age or np.inf) / 4, 0.1), _SECONDS)
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await blocks.orphaned.wait()
+            await within(pause, blocks.orphaned.wait())
             began = time.monotonic()
             await self.sweep()
             await asyncio.sleep((time.monotonic() - began) * _REST)

@@ -97,6 +97,11 @@ class Volume:
             self._commits = [*self._commits[-1:], self._next]
         return asyncio.shield(self._next)
 
+    def free_soon(self) -> None:
+        """Commit, unless a commit that has begun will free all that is `freeing`."""
+        if self._freed:
+            self.commit()
+
     def save_budget(self) -> None:
         """Have the next commit do so."""
         if self.budget.is_unsaved(0):

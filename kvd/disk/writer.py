@@ -10,8 +10,8 @@ from kvd.disk.blocks import Blocks
 from kvd.disk.drive import DriveFailed, checksums
 from kvd.disk.format import PAGE, folded, seeds_of, stripes_of
 from kvd.disk.shapes import NUMBERS, entry_of
-from kvd.disk.signal import Signal
 from kvd.disk.volume import Volume
+from kvd.disk.waiting import Signal, Tasks
 from kvd.geometry.piece import Shape
 
 log = logging.getLogger(__name__)
@@ -25,24 +25,23 @@ _WINDOW_SHARE = 64  # of a drive: what is cleared when its holes are all too nar
 class Writer:
     """Runs write-behind. `changed` is set when there is more to write, or more room."""
 
-    def __init__(self, blocks: Blocks, backlog: Backlog, changed: Signal) -> None:
+    def __init__(self, blocks: Blocks, backlog: Backlog, changed: Signal, tasks: Tasks) -> None:
         self._blocks, self._backlog, self._changed = blocks, backlog, changed
+        self._tasks = tasks
 
     async def run(self) -> None:
         backlog = self._backlog
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                await self._changed.until(lambda: backlog.has_queue)
-                for flight in backlog.take():
-                    try:
-                        await self._send(flight, tasks)
-                    except Exception:
-                        log.exception("blocks could not be written to the disk")
-                    backlog.end(flight)
-                self._changed.set()
-                await asyncio.sleep(0)
+        while True:
+            await self._changed.until(lambda: backlog.has_queue)
+            for flight in backlog.take():
+                try:
+                    await self._send(flight)
+                except Exception:
+                    log.exception("blocks could not be written to the disk")
+                backlog.end(flight)
+            await asyncio.sleep(0)
 
-    async def _send(self, flight: Flight, tasks: asyncio.TaskGroup) -> None:
+    async def _send(self, flight: Flight) -> None:
         """Start to write all of a flight's blocks that may be written, and that find room."""
         width, blocks = stripes_of(flight.shape).pages, self._blocks
         if not self._usable(width, True) or not await self._number(flight.shape):
@@ -62,7 +61,7 @@ class Writer:
                 volume.budget.spend(len(pages) * width * PAGE)
                 volume.flights += 1
                 part = self._backlog.split(flight, places[: len(pages)])
-                tasks.create_task(self._write(part, volume, pages, slots))
+                self._tasks.start(self._write(part, volume, pages, slots))
                 if not used_again:
                     self._evict_ahead(volumes, self._backlog.size // PAGE)
             elif roomy or any(volume.freeing for volume in volumes):
@@ -103,8 +102,7 @@ class Writer:
 
     def _commit_freed(self, volumes: list[Volume]) -> None:
         for volume in volumes:
-            if volume.freeing:
-                volume.commit()
+            volume.free_soon()
 
     async def _make_room(self, volumes: list[Volume], width: int, count: int) -> bool:
         """Drop some blocks, since no hole is wide enough. False if none can go."""
