@@ -2,9 +2,33 @@
 
 import errno
 import os
+import subprocess
 import threading
+from contextlib import contextmanager
+
+import pytest
 
 from kvd.disk.drive import batch
+
+
+class Clock:
+    """The scheduler's time, which moves only when a test says so."""
+
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+
+@contextmanager
+def mounted(path, *arguments):
+    path.mkdir(exist_ok=True)
+    if subprocess.run(["mount", *arguments, path], capture_output=True).returncode:
+        pytest.skip("this user cannot mount")
+    try:
+        yield path
+    finally:
+        subprocess.run(["umount", "--lazy", path], capture_output=True)
 
 
 def path_of(fd):

@@ -7,25 +7,15 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import wait
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 from kvd.disk.drive import Drive, DriveFailed, DriveRefused, aligned, scheduler
 from tests.daemons import wait_until
-from tests.disk.faults import Faults
+from tests.disk.faults import Clock, Faults, mounted
 
 PAGE, MIB = 4096, 1 << 20
-
-
-class Clock:
-    """The scheduler's time, which moves only when a test says so."""
-
-    now = 0.0
-
-    def monotonic(self):
-        return self.now
 
 
 @pytest.fixture
@@ -52,17 +42,6 @@ def file(drive):
     file.resize(16 * MIB).result()
     file.write_bytes(0, b"a" * PAGE).result()
     return file
-
-
-@contextmanager
-def mounted(path, *arguments):
-    path.mkdir(exist_ok=True)
-    if subprocess.run(["mount", *arguments, path], capture_output=True).returncode:
-        pytest.skip("this user cannot mount")
-    try:
-        yield path
-    finally:
-        subprocess.run(["umount", "--lazy", path], capture_output=True)
 
 
 def mode(path):
