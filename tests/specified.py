@@ -1,4 +1,4 @@
-"""What docs/keys.md specifies, written from that page alone. It uses nothing of kvd."""
+"""What docs/keys.md and docs/names.md specify, from those pages alone. It uses nothing of kvd."""
 
 import hashlib
 import json
@@ -38,3 +38,13 @@ def specified_keys(model, tokens, count=None, lookahead=0, media=(), **members):
             before = sha(b"with:" + before + sha_of_json(context))
         keys.append(sha(b"next:" + before + struct.pack(f"<{end - start}q", *tokens[start:end])))
     return keys[1:]
+
+
+def specified_name(parts):
+    return parts["architecture"] + "@" + sha_of_json(parts).hex()[:32]
+
+
+def specified_weights(folder):
+    """The digest of a checkpoint of at most 1 GiB."""
+    files = sorted(folder.glob("*.safetensors"))
+    return sha_of_json([[file.name, sha(file.read_bytes()).hex()] for file in files]).hex()

@@ -13,7 +13,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm import compat, sharing
 from kvd.connectors.vllm.hooks import caller
-from kvd.connectors.vllm.identity.model_name import model_name, weights_on_node
+from kvd.connectors.vllm.identity.model_name import name_parts, weights_on_node
 from kvd.connectors.vllm.messages import Rank, Step
 from kvd.connectors.vllm.metrics import BYPASSES, PromMetrics, Stats
 from kvd.connectors.vllm.plan import make_plan
@@ -181,8 +181,9 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         config, settings = self._vllm_config, self._settings
         snapshots = config.cache_config.enable_prefix_caching
         copies = [rank.weights for rank in sorted(ranks, key=lambda rank: rank.number)]
+        packed = any(part.kind.encoding for rank in ranks for part in rank.parts)
         try:
-            name = model_name(config, settings.revision, copies)
+            name = name_parts(config, settings, copies, packed).name
             plan = make_plan(name, ranks, settings, snapshots)
         except Uncacheable as why:
             sharing.run_uncached(config.kv_transfer_config.kv_role, str(why))

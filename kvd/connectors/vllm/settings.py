@@ -31,6 +31,7 @@ class Settings:
     timeout: float = 1.0
     verify: float = 0.0
     cuda_vmm: bool = False
+    share_across_releases: bool | None = None  # None: where a test shows the same KV
 
     @classmethod
     def of(cls, kv_transfer_config: Any) -> "Settings":
@@ -53,6 +54,8 @@ class Settings:
             refuse(f"verify={self.verify!r}", "give a share of hits from 0 to 1, such as 0.01")
         if type(self.cuda_vmm) is not bool:
             refuse(f"cuda_vmm={self.cuda_vmm!r}", "give true or false")
+        if (shares := self.share_across_releases) is not None and type(shares) is not bool:
+            refuse(f"share_across_releases={shares!r}", "give true or false, or leave it out")
 
     def node(self) -> str:
         """A name for this node. Processes with the same name reach the same daemon."""

@@ -11,15 +11,20 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from kvd.connectors.common.checkpoint import UnknownWeights
 from kvd.connectors.common.digests import digest
+from kvd.connectors.common.families import Untested, plain_config
 from kvd.connectors.common.logs import log
+from kvd.connectors.common.name_parts import NameParts
 from kvd.connectors.vllm.compat import without_dp_rank
 from kvd.connectors.vllm.identity.fields import plain, survey, survey_environment
+from kvd.connectors.vllm.identity.release import is_tested, release
 from kvd.connectors.vllm.identity.weights import (
     digest_cache,
     model_module,
     side_files,
     weights_digest,
 )
+from kvd.connectors.vllm.settings import Settings
+from kvd.geometry.model import dtype_name
 
 # The entries of `additional_config` with which vLLM only chooses kernels.
 KERNEL_CHOICES = {
@@ -41,38 +46,35 @@ def weights_on_node(config: Any, revision: str | None) -> str | None:
     return _weights(config.model_config, config.load_config, config)
 
 
-def model_name(config: Any, revision: str | None, copies: Iterable[str | None] = ()) -> str:
-    """The name under which an engine's blocks are stored. `revision` stands for the weights.
+def name_parts(
+    config: Any, settings: Settings, copies: Iterable[str | None] = (), packed: bool = False
+) -> NameParts:
+    """What names an engine's blocks. The log says whether that holds for other releases.
 
-    `copies` has each rank's `weights_on_node`, in the ranks' order.
+    `copies` has each rank's `weights_on_node`, in the ranks' order. `packed` says that some pages
+    are not plain rows.
     """
-    model, cache = config.model_config, config.cache_config
-    overrides = model.hf_overrides
-    facts = {
-        "weights": revision or _weights(model, config.load_config, config),
-        "config": _settings(model),
-        "overrides": _resolved_config(model) if callable(overrides) else overrides,
-        # A version may permute a model's keys and queries alike, and so change its KV.
-        "vllm": vllm.__version__,
-        "kv_dtype": cache.cache_dtype,
-        # "fp8" is another format on some devices.
-        "fp8": current_platform.fp8_dtype() if "fp8" in cache.cache_dtype else None,
-        "dummy": config.load_config.load_format == "dummy",
-    }
-    unusual = _unusual_settings(config) | _code_and_files(model, config)
-    if set(copies := list(copies)) - {None, facts["weights"]}:
+    model = config.model_config
+    weights = settings.revision or _weights(model, config.load_config, config)
+    own = _code_and_files(model, config)
+    files = own.pop("files", {})
+    own |= _model_settings(model) | _engine_settings(config, settings.revision)
+    if set(copies := list(copies)) - {None, weights}:
         log.warning("kvd: this engine's nodes have different weights; copy the model again")
-        unusual["copies"] = copies
-    draft = getattr(config.speculative_config, "draft_model_config", None)
-    if draft is not None and draft is not model:
-        load = getattr(config.speculative_config, "draft_load_config", None) or config.load_config
-        facts["draft"] = [revision or _weights(draft, load, config), _settings(draft)]
-        unusual["draft"] = _code_and_files(draft, config)
+        own["copies"] = copies
     # Only what is there joins, so that a longer list leaves other engines' names as they are.
-    if unusual := {key: value for key, value in unusual.items() if value}:
-        facts["unusual"] = unusual
-        log.info("kvd: the model's name also covers %s", unusual)
-    return f"{model.architecture}@{digest(facts).hex()[:32]}"
+    if own := _given(own):
+        log.info("kvd: the model's name also covers %s", own)
+    untested = list(own) + ["packed pages"] * packed
+    try:
+        shape = _plain_config(model, files)
+    except Untested as what:
+        shape, untested = _written_config(model), [str(what), *untested]
+        own |= _given(_config_changes(model))
+    engine = {"name": "vLLM", **own} if untested else None
+    if _keeps_release(settings, untested):
+        engine = {"name": release(), **own}
+    return NameParts(model.architecture, weights, shape, dtype_name(model.dtype), files, engine)
 
 
 def starts_private(config: Any, revision: str | None) -> bool:
@@ -108,21 +110,84 @@ def _weights(model: Any, load: Any, config: Any) -> str:
         return launch
 
 
-def _settings(model: Any) -> dict[str, Any]:
+def _keeps_release(settings: Settings, untested: list[str]) -> bool:
+    """Whether the name must have the engine's release. Logs which it is, and why."""
+    if not is_tested():
+        untested = [f"vLLM {vllm.__version__}", *untested]
+    wanted, what = settings.share_across_releases, ", ".join(untested)
+    if wanted is False:
+        log.info("kvd: the model's name has %s, as share_across_releases is false", release())
+    elif not untested:
+        log.info("kvd: the model has its shared name, which outlasts an upgrade of vLLM")
+    elif wanted:
+        log.warning(
+            "kvd: the model's name leaves out vLLM's release, as share_across_releases is true. "
+            "No test of kvd shows that releases write the same KV with %r",
+            what,
+        )
+    else:
+        log.info(
+            "kvd: the model's name has %s, so an upgrade starts with an empty cache. No test of "
+            "kvd shows that releases write the same KV with %r. If you know that yours do, set "
+            '"share_across_releases": true',
+            release(),
+            what,
+        )
+    return bool(untested) if wanted is None else not wanted
+
+
+def _plain_config(model: Any, files: dict[str, str]) -> dict[str, Any]:
+    """Raises `Untested` for any but a tested family, as vLLM runs it by default."""
+    if model.model_impl != "auto":
+        raise Untested(f"model_impl={model.model_impl}")
+    if callable(model.hf_overrides):
+        raise Untested("a function as hf_overrides")
+    if "params.json" in files:  # vLLM prefers it to config.json, and permutes such weights
+        raise Untested("Mistral's own checkpoint format")
+    written = [*_written_config(model), *(model.hf_overrides or ())]
+    return plain_config(model.architecture, written, model.hf_config.to_dict())
+
+
+def _config_changes(model: Any) -> dict[str, Any]:
+    """What makes a model run with something else than its config.json says."""
     rope = str(getattr(model.hf_text_config, "rope_parameters", ""))
-    multimodal = model.multimodal_config
+    overrides = model.hf_overrides
     return {
-        "hf_config": _written_config(model),
-        "implementation": model.using_transformers_backend(),
-        "dtype": model.dtype,
-        "quantization": [model.quantization, getattr(model, "quantization_config", None)],
-        "code": model.code_revision,
+        "overrides": _resolved_config(model) if callable(overrides) else overrides,
+        "model_impl": model.model_impl != "auto" and model.model_impl,
         "no_window": model.disable_sliding_window,
         # These kinds of RoPE rotate every key by an amount that depends on the longest context.
         "context": model.max_model_len if "longrope" in rope or "dynamic" in rope else None,
-        "multimodal": multimodal
-        and [multimodal.mm_processor_kwargs, multimodal.video_pruning_rate],
     }
+
+
+def _model_settings(model: Any) -> dict[str, Any]:
+    multimodal = model.multimodal_config
+    return {
+        "quantization": model.quantization,
+        "quantization_config": plain(getattr(model, "quantization_config", None)),
+        "code_revision": model.code_revision,
+        "mm_processor_kwargs": multimodal and multimodal.mm_processor_kwargs,
+        "video_pruning_rate": multimodal and multimodal.video_pruning_rate,
+    }
+
+
+def _draft(config: Any, revision: str | None) -> dict[str, Any] | None:
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    if draft is None or draft is config.model_config:
+        return None
+    load = getattr(config.speculative_config, "draft_load_config", None) or config.load_config
+    # vLLM overrides a draft's configuration with a function of its own, which has no name.
+    changes = _config_changes(draft) | {"overrides": None}
+    return {
+        "weights": revision or _weights(draft, load, config),
+        "config": digest(_written_config(draft)).hex(),
+        "dtype": dtype_name(draft.dtype),
+    } | _given(changes | _model_settings(draft) | _code_and_files(draft, config))
+
+
+def _given(facts: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in facts.items() if value}
 
 
 def _written_config(model: Any) -> Any:
@@ -143,7 +208,7 @@ def _resolved_config(model: Any) -> Any:
     return pathless(model.hf_config.to_dict())
 
 
-def _unusual_settings(config: Any) -> dict[str, Any]:
+def _engine_settings(config: Any, revision: str | None) -> dict[str, Any]:
     fields, environment = survey(config), survey_environment()
     if unknown := fields.unknown | environment.unknown:
         log.warning(
@@ -154,8 +219,13 @@ def _unusual_settings(config: Any) -> dict[str, Any]:
     additional = plain(config.additional_config)
     if isinstance(additional, dict):
         additional = {key: additional[key] for key in additional.keys() - KERNEL_CHOICES}
-    worker = config.parallel_config.worker_cls
+    worker, kv_dtype = config.parallel_config.worker_cls, config.cache_config.cache_dtype
     return {
+        "kv_dtype": kv_dtype not in ("auto", dtype_name(config.model_config.dtype)) and kv_dtype,
+        # "fp8" is another format on some devices.
+        "fp8": "fp8" in kv_dtype and dtype_name(current_platform.fp8_dtype()),
+        "dummy": config.load_config.load_format == "dummy",
+        "draft": _draft(config, revision),
         "settings": fields.shaping | environment.shaping | unknown,
         "additional_config": additional,
         "worker": worker != "auto" and _foreign_code(worker.rpartition(".")[0]),
@@ -172,15 +242,14 @@ def _code_and_files(model: Any, config: Any) -> dict[str, Any]:
             "with others. Start it again once the file can be read.",
             error,
         )
-        return {"files": without_dp_rank(config.instance_id)}
+        return {"launch": without_dp_rank(config.instance_id)}
     has_code = "auto_map" in _written_config(model) or any(n.endswith(".py") for n in files)
-    facts = {
+    return {
         "files": files,
         "remote_code": has_code and model.trust_remote_code,
         "model_class": _foreign_code(model_module(model)),
         "encoder_scales": scales,
     }
-    return {key: value for key, value in facts.items() if value}
 
 
 def _foreign_code(module: str) -> list[str] | None:

@@ -10,10 +10,12 @@ from kvd.connectors.common.digests import digest
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm.compat import lookahead_tokens, without_dp_rank
 from kvd.connectors.vllm.identity.model_name import adapter_settings
+from kvd.connectors.vllm.identity.release import release
 from kvd.connectors.vllm.identity.request_fields import Unkeyable, unknown_fields
 from kvd.connectors.vllm.keys.bypasses import Bypasses
 from kvd.connectors.vllm.keys.media import Encoding, describe
 from kvd.connectors.vllm.keys.origins import FIRST, Origin
+from kvd.connectors.vllm.settings import Settings
 from kvd.geometry.key_chain import KeyChain, Medium, request_salt
 
 NAMED = "version:"  # starts the epoch of weights that have a name
@@ -53,6 +55,9 @@ class Keys:
         ids = config.instance_id, config.kv_transfer_config.engine_id
         self.launch = list(map(without_dp_rank, ids))
         self._lora_settings = adapter_settings(config)
+        # No test shows that releases treat adapters and unknown fields alike.
+        shares = Settings.of(config.kv_transfer_config).share_across_releases
+        self._engine = {"engine": "vLLM" if shares else release()}
         self._inputs: weakref.WeakKeyDictionary[Any, Inputs] = weakref.WeakKeyDictionary()
         self._logged_fields = False
 
@@ -74,9 +79,8 @@ class Keys:
             inputs.foreign = True
         adapter = [lora.lora_name, inputs.adapter, self._lora_settings] if lora else None
         epoch = self.epoch if epoch is None else epoch
-        salt = request_salt(
-            cache_salt=inputs.salt, adapter=adapter, epoch=epoch, fields=inputs.fields
-        )
+        fields = inputs.fields | self._engine if lora or inputs.fields else None
+        salt = request_salt(cache_salt=inputs.salt, adapter=adapter, epoch=epoch, fields=fields)
         return KeyChain(self._model, request.all_token_ids, salt, self.lookahead, inputs.media)
 
     def may_save(self, request: Any) -> bool:

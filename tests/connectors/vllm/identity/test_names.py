@@ -13,6 +13,7 @@ import shutil
 import time
 import typing
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -20,18 +21,22 @@ import pytest
 import torch
 import vllm.config
 from safetensors.torch import load_file, save_file
-from vllm import envs
+from vllm import SamplingParams, envs
 from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
+from vllm.v1.request import Request
 
+import kvd
 from kvd.connectors.vllm.identity import classified, fields, worker_methods
 from kvd.connectors.vllm.identity.model_name import (
     adapter_settings,
-    model_name,
+    name_parts,
     starts_private,
     weights_on_node,
 )
 from kvd.connectors.vllm.identity.weights import OWN_FILES
 from kvd.connectors.vllm.keys.keys import Keys
+from kvd.connectors.vllm.settings import Settings
 
 MIB = 1 << 20
 
@@ -39,6 +44,10 @@ MIB = 1 << 20
 def configure(model, **args):
     defaults = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "float32"}
     return EngineArgs(model=str(model), **defaults | args).create_engine_config()
+
+
+def model_name(config, revision, copies=(), packed=False, **settings):
+    return name_parts(config, Settings(revision=revision, **settings), copies, packed).name
 
 
 def name(model, revision=None, **args):
@@ -289,6 +298,87 @@ def test_keys_cover_the_tokens_that_a_drafter_reads(folder, method, tokens, conn
     if hasattr(config, "_resolve_num_hash_lookahead_tokens"):
         config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
     assert Keys(config, None).lookahead == tokens
+
+
+# Releases.
+
+
+def across_releases(config, monkeypatch, **settings):
+    """Which of these releases have the name that 0.35.0 has by default, and how many names."""
+    names = {}
+    for version in "0.35.0", "0.34.0", "0.35.0+cu129", "0.35.0+fork", "0.35.1", "0.36.0":
+        monkeypatch.setattr(vllm, "__version__", version)
+        names[version] = model_name(config, None, **settings)
+    monkeypatch.setattr(vllm, "__version__", "0.35.0")
+    usual = model_name(config, None)
+    return [version for version in names if names[version] == usual], len(set(names.values()))
+
+
+def test_only_tested_releases_share_unless_the_operator_says(folder, monkeypatch, warnings):
+    of = partial(across_releases, configure(folder), monkeypatch)
+    assert of() == (["0.35.0", "0.34.0", "0.35.0+cu129"], 4)
+    assert of(share_across_releases=False) == ([], 6)
+    assert of(packed=True) == ([], 6)
+    assert warnings == []
+    shared, names = of(share_across_releases=True)
+    assert (len(shared), names) == (6, 1)
+    assert "vLLM 0.36.0" in warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("family", "args"),
+    [
+        ("window", {}),
+        ("gqa", {"model_impl": "transformers"}),
+        ("gqa", {"hf_overrides": {"is_new": True}}),
+        ("gqa", {"hf_overrides": {"attention_bias": True}}),
+        ("gqa", {"additional_config": {"a_platforms_own": 1}}),
+    ],
+    ids=str,
+)
+def test_anything_untested_keeps_the_release(weights, monkeypatch, family, args):
+    config = configure(weights(family), **args)
+    assert across_releases(config, monkeypatch) == (["0.35.0"], 6)
+    assert across_releases(config, monkeypatch, share_across_releases=True) == ([], 1)
+    vouched = model_name(config, None, share_across_releases=True)
+    assert vouched != name(weights("gqa"))
+    before = model_name(config, None)
+    monkeypatch.setattr("kvd.connectors.vllm.identity.release.transformers.__version__", "9.0.0")
+    assert model_name(config, None) != before
+
+
+def test_a_config_counts_by_its_meaning(folder):
+    file, usual = folder / "config.json", name(folder)
+    config = json.loads(file.read_text())
+    theta = config.pop("rope_parameters")["rope_theta"]
+    del config["head_dim"], config["mlp_bias"]
+    older = {"rope_theta": int(theta), "rope_scaling": None, "transformers_version": "4.42.3"}
+    other = shutil.copytree(folder, folder.with_name("other"))
+    (other / "config.json").write_text(json.dumps(config | older))
+    assert name(other) == usual
+    assert name(folder, hf_overrides={"max_position_embeddings": 4096}) == usual
+
+
+def test_keys_with_an_adapter_or_an_unknown_field_keep_the_release(folder, monkeypatch):
+    model = kvd.Model("m", block_tokens=2, layers=1, kv_heads=1, head_dim=8, dtype="float32")
+
+    def key(version, settings, lora=None, **extra):
+        monkeypatch.setattr(vllm, "__version__", version)
+        config.kv_transfer_config.kv_connector_extra_config = settings
+        request = Request("r", [1, 2], SamplingParams(extra_args=extra), None, lora_request=lora)
+        keys = Keys(config, model)
+        keys.inputs(request).adapter = "contents"
+        return keys.chain(request).keys(2)
+
+    transfer = vllm.config.KVTransferConfig("KvdConnector", kv_role="kv_both")
+    config, vouched = (
+        configure(folder, kv_transfer_config=transfer),
+        {"share_across_releases": True},
+    )
+    assert key("0.34.0", {}) == key("0.35.0", {})
+    for request in {"lora": LoRARequest("a", 1, "/a")}, {"steering": 1}:
+        assert key("0.34.0", {}, **request) != key("0.35.0", {}, **request)
+        assert key("0.34.0", vouched, **request) == key("0.35.0", vouched, **request)
 
 
 # Weights.
