@@ -4,8 +4,11 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import time
 import traceback
+from multiprocessing.managers import BaseManager
+from pathlib import Path
 from typing import NamedTuple
 
 import cloudpickle
@@ -46,9 +49,12 @@ class Result(NamedTuple):
 
 
 class Engine:
-    """`call` runs a function in the engine's process, with a `Driver` as its first argument."""
+    """`call` runs a function in the engine's process, with a `Driver` as its first argument.
 
-    def __init__(self, model, connector, log, env=None, **args):
+    `tree` is a folder with another release of kvd.
+    """
+
+    def __init__(self, model, connector, log, env=None, tree=None, **args):
         args = {
             "model": str(model),
             "kv_transfer_config": connector,
@@ -65,7 +71,7 @@ class Engine:
         } | args
         self.log = log
         self._pipe, theirs = CONTEXT.Pipe()
-        self._process = CONTEXT.Process(target=_serve, args=(theirs, args, env or {}, log))
+        self._process = CONTEXT.Process(target=_serve, args=(theirs, args, env or {}, log, tree))
         self._process.start()
         theirs.close()
 
@@ -175,6 +181,10 @@ class Driver:
             if m.name == f"vllm:{name}" and labels.items() <= m.labels.items()
         )
 
+    def releases(self):
+        """vLLM's version, and the folder that kvd came from."""
+        return sys.modules["vllm"].__version__, Path(sys.modules["kvd"].__file__).parents[1]
+
     def stored_model(self):
         """The `kvd.Model` under which the connector stores."""
         return self.scheduler.connector._scheduler.keys._model
@@ -184,8 +194,37 @@ class Driver:
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
 
 
-def _serve(pipe, args, env, log):
+class PreviousRelease(BaseManager):
+    """A process that starts engines of the vLLM release before this one, as `Engine` does here."""
+
+    def __init__(self):
+        super().__init__(ctx=multiprocessing.get_context("spawn"))
+        self.start(_import_vllm_from, [str(Path(sys.prefix, "previous"))])
+
+    def engine(self, model, connector, log, **args):
+        return RemoteEngine(self.Engine(model, connector, log, **args), log)
+
+
+PreviousRelease.register("Engine", Engine, exposed=["call", "__exit__"])
+
+
+class RemoteEngine(Engine):
+    def __init__(self, proxy, log):
+        self._proxy, self.call, self.log = proxy, proxy.call, log
+
+    def __exit__(self, *_):
+        self._proxy.__exit__()
+
+
+def _import_vllm_from(folder):
+    sys.path.insert(0, folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join([folder, os.environ["PYTHONPATH"]])
+
+
+def _serve(pipe, args, env, log, tree):
     os.setsid()
+    if tree:
+        sys.path.insert(0, str(tree))
     os.environ.update(env)
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)

@@ -24,6 +24,32 @@ COMMON = {
 }
 FAMILIES = {
     "gqa": (hf.LlamaConfig, {"head_dim": 64}),
+    "llama3": (
+        hf.LlamaConfig,
+        {
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 500000.0,
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 256,
+            },
+        },
+    ),
+    "mistral": (hf.MistralConfig, {"sliding_window": None, "head_dim": 128}),
+    "qwen2": (
+        hf.Qwen2Config,
+        {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1000000.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 2048,  # as Qwen has it: all of the context
+            },
+        },
+    ),
+    "qwen3": (hf.Qwen3Config, {"head_dim": 128}),
     "mla": (
         hf.DeepseekV2Config,
         {
@@ -82,6 +108,10 @@ def build(family):
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # as it is drawn, a recurrent state forgets within a few tokens
             weight.data -= 8
+    if family in ("qwen2", "qwen3"):  # what sets them apart starts as 0 or 1, and would not show
+        for name, weight in model.named_parameters():
+            if name.endswith(("_proj.bias", "q_norm.weight", "k_norm.weight")):
+                weight.data += torch.randn_like(weight) / 2
     return model
 
 
