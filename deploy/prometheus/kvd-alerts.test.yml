@@ -256,3 +256,50 @@ tests:
             exp_annotations:
               summary: the engine on new found stored KV that differs from its own
       - { alertname: KvdWrongBlocks, eval_time: 135m }
+
+  - interval: 1m
+    input_series:
+      - series: kvd_disk_drive_up{instance="bad",drive="/dead"}
+        values: 1x9 0x10
+      - series: kvd_disk_faults_total{instance="bad",drive="/dead"}
+        values: 0x9 1x10
+      - series: kvd_disk_drive_up{instance="bad",drive="/flapping"}
+        values: 1x20
+      - series: kvd_disk_faults_total{instance="bad",drive="/flapping"}
+        values: 0x9 1 2 3 4x7
+      - series: kvd_disk_drive_up{instance="good",drive="/recovered"}
+        values: 1x9 0 1x9
+      - series: kvd_disk_faults_total{instance="good",drive="/recovered"}
+        values: 0x9 1x10
+    alert_rule_test:
+      - { alertname: KvdDriveFailed, eval_time: 11m }
+      - alertname: KvdDriveFailed
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: { instance: bad, drive: /dead, severity: warning }
+            exp_annotations:
+              summary: kvd on bad cannot rely on the drive at /dead
+          - exp_labels: { instance: bad, drive: /flapping, severity: warning }
+            exp_annotations:
+              summary: kvd on bad cannot rely on the drive at /flapping
+
+  - interval: 1m
+    input_series:
+      - series: kvd_disk_corrupt_blocks_total{instance="bad"}
+        values: 0x69 4x200
+      - series: kvd_disk_corrupt_blocks_total{instance="new"}
+        values: _x70 4x200
+      - series: kvd_disk_corrupt_blocks_total{instance="good"}
+        values: 0x270
+    alert_rule_test:
+      - { alertname: KvdDiskCorruption, eval_time: 69m }
+      - alertname: KvdDiskCorruption
+        eval_time: 71m
+        exp_alerts:
+          - exp_labels: { instance: bad, severity: warning }
+            exp_annotations:
+              summary: kvd on bad found damaged blocks on its disk
+          - exp_labels: { instance: new, severity: warning }
+            exp_annotations:
+              summary: kvd on new found damaged blocks on its disk
+      - { alertname: KvdDiskCorruption, eval_time: 135m }

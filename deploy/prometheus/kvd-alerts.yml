@@ -72,6 +72,23 @@ groups:
         annotations:
           summary: "kvd on {{ $labels.instance }} cannot reach the directory"
 
+      - alert: KvdDriveFailed
+        # The second part catches a drive that keeps coming back.
+        expr: kvd_disk_drive_up == 0 or increase(kvd_disk_faults_total[30m]) >= 3
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "kvd on {{ $labels.instance }} cannot rely on the drive at {{ $labels.drive }}"
+
+      - alert: KvdDiskCorruption
+        # A daemon may count damage as it starts, before the first scrape.
+        expr: |
+          increase(kvd_disk_corrupt_blocks_total[1h]) > 0
+            or (kvd_disk_corrupt_blocks_total > 0 unless kvd_disk_corrupt_blocks_total offset 1h)
+        labels: { severity: warning }
+        annotations:
+          summary: "kvd on {{ $labels.instance }} found damaged blocks on its disk"
+
       - alert: KvdCudaFallback
         expr: kvd_cuda_fallback_workers > 0
         for: 5m

@@ -10,13 +10,14 @@ import signal
 import sys
 from importlib.metadata import version
 
-from kvd.cli import bench, clear, demo, doctor, serve, status
+from kvd.cli import bench, clear, demo, doctor, flush, serve, status
 from kvd.errors import Error
 
 _COMMANDS = {
     "serve": serve,
     "status": status,
     "clear": clear,
+    "flush": flush,
     "doctor": doctor,
     "bench": bench,
     "demo": demo,

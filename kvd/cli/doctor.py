@@ -3,6 +3,7 @@
 import argparse
 import textwrap
 
+from kvd.cli.findings import FAIL
 from kvd.system.units import plain
 
 
@@ -14,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvd.cli.host_checks import FAIL, check_all
+    from kvd.cli.host_checks import check_all
     from kvd.daemon.config import loading
     from kvd.daemon.observe import logs
 

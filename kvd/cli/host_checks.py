@@ -12,9 +12,12 @@ from typing import NamedTuple
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from kvd.cli.drive_checks import check_drives_in_use, check_folders
+from kvd.cli.findings import FAIL, NOTE, OK, WARN, Finding, finding_from
 from kvd.copy.cuda.survey import describe_gpus
 from kvd.daemon import pool_file, startup
 from kvd.daemon.config.settings import Settings
+from kvd.daemon.disk import check_disk
 from kvd.daemon.numa import Placement
 from kvd.errors import Error
 from kvd.peer.nixl.ucx import check_nixl
@@ -24,15 +27,8 @@ from kvd.system import limits
 from kvd.system.units import format_size
 from kvd.v1 import kvd_pb2 as pb
 
-OK, NOTE, WARN, FAIL = "ok", "note", "warn", "FAIL"
 _TIMEOUT = 5.0
 _THP = "/sys/kernel/mm/transparent_hugepage"
-
-
-class Finding(NamedTuple):
-    level: str
-    found: str
-    cure: str = ""
 
 
 class _Daemon(NamedTuple):
@@ -40,6 +36,7 @@ class _Daemon(NamedTuple):
     pool_size: int
     uid: int = 0
     staged_uids: frozenset[int] = frozenset()
+    status: pb.StatusReply = pb.StatusReply()
 
 
 def check_all(settings: Settings) -> Iterator[tuple[str, Finding]]:
@@ -57,15 +54,20 @@ def check_all(settings: Settings) -> Iterator[tuple[str, Finding]]:
         try:
             yield name, check()
         except Error as error:
-            yield name, _finding(FAIL, error)
+            yield name, finding_from(FAIL, error)
+    for finding in _drives(settings, running):
+        yield "disk", finding
     if running and (mismatch := _users(running)):
         yield "users", mismatch
 
 
-def _finding(level: str, message: object) -> Finding:
-    """A finding from one of kvd's messages, which are a cause, a semicolon and a cure."""
-    found, _, cure = str(message).partition("; ")
-    return Finding(level, found, cure)
+def _drives(settings: Settings, running: _Daemon | None) -> Iterator[Finding]:
+    drives = running.status.drives if running else ()
+    if running:
+        yield from check_drives_in_use(drives, running.status.disk_loading)
+    others = [path for path in settings.disk_path if all(path != d.path for d in drives)]
+    if settings.disk_size:
+        yield from check_folders(others, settings.disk_size)
 
 
 def _socket(settings: Settings) -> tuple[Finding, _Daemon | None]:
@@ -79,7 +81,7 @@ def _socket(settings: Settings) -> tuple[Finding, _Daemon | None]:
         with closing(Connection(path, _TIMEOUT)) as connection:
             status = connection.call("Status", pb.StatusRequest())
     except Error as error:
-        return _finding(FAIL, error), None
+        return finding_from(FAIL, error), None
     except PermissionError:
         cure = "join the group that owns it (usermod -aG kvd $USER), and log in again"
         return Finding(FAIL, f"this user may not open {path}", cure), None
@@ -87,7 +89,7 @@ def _socket(settings: Settings) -> tuple[Finding, _Daemon | None]:
         return _free_path(path), None
     pid, uid, _ = struct.unpack("iII", peer)
     staged = frozenset(worker.uid for worker in status.workers if worker.path == "staged")
-    running = _Daemon(pid, status.pool.capacity_bytes, uid, staged)
+    running = _Daemon(pid, status.pool.capacity_bytes, uid, staged, status)
     if not _is_healthy(path):
         return Finding(FAIL, f"the kvd at {path} is stuck", "see its log, and restart it"), running
     return Finding(OK, f"kvd {status.version} is serving {path}"), running
@@ -118,6 +120,7 @@ def _free_path(path: str) -> Finding:
 
 def _settings(settings: Settings) -> Finding:
     startup.check_peers(settings)
+    check_disk(settings)
     nodes = Placement(settings.numa).nodes
     found = f"a pool of {format_size(settings.pool_size)}, {settings.copy_threads} copy threads"
     return Finding(OK, found + (f", NUMA nodes {nodes}" if nodes else ""))
@@ -136,7 +139,7 @@ def _memlock(subject: _Daemon) -> Finding:
     whose = "the daemon" if subject.pid else "a daemon started from this shell"
     if shortfall := limits.memlock_shortfall(subject.pool_size, subject.pid):
         level = WARN if limits.has_pinning_device() else NOTE
-        return _finding(level, f"for {whose}, {shortfall}")
+        return finding_from(level, f"for {whose}, {shortfall}")
     return Finding(OK, f"{whose} may lock its pool")
 
 
@@ -171,7 +174,7 @@ def _nixl(settings: Settings) -> Finding:
         found = check_nixl()
     except Error as error:
         level = FAIL if settings.peer_listen or settings.directory else WARN
-        finding = _finding(level, error)
+        finding = finding_from(level, error)
         cure = "check the UCX_* variables, and run this again with UCX_LOG_LEVEL=debug"
         return finding._replace(cure=finding.cure or cure)
     devices = ", ".join(sorted(device.name for device in Path("/sys/class/infiniband").glob("*")))

@@ -1,4 +1,4 @@
-"""Show the pool, the models in it, the workers and the leases."""
+"""Show the pool, the disk, the models in them, the workers and the leases."""
 
 import argparse
 import json
@@ -37,17 +37,13 @@ def _as_text(status: Any) -> str:
         (state, getattr(pool, f"{state}_bytes"))
         for state in ("capacity", "stored", "reserved", "quarantined", "free", "leased")
     ]
-    models = sorted(status.models, key=lambda stored: (-stored.bytes, stored.model))
     tables = [
         _table(
             ("POOL", ">SIZE", ">SHARE"),
             [(name, format_size(n), f"{n / pool.capacity_bytes:.1%}") for name, n in sizes],
         ),
-        _table(
-            ("MODEL", "GROUP", ">BLOCKS", ">SIZE"),
-            [(m.model, m.group, f"{m.blocks:,}", format_size(m.bytes)) for m in models],
-        )
-        or "no models",
+        _models("MODEL", status.models) or "no models",
+        *(_disk(status) if status.drives else ()),
         _table(
             ("WORKER PID", ">UID", "MODEL", "GROUP", "SHARD", "LAYOUT", "PATH"),
             [
@@ -64,6 +60,26 @@ def _as_text(status: Any) -> str:
     ]
     title = f"kvd {plain(status.version)}, up {uptime}, {pool.blocks:,} blocks"
     return "\n\n".join([title, *tables])
+
+
+def _models(title: str, stored: Any) -> str:
+    models = sorted(stored, key=lambda one: (-one.bytes, one.model))
+    return _table(
+        (title, "GROUP", ">BLOCKS", ">SIZE"),
+        [(m.model, m.group, f"{m.blocks:,}", format_size(m.bytes)) for m in models],
+    )
+
+
+def _disk(status: Any) -> list[str]:
+    usual = "loading" if status.disk_loading else "ok"
+    drives = [
+        (d.path, format_size(d.capacity_bytes), format_size(d.used_bytes), d.problem or usual)
+        for d in status.drives
+    ]
+    return [
+        _table(("DRIVE", ">CAPACITY", ">USED", "STATE"), drives),
+        _models("MODEL ON DISK", status.disk_models) or "no models on disk",
+    ]
 
 
 def _shard(message: Any) -> str:

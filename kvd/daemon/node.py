@@ -4,15 +4,19 @@ import time
 
 from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.config.settings import Settings
+from kvd.daemon.disk import new_disk
 from kvd.daemon.numa import Placement
 from kvd.daemon.pulls import Pulls
+from kvd.daemon.removals import Removals
 from kvd.daemon.retention import Retentions, limit_of
+from kvd.daemon.tiers import Tiers
 from kvd.daemon.watch.calls import WatchCalls
 from kvd.daemon.workers.attachment import Attachment
 from kvd.daemon.workers.memory import Memories
 from kvd.daemon.workers.transfers import Transfers
 from kvd.fetch.fetcher import Fetcher
 from kvd.fetch.room import Room
+from kvd.fetch.staging import Staging
 from kvd.peer.cluster import Cluster
 from kvd.store import Leases, Store, Writers
 
@@ -27,14 +31,17 @@ class Node:
         self.cpu = CpuMover(settings.copy_threads, placement.pin_thread)
         self.memories = Memories(settings, store.pool, self.cpu)
         self.transfers = Transfers(store, self.writers, settings.host_layout)
-        tiers = {"pool": store}
+        self.disk = disk = new_disk(settings, store)
+        tiers: Tiers = {"pool": store, "disk": disk} if disk else {"pool": store}
         self.watching = WatchCalls(tiers)
         self.retentions = Retentions(tiers)
         store.limit_retention(limit_of(store))
-        self.cluster = Cluster(settings, store, self.leases, None, None)
+        staging = Staging(store, self.writers, disk.source) if disk else None
+        self.cluster = Cluster(settings, store, self.leases, disk, staging)
         fetcher = Fetcher(store, self.writers, settings.peer_max_pulls)
         room = Room(self.leases, self.lease_limit)
-        self.pulls = Pulls(store, self.leases, fetcher, room, self.cluster, None)
+        self.pulls = Pulls(store, self.leases, fetcher, room, self.cluster, disk)
+        self.removals = Removals(store, disk, self.pulls)
 
     def new_attachment(self, pid: int, uid: int) -> Attachment:
         return Attachment(pid, uid, self.memories, self.transfers)

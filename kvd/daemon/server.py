@@ -13,6 +13,7 @@ from prometheus_client import REGISTRY
 
 from kvd.daemon import pool_file, startup
 from kvd.daemon.config.settings import Settings
+from kvd.daemon.disk import check_disk, start_disk, stop_disk
 from kvd.daemon.node import Node
 from kvd.daemon.numa import Placement
 from kvd.daemon.observe import exporter
@@ -46,6 +47,8 @@ async def serve(settings: Settings) -> None:
     health = Health(settings.stall_timeout)
     with systemd.starting():
         node = await _prepare(settings, health)
+        if node.disk:
+            await start_disk(node.disk)
         await node.cluster.start()
     fd_server = FdServer(path.fd_listener(), node.new_attachment)
     REGISTRY.register(NodeCollector(node, fd_server, health))
@@ -77,12 +80,15 @@ async def serve(settings: Settings) -> None:
     await node.cluster.stop()
     node.watching.close()
     await server.stop(_REPLY_SECONDS)
+    if node.disk:
+        await stop_disk(node.disk)
     log.info("stopped")
 
 
 async def _prepare(settings: Settings, health: Health) -> Node:
     """The checks come first, so that a start that is refused leaves a surviving pool as it was."""
     startup.check_peers(settings)
+    check_disk(settings)
     placement = Placement(settings.numa)
     file = pool_file.claim(settings)
     exporter.start(settings.metrics_listen, health.problem)

@@ -1,4 +1,4 @@
-"""Sizes and names, as people type and read them."""
+"""Sizes, times and names, as people type and read them."""
 
 import difflib
 import re
@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from fractions import Fraction
 
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*(%|b|bytes?|([kmgtp])(i?b?))?", re.ASCII)
+_TIME = re.compile(r"(\d{1,12}(?:\.\d*)?|\.\d+)\s*(s|m|min|h|d)?", re.ASCII)
+_SECONDS = {None: 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+MAX_SECONDS = 3650 * _SECONDS["d"]
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 
@@ -21,6 +24,15 @@ def parse_size(text: str, whole: int) -> int:
         return int(number * whole / 100)
     power = "kmgtp".index(match[3]) + 1 if match[3] else 0
     return int(number * (1000 if match[4] == "b" else 1024) ** power)
+
+
+def parse_seconds(text: str) -> float:
+    """A time above 0 and up to ten years, in seconds, which is also the unit if it has none."""
+    match = _TIME.fullmatch(text.strip().lower())
+    seconds = float(match[1]) * _SECONDS[match[2]] if match else 0
+    if not 0 < seconds <= MAX_SECONDS:
+        raise ValueError("give a time above 0 and up to 3650d, such as 30s, 90m, 12h or 7d")
+    return seconds
 
 
 def format_size(size: int) -> str:

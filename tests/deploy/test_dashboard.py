@@ -46,7 +46,10 @@ def site(tmp_path_factory):
 
     def node():
         peer = f"127.0.0.1:{free_port()}"
-        return Daemon(pool_size="8MiB", peer_listen=peer, directory=directory.url, start=False)
+        disk = {"disk_path": tmp_path_factory.mktemp("drive"), "disk_size": "64MiB"}
+        return Daemon(
+            pool_size="8MiB", peer_listen=peer, directory=directory.url, start=False, **disk
+        )
 
     with Server() as directory, node() as first, node() as second:
         targets = [daemon.flags["metrics_listen"] for daemon in (first, second)]
@@ -120,6 +123,7 @@ def test_alerts_use_series_that_exist_and_none_fires(site):
 
 
 def test_the_manual_lists_every_metric_and_no_other(site):
-    table = (ROOT / "docs/operations.md").read_text().split("## Metrics\n")[1]
+    pages = ((ROOT / f"docs/{name}.md").read_text() for name in ("operations", "disk"))
+    table = "".join(page.split("## Metrics\n")[1] for page in pages)
     listed = set(re.findall(r"`(kvd_\w+)`", table))
     assert listed == {name for name in exported(site) if name.startswith("kvd_")}

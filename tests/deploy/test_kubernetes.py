@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -85,6 +86,21 @@ def test_the_gpu_variant_sees_the_devices_and_claims_none():
     assert variables(container)["NVIDIA_VISIBLE_DEVICES"] == "all"
     assert variables(container).items() > variables(DAEMON["containers"][0]).items()
     assert "gpu" not in str(container["resources"])
+
+
+@pytest.mark.parametrize("variant", ["cpu", "gpu"])
+def test_the_disk_component_gives_the_daemon_a_folder_on_the_node(variant, tmp_path):
+    schemas = pytest.importorskip("kubernetes_validate", reason="pip install kubernetes-validate")
+    folder = shutil.copytree(KUBERNETES, tmp_path / "kubernetes") / variant
+    with open(folder / "kustomization.yaml", "a") as file:
+        file.write("components: [../disk]\n")
+    daemon_set = built(folder)["DaemonSet"]
+    assert schemas.validate(daemon_set, "1.28", strict=True) == "1.28"
+    pod = daemon_set["spec"]["template"]["spec"]
+    settings = variables(pod["containers"][0])
+    assert on_the_host(pod, f"{settings['KVD_DISK_PATH']}/data") == "/nvme0/kvd/data"
+    assert settings.items() > variables(DAEMON["containers"][0]).items()
+    assert {one["image"] for one in pod["initContainers"]} == {pod["containers"][0]["image"]}
 
 
 def test_the_image_copies_only_what_its_context_has():

@@ -1,7 +1,6 @@
 """What can be checked of the unit without booting. in_guest.py runs it."""
 
 import re
-import shutil
 
 import pytest
 
@@ -10,14 +9,15 @@ from tests.deploy.programs import DEPLOY, run
 SYSTEMD = DEPLOY / "systemd"
 
 
-@pytest.fixture(params=["", "cuda", "rdma", "cuda rdma"])
+@pytest.fixture(params=["", "cuda", "rdma", "cuda rdma disk"])
 def unit(request, tmp_path):
     """The unit with some drop-ins, and a command that exists here."""
     text = (SYSTEMD / "kvd.service").read_text()
     (tmp_path / "kvd.service").write_text(text.replace("/usr/local/bin/kvd", "/bin/true"))
     (tmp_path / "kvd.service.d").mkdir()
     for name in request.param.split():
-        shutil.copy(SYSTEMD / f"{name}.conf", tmp_path / "kvd.service.d")
+        text = (SYSTEMD / f"{name}.conf").read_text().replace("/usr/local/bin/kvd", "/bin/true")
+        (tmp_path / f"kvd.service.d/{name}.conf").write_text(text)
     return tmp_path / "kvd.service"
 
 
@@ -32,6 +32,19 @@ def test_exposure_is_2_5_or_better(unit):
     # This shows that the drop-ins were read.
     opened = any(unit.with_name("kvd.service.d").iterdir())
     assert ("potentially has access to hardware devices" in report) == opened
+
+
+def test_the_unit_allows_the_disks_system_calls():
+    def calls(name):
+        if not name.startswith("@"):
+            return {name}
+        members = re.findall(r"^ +([@\w-]+)$", run("systemd-analyze", "syscall-filter", name), re.M)
+        return set().union(*map(calls, members))
+
+    unit = (SYSTEMD / "kvd.service").read_text()
+    allowed, denied = re.findall(r"^SystemCallFilter=~?(.*)", unit, re.M)
+    needed = "fallocate fchmod fdatasync flock fstatfs fsync ftruncate mkdir preadv pwritev statx"
+    assert set(needed.split()) <= calls(allowed) - calls(denied)
 
 
 def test_the_units_user_and_group_get_made(tmp_path):

@@ -7,7 +7,7 @@ docstring is its help, and ends the error for a bad value.
 import mmap
 import re
 from contextlib import suppress
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from kvd.copy.cuda.settings import CudaSettings
+from kvd.daemon.config.disk import DiskSettings
 from kvd.peer.directory.settings import DirectorySettings
 from kvd.peer.settings import PeerSettings
 from kvd.protocol.address import own_socket
@@ -102,7 +103,13 @@ class _DaemonSettings(BaseModel, frozen=True, extra="forbid", use_attribute_docs
 
 
 class Settings(
-    DirectorySettings, PeerSettings, CudaSettings, _DaemonSettings, frozen=True, allow_inf_nan=False
+    DirectorySettings,
+    PeerSettings,
+    DiskSettings,
+    CudaSettings,
+    _DaemonSettings,
+    frozen=True,
+    allow_inf_nan=False,
 ):
     @field_validator("*", mode="before")
     @classmethod
@@ -110,7 +117,11 @@ class Settings(
         """Read a value as people type it: padded, in any case, and a list with commas."""
         field = cls.model_fields[info.field_name]
         kind = field.annotation
+        if value is None and field.default is None:
+            return None
         if kind == tuple[str, ...]:
+            if isinstance(value, bool):
+                raise ValueError("give some text or a list; in the file, in quotes")
             items = map(_text, value if isinstance(value, list | tuple) else [value])
             return filter(None, map(str.strip, ",".join(items).split(",")))
         text = _text(value)
@@ -121,7 +132,8 @@ class Settings(
         if kind in (int, float):
             with suppress(ValueError):
                 return kind(text)  # Python knows the digits of every script, and pydantic does not
-        return {choice.lower(): choice for choice in get_args(kind)}.get(text.lower(), text)
+        choices = get_args(kind) if get_origin(kind) is Literal else ()
+        return {choice.lower(): choice for choice in choices}.get(text.lower(), text)
 
 
 def _text(value: Any) -> str:

@@ -14,6 +14,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from kvd.daemon.node import Node
+from kvd.daemon.observe.disk_metrics import disk_metrics
 from kvd.daemon.observe.health import Health
 from kvd.daemon.rpc.status import VERSION
 from kvd.daemon.workers.fd_socket import FdServer
@@ -25,7 +26,7 @@ _LOOP_TIMEOUT = 2.0
 
 
 class NodeCollector(Collector):
-    """Collects the metrics of the pool, the leases and the workers.
+    """Collects the metrics of the pool, the disk, the leases and the workers.
 
     A scrape runs on another thread, so they are read on the event loop, where they add up.
     """
@@ -92,6 +93,8 @@ class NodeCollector(Collector):
         for rank, (name, size) in enumerate(models.most_common()):
             labels[plain(name, _MAX_LABEL) if rank < _MAX_MODELS else "(other)"] += size
         yield _labelled("kvd_model_stored_bytes", "Stored bytes, by model.", "model", labels)
+        if self._node.disk:
+            yield from disk_metrics(self._node.disk)
 
 
 def _labelled(name: str, text: str, label: str, values: Mapping[str, int]) -> Metric:

@@ -26,7 +26,7 @@ _CALLS: tuple[str, ...] = (
     "status",
     "clear",
 )
-_CALLS += ("watch", "locate", "retain", "unretain")
+_CALLS += ("watch", "locate", "retain", "unretain", "flush")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 _TRANSFER_BYTES = Counter("kvd_transfer_bytes", "Bytes moved into or out of the pool.", ["op"])

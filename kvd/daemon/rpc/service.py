@@ -11,13 +11,14 @@ import grpc
 import numpy as np
 
 from kvd import errors, store
+from kvd.daemon.disk import FLUSH_SECONDS, flush_disk
 from kvd.daemon.node import Node
 from kvd.daemon.observe import metrics
 from kvd.daemon.rpc.inline import InlineCalls
 from kvd.daemon.rpc.status import status_of
 from kvd.daemon.workers.attachment import Attachment
 from kvd.daemon.workers.fd_socket import FdServer
-from kvd.geometry.model import Model
+from kvd.geometry.model import Model, spaces_of
 from kvd.geometry.shard import Wants, wants_of
 from kvd.protocol import retention, wire
 from kvd.v1 import kvd_pb2 as pb
@@ -177,7 +178,7 @@ class Service(KvdServicer):
     @_unary
     async def Remove(self, request: pb.RemoveRequest) -> pb.RemoveReply:
         model, keys = wire.model_from(request.model), store.pack_keys(request.keys)
-        blocks = await self._node.store.remove(wants_of(model, ()), keys)
+        blocks = await self._node.removals.remove(spaces_of(model), keys)
         log.info("removed %d blocks of %r", blocks, model.name)
         return pb.RemoveReply(blocks=blocks)
 
@@ -206,10 +207,17 @@ class Service(KvdServicer):
 
     @_unary
     async def Clear(self, request: pb.ClearRequest) -> pb.ClearReply:
-        blocks = await self._node.store.clear(request.model if request.HasField("model") else None)
-        await self._node.retentions.clear(request.model if request.HasField("model") else None)
-        log.info("cleared %d blocks", blocks)
-        return pb.ClearReply(blocks=blocks)
+        name = request.model if request.HasField("model") else None
+        blocks, disk_blocks = await self._node.removals.clear(name)
+        await self._node.retentions.clear(name)
+        on_disk = f", and {disk_blocks} on disk" if self._node.disk else ""
+        log.info("cleared %d blocks%s", blocks, on_disk)
+        return pb.ClearReply(blocks=blocks, disk_blocks=disk_blocks)
+
+    @_unary
+    async def Flush(self, request: pb.FlushRequest) -> pb.FlushReply:
+        timeout = request.timeout if request.HasField("timeout") else FLUSH_SECONDS
+        return pb.FlushReply(unwritten_blocks=await flush_disk(self._node.disk, timeout))
 
     def _lease_reply(self, lease: store.Lease, crowded: bool = False) -> pb.LeaseReply:
         ticket = self._node.cluster.ticket(lease)

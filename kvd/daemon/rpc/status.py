@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from kvd.daemon.node import Node
 from kvd.daemon.workers.fd_socket import FdServer
+from kvd.disk import Disk
 from kvd.v1 import kvd_pb2 as pb
 
 VERSION = version("kvd")
@@ -32,4 +33,21 @@ def status_of(node: Node, fd_server: FdServer) -> pb.StatusReply:
         leased[lease.model.name] += sum(len(hold.rows) for hold in lease.holds.values())
     for name, count in leases.items():
         reply.leases.add(model=name, count=count, blocks=leased[name])
+    if node.disk:
+        _add_disk(reply, node.disk)
     return reply
+
+
+def _add_disk(reply: pb.StatusReply, disk: Disk) -> None:
+    reply.disk_loading = disk.loading
+    for drive in disk.stats().drives:
+        reply.drives.add(
+            path=drive.path,
+            capacity_bytes=drive.capacity,
+            used_bytes=drive.used,
+            problem=drive.problem,
+        )
+    for space, (blocks, size) in disk.stored().items():
+        reply.disk_models.add(
+            model=space.model_name, group=space.group_name, blocks=blocks, bytes=size
+        )

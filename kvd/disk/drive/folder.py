@@ -15,7 +15,7 @@ from kvd.disk.drive.kernel import ALIGN
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_EMPTY_PATH, _STATX_DIOALIGN = 0x1000, 0x2000
-_NO_DIRECT = (
+NO_DIRECT = (
     "its file system has no O_DIRECT, which keeps blocks out of the page cache; "
     "give disk_path a folder on ext4 (without data=journal) or XFS"
 )
@@ -29,7 +29,7 @@ def alignments(fd: int) -> tuple[int, int]:
     if failed or not mask & _STATX_DIOALIGN:
         return ALIGN, ALIGN  # before Linux 6.1, and on file systems that do not say
     if not sector:
-        raise DriveRefused(_NO_DIRECT)  # it would silently go through the page cache
+        raise DriveRefused(NO_DIRECT)  # it would silently go through the page cache
     if max(memory, sector) > ALIGN:
         raise DriveRefused(f"its sectors are larger than {ALIGN} bytes; use another drive")
     return memory, max(memory, sector)
@@ -46,7 +46,7 @@ class OpenFile:
             self.fd = os.open(path.name, flags | os.O_DIRECT, 0o600, dir_fd=folder)
         except OSError as error:
             if error.errno in (errno.EINVAL, errno.ELOOP, errno.EISDIR):
-                raise DriveRefused(_NO_DIRECT if error.errno == errno.EINVAL else foreign) from None
+                raise DriveRefused(NO_DIRECT if error.errno == errno.EINVAL else foreign) from None
             raise
         try:
             self._found = found = os.fstat(self.fd)

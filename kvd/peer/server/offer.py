@@ -42,6 +42,12 @@ class Offer:
                 rows = rows * np.isin(rows, leased.rows if leased else [])
             self.rows[space] = rows
 
+    def narrow(self, rows: dict[Space, np.ndarray]) -> None:
+        """Offer and pin only these of the rows. Call it before the first offer."""
+        with self._exit.pop_all():
+            for space, kept in rows.items():
+                self.rows[space] = self._exit.enter_context(self._store.hold(space, kept)).rows
+
     def close(self) -> None:
         self._exit.close()
 

@@ -77,6 +77,8 @@ class Session:
 
     async def _make_offers(self, offer: Offer, spaces: list[Space], version: int) -> None:
         await offer.pin(spaces)
+        if fewer := self._staged.leaving_room(offer.rows, self._store.pool.capacity // 2):
+            offer.narrow(fewer)
         try:
             async for inventories in offer.inventories():
                 message = messages.offer_message(version, await self._staged.added_to(inventories))

@@ -46,6 +46,22 @@ class StagedOffer:
                 self._subscription = await stack.enter_async_context(subscribe)
             yield self
 
+    def leaving_room(
+        self, rows: dict[Space, np.ndarray], most: int
+    ) -> dict[Space, np.ndarray] | None:
+        """Fewer of the pool's rows, if pinning over `most` bytes would leave no room for staging.
+
+        The blocks that it leaves out are whole in the source, and are staged as well.
+        """
+        if not self._subscription:
+            return None
+        offered = self._subscription.offered
+        sizes = sum((found != 0) * space.bytes_of(space.whole) for space, found in rows.items())
+        past = np.cumsum(sizes) > most
+        if not (past.any() and any((offered[s].begun & (rows[s] == 0)).any() for s in rows)):
+            return None
+        return {s: found * ~(past & _whole(s, offered[s])) for s, found in rows.items()}
+
     async def added_to(self, pool: Inventories) -> Inventories:
         """The pool's offer, with the source's pieces of each block that is not whole there."""
         if not self._subscription:
@@ -82,6 +98,11 @@ def _quarantined(write: Write) -> ExitStack:
     held = ExitStack()
     held.callback(write.quarantine().lift)
     return held
+
+
+def _whole(space: Space, inventory: Inventory) -> np.ndarray:
+    wants = (Want(space.whole),)
+    return np.array([is_whole(space, h.shape, wants) for h in inventory.holdings])[inventory.kinds]
 
 
 async def _joined(space: Space, pool: Inventory, source: Inventory) -> Inventory:

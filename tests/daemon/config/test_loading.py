@@ -49,6 +49,38 @@ def test_an_empty_variable_is_no_value(load):
     assert load(file="pool_size = 1048576", KVD_POOL_SIZE="").pool_size == 1 << 20
 
 
+def test_the_disks_settings_are_read_as_people_type_them(load, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/u")
+    settings = load("--disk-path=/a/,~/b", "--disk-size=1.5 TB", "--disk-write-limit=2GiB/day")
+    assert settings.disk_path == ("/a", "/home/u/b")
+    assert (settings.disk_size, settings.disk_write_limit) == (15 * 10**11, 2 << 30)
+    assert settings.disk_max_age is None
+    settings = load(file='disk_path = "/a"\ndisk_write_limit = "OFF"\ndisk_max_age = "1.5h"')
+    assert (settings.disk_path, settings.disk_max_age) == (("/a",), 5400)
+    assert settings.disk_write_limit == "off"
+    assert load("--disk-path=", file='disk_path = ["/a", "/b"]').disk_path == ()
+
+
+@pytest.mark.parametrize(
+    ("line", "cure"),
+    [
+        ('disk_path = ["/a", "/a/"]', "names a folder twice"),
+        ('disk_path = "/a:/b"', "commas between"),
+        ('disk_path = "/a /b"', "commas between"),
+        ('disk_path = "[/a, /b]"', "commas between"),
+        ("disk_path = false", "in quotes"),
+        ("disk_size = 2", "with its unit"),
+        ('disk_size = "50%"', "with its unit"),
+        ('disk_write_limit = "lots"', "give a size"),
+        ("disk_max_age = 0", "above 0"),
+        ('disk_max_age = "1 week"', "such as 30s"),
+    ],
+)
+def test_a_bad_setting_of_the_disk_names_its_cure(load, line, cure):
+    with pytest.raises(kvd.InvalidRequest, match=f"{line.split()[0]} in .*{cure}"):
+        load(file=line)
+
+
 def test_lists_are_arrays_or_have_commas(load):
     expected = ("10.0.0.0/8", "::1")
     assert load(file='peer_allow = ["10.0.0.0/8", "::1"]').peer_allow == expected

@@ -12,7 +12,7 @@ def row(name, field):
     default = field.default
     if field.default_factory:
         shown = "varies"
-    elif default == "":
+    elif default in ("", (), None):
         shown = "unset"
     elif isinstance(default, tuple):
         shown = f"`{','.join(default)}`"

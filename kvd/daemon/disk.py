@@ -1,0 +1,71 @@
+"""The disk in the daemon's life: made from the settings, started, flushed and stopped."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from kvd.daemon.config.disk import DiskSettings
+from kvd.disk import MAX_DISK_SIZE, MAX_DRIVES, Disk
+from kvd.errors import InvalidRequest
+from kvd.store import Store
+from kvd.system import systemd
+from kvd.system.units import MAX_SECONDS, format_size
+
+log = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 60.0
+# A small index is read in this time, so the first request finds its hits. A large one goes on.
+_LOAD_SECONDS = 0.5
+_LAST_FLUSH_SECONDS = 2.0  # engines are recomputing meanwhile
+
+
+def check_disk(settings: DiskSettings) -> None:
+    """Refuse now what the disk would refuse after the pool has been faulted in."""
+    if not settings.disk_path:
+        if settings.disk_size:
+            log.warning("disk_size is set, and disk_path is not, so there is no disk")
+    elif not settings.disk_size:
+        raise InvalidRequest(
+            "disk_path is set, and disk_size is not; give the most that kvd may take in each "
+            "folder, as in --disk-size 2TiB"
+        )
+    elif settings.disk_size > MAX_DISK_SIZE or len(settings.disk_path) > MAX_DRIVES:
+        raise InvalidRequest(
+            f"the disk has at most {MAX_DRIVES} folders of {format_size(MAX_DISK_SIZE)} each; "
+            "lower disk_size, or shorten disk_path"
+        )
+
+
+def new_disk(settings: DiskSettings, store: Store) -> Disk | None:
+    if not (settings.disk_path and settings.disk_size):
+        return None
+    limit = settings.disk_write_limit or settings.disk_size
+    return Disk(
+        store,
+        settings.disk_path,
+        settings.disk_size,
+        write_limit=None if limit == "off" else limit,
+        max_age=settings.disk_max_age,
+    )
+
+
+async def start_disk(disk: Disk) -> None:
+    systemd.progress("opening the disk")
+    await disk.start()
+    with suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(disk.loaded(), _LOAD_SECONDS)
+
+
+async def flush_disk(disk: Disk | None, timeout: float) -> int:
+    """Returns how many of the pool's whole blocks are not on disk."""
+    if not disk:
+        raise InvalidRequest("the daemon has no disk; start it with disk_path and disk_size")
+    if not 0 <= timeout <= MAX_SECONDS:
+        raise InvalidRequest(f"a flush's timeout is {timeout}; give 0 to {MAX_SECONDS} seconds")
+    return await disk.flush(timeout)
+
+
+async def stop_disk(disk: Disk) -> None:
+    if left := await disk.flush(_LAST_FLUSH_SECONDS):
+        log.info("%d blocks are not on disk; `kvd flush` before a stop waits for them", left)
+    await disk.close()

@@ -1,0 +1,72 @@
+"""Drops blocks from every tier, so that no pull, write or restart brings them back."""
+
+import asyncio
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kvd.daemon.pulls import Pulls
+from kvd.disk import Disk, DriveFailed
+from kvd.errors import Unavailable
+from kvd.fetch.inventory import STEP
+from kvd.fetch.removal import Removal
+from kvd.geometry.model import Space
+from kvd.store import Store, first_occurrences
+
+_T = TypeVar("_T")
+
+
+class Removals:
+    """The pool goes first, since the disk writes whatever the pool still has."""
+
+    def __init__(self, store: Store, disk: Disk | None, pulls: Pulls) -> None:
+        self._store = store
+        self._disk = disk
+        self._pulls = pulls
+        self._running: set[asyncio.Task[Any]] = set()  # the event loop keeps no task alive
+
+    async def remove(self, spaces: Sequence[Space], keys: np.ndarray) -> int:
+        """Drop these keys' blocks. Returns how many there were, in either tier."""
+        return await self._to_the_end(self._remove(spaces, keys))
+
+    async def clear(self, model_name: str | None) -> tuple[int, int]:
+        """Drop a model's blocks, or all. Returns how many the pool had, and the disk."""
+        return await self._to_the_end(self._clear(model_name))
+
+    async def _to_the_end(self, work: Coroutine[Any, Any, _T]) -> _T:
+        """A caller that gives up must not leave on disk what has gone from the pool."""
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        try:
+            return await asyncio.shield(task)
+        except DriveFailed as error:
+            raise Unavailable(str(error)) from None
+
+    async def _remove(self, spaces: Sequence[Space], keys: np.ndarray) -> int:
+        if not self._disk:
+            return await self._store.remove(spaces, keys)
+        with self._pulls.removing(Removal(spaces=frozenset(spaces), keys=keys)):
+            count = await self._count(self._disk, spaces, keys)
+            await self._store.remove(spaces, keys)
+            # A drive that was still loading has more than it showed.
+            return max(count, await self._disk.remove(spaces, keys))
+
+    async def _clear(self, model_name: str | None) -> tuple[int, int]:
+        if not self._disk:
+            return await self._store.clear(model_name), 0
+        with self._pulls.removing(Removal(model_name)):
+            return await self._store.clear(model_name), await self._disk.clear(model_name)
+
+    async def _count(self, disk: Disk, spaces: Sequence[Space], keys: np.ndarray) -> int:
+        """How many of these blocks are in either tier."""
+        first = first_occurrences(keys)
+        count, keys = 0, keys if first is None else keys[first]
+        for space in spaces:
+            for start in range(0, len(keys), STEP):
+                some = keys[start : start + STEP]
+                in_pool = self._store.begun(self._store.find(space, some))
+                count += int((disk.inventory(space, some).begun | in_pool).sum())
+                await asyncio.sleep(0)
+        return count

@@ -1,0 +1,1 @@
+"""Real daemons with a disk, as their users see them."""
