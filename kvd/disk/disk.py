@@ -274,7 +274,8 @@ class Disk:
         count = await self._drop(removal)
         await asyncio.gather(*(keeper.settle(removal) for keeper in self._keepers))
         volumes = [k.volume for k in self._keepers if k.volume and not k.owes(removal)]
-        self._roster.note_removal([volume.id for volume in volumes])
+        away = [k.drive.path for k in self._keepers if k.volume not in volumes]
+        self._roster.note_removal([volume.id for volume in volumes], away)
         noted = [volume.is_durable or await volume.commit() for volume in volumes]
         if not any(noted):
             drive = self._keepers[0].drive

@@ -96,7 +96,7 @@ class Keeper:
             self.budget.restore(header.budget)
             roster.learn(header)
             for other in blocks.volumes.values():
-                if roster.is_stale(other.id):
+                if roster.is_stale(other.id, other.drive.path):
                     other.drive.fail("it was away during a removal, and will start empty")
         elif self._id:
             async for rows in blocks.scan(lambda rows: rows["drive"] == self.number):
@@ -106,11 +106,14 @@ class Keeper:
         await others_answered.wait()
         owed, volume.id = list(self._owed), volume.id or new_id()
         blocks.volumes[self.number] = volume
-        await Loader(blocks, volume, self._owed).load(header, roster.is_stale(volume.id))
+        is_stale = roster.is_stale(volume.id, self.drive.path)
+        await Loader(blocks, volume, self._owed).load(header, is_stale)
         # The id changes only once the removals are durable, and `settle` sees to later ones.
-        if await volume.commit() and roster.has_missed(volume.id):
+        if not await volume.commit():
+            return
+        if roster.has_missed(volume.id):
             volume.id = new_id()
-        roster.enter(volume.id)
+        roster.enter(volume.id, self.drive.path)
         volume.is_loaded = True
         if not await volume.commit():
             return

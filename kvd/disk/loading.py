@@ -12,6 +12,7 @@ from kvd.disk.blocks import STEP, Blocks, groups
 from kvd.disk.drive import DriveRefused, File, aligned, checksum
 from kvd.disk.format import PAGE, RECORD, VERSION, Header, OtherVersion, seals, stripes_of
 from kvd.disk.holes import joined
+from kvd.disk.removed import Removed
 from kvd.disk.volume import Volume
 from kvd.fetch.removal import Removal
 from kvd.geometry.piece import Shape
@@ -45,7 +46,8 @@ class Loader:
     """Loads one volume, without the blocks that `removals` name. That list may grow meanwhile."""
 
     def __init__(self, blocks: Blocks, volume: Volume, removals: Sequence[Removal]) -> None:
-        self._blocks, self._volume, self._removals = blocks, volume, removals
+        self._blocks, self._volume = blocks, volume
+        self._removed = Removed(removals, blocks.retained.hashes)
         self._shapes: dict[int, Shape] = {}
         self._found_pages = volume.data.size // PAGE
         none = np.zeros(0, np.int64)
@@ -143,9 +145,7 @@ class Loader:
         blocks, space = self._blocks, shape[0].frame.space
         keys, expired = records["key"].copy(), blocks.is_too_old(records["written"])
         blocks.counts["expired"] += int(expired.sum())
-        keys[expired] = 0
-        for removal in self._removals:
-            keys[removal.among(space, keys)] = 0
+        keys[expired | self._removed.among(space, keys)] = 0
         placed = np.zeros(len(records), np.bool_)
         if not keys.any() or not (number := blocks.shapes.add(shape)):
             return placed

@@ -13,6 +13,7 @@ from kvd.geometry.shard import Want
 from kvd.store import shape_to_text
 
 NUMBERS = 1 << 16
+_FEW = 64
 _ENTRY_BYTES = 4  # in a header, beside the text
 
 
@@ -33,6 +34,7 @@ class Shapes:
         self._numbers: dict[Shape, int] = {}  # the least recently added first
         self._unused = list(range(NUMBERS - 1, 0, -1))
         self.entries: dict[int, Entry] = {}
+        self._sweep_at = _FEW  # so that headers stay small while models come and go
         self.version = 0  # it changes with `entries`
         self.blocks, self.pages = np.zeros((2, NUMBERS), np.int64)
         self.whole = np.zeros(NUMBERS, np.bool_)
@@ -43,7 +45,7 @@ class Shapes:
             self._numbers[shape] = number
             return number
         entry, space = entry_of(shape), shape[0].frame.space
-        if not self._fits(entry):
+        if not self._fits(entry) or len(self.entries) >= self._sweep_at:
             self._forget_unused()
         if not self._fits(entry):
             return 0
@@ -75,6 +77,7 @@ class Shapes:
             del self._numbers[entry.shape]
             self._unused.append(number)
             self._free += _cost(entry)
+        self._sweep_at = 2 * len(self.entries) + _FEW
 
 
 @lru_cache(1024)

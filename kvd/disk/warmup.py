@@ -26,6 +26,7 @@ def warm_up() -> None:
     ranking.set_retained(rows, ranking.orphans(rows))
     ranking.release(rows)
     ranking.keys(rows)
+    blocks.retained.hashes(space, keys)
     blocks.drop(rows)
     blocks.evict(1)
     batch.warm_up()

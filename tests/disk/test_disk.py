@@ -155,6 +155,25 @@ async def test_a_drive_that_was_left_out_keeps_its_blocks_unless_it_missed_a_rem
 
 
 @in_loop
+async def test_a_drive_that_no_other_has_met_cannot_bring_back_what_was_cleared(tmp_path):
+    old, new, prompt = tmp_path / "old", tmp_path / "new", Prompt("p", 3)
+    async with running([old]) as node:
+        await node.save(prompt)
+    old.rename(tmp_path / "away")
+    old.touch()
+    async with running([old, new]) as node:
+        await node.clear()
+    old.unlink()
+    (tmp_path / "away").rename(old)
+    async with running([old, new]) as node:
+        assert await node.restores(prompt) == 0
+    async with running([old]) as node:
+        await node.save(prompt)
+    async with running([old, new]) as node:
+        assert await node.restores(prompt) == 3
+
+
+@in_loop
 async def test_a_removal_that_no_drive_can_note_says_so_and_still_holds(tmp_path):
     folder, removed, kept = tmp_path / "a", Prompt("removed", 2), Prompt("kept", 2)
     async with running([folder], deadline=1) as node:
