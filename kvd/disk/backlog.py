@@ -56,13 +56,15 @@ class Backlog:
         self._store, self._blocks, self._is_open, self._changed = store, blocks, is_open, changed
         self._pins = blocks.rows["pins"]
         self._queue: deque[_Entry] = deque()
-        self.size = 0  # of the queue, in bytes and at most
+        self._late: deque[_Entry] = deque()  # they wait until nothing newer does
+        self.size = 0  # of both queues, in bytes and at most
+        self._prune_at = store.pool.capacity
         self.flights: set[Flight] = set()
         self._uses: list[tuple[Space, np.ndarray, Use | None]] = []
         self._growth = 0
         self._timer: asyncio.TimerHandle | None = None
         self._listener = store.listen(self._wake)
-        self._is_behind = False  # the pool has evicted blocks that were being written
+        self._is_behind = False  # the pool has evicted blocks that were to be written
         self.has_lost_events = False
         store.tap, blocks.on_leaving = self._note_use, self._note_leaving
 
@@ -73,11 +75,13 @@ class Backlog:
             self._timer.cancel()
 
     def __len__(self) -> int:
-        return sum(len(part.rows) for parts in (self._queue, self.flights) for part in parts)
+        parts: list[_Entry | Flight] = [*self._queue, *self._late, *self.flights]
+        rows = np.concatenate([np.zeros(0, np.int64), *(part.rows for part in parts)])
+        return len(np.unique(rows[self._pins[rows] != IDLE]))
 
     @property
     def has_queue(self) -> bool:
-        return bool(self._queue)
+        return bool(self._queue or self._late)
 
     def catch_up(self) -> None:
         """Take in all that has happened in the pool."""
@@ -94,7 +98,7 @@ class Backlog:
                 for flight in self.flights:
                     self._cancel(flight.rows.copy())
                 self.has_lost_events = True
-        if self._queue or self.has_lost_events:
+        if self.has_lost_events:
             self._changed()
 
     async def rescan(self) -> None:
@@ -188,7 +192,9 @@ class Backlog:
         if not stored.all():
             keys = batch.keys[~stored]
             rows = blocks.find(batch.space, keys)
-            self._is_behind |= self._cancel(rows)
+            states = self._pins[rows[batch.kinds[~stored] == EventKind.EVICTED]]
+            self._is_behind |= WAITING in states or WRITING in states
+            self._cancel(rows)
             unwritten = (rows != 0) & (blocks.rows["drive"][rows] == 0)
             if unwritten.any():
                 unwritten &= self._store.find(batch.space, keys) == 0
@@ -205,14 +211,12 @@ class Backlog:
             self._cancel(rows)
             self._changed()
 
-    def _cancel(self, rows: np.ndarray) -> bool:
-        """Void the writes of these rows. False if none has one."""
-        if not len(rows := rows[self._pins[rows] == WRITING]):
-            return False
-        for flight in self.flights:
-            flight.rows[np.isin(flight.rows, rows)] = 0
-        self.release(rows)
-        return True
+    def _cancel(self, rows: np.ndarray) -> None:
+        """Void the writes of these rows."""
+        if len(rows := rows[self._pins[rows] == WRITING]):
+            for flight in self.flights:
+                flight.rows[np.isin(flight.rows, rows)] = 0
+            self.release(rows)
 
     def _enqueue(
         self, space: Space, rows: np.ndarray, states: tuple[int, ...], partial: bool = False
@@ -225,7 +229,27 @@ class Backlog:
             self.size += entry.size
             is_urgent = self._blocks.rows["retained"][rows].any()
             (self._queue.appendleft if is_urgent else self._queue.append)(entry)
+            if self.size > self._prune_at:
+                self._prune()
             self._changed()
+
+    def _prune(self) -> None:
+        """Forget the rows that no longer wait, or have been queued again for another block."""
+        taken = []
+        for queue in self._queue, self._late:
+            entries = list(queue)
+            queue.clear()
+            for entry in reversed(entries):
+                if len(
+                    rows := self._of(entry.space, entry.rows[self._pins[entry.rows] == WAITING])
+                ):
+                    self._pins[rows] = IDLE  # so that no older entry keeps them too
+                    taken.append(entry._replace(rows=rows))
+                    queue.appendleft(taken[-1])
+        for entry in taken:
+            self._pins[entry.rows] = WAITING
+        self.size = sum(entry.size for entry in taken)
+        self._prune_at = max(2 * self.size, self._store.pool.capacity)
 
     def _give_up_waiting(self, space: Space, rows: np.ndarray) -> None:
         self._enqueue(space, self._of(space, rows), (UNFINISHED,), True)
@@ -237,11 +261,11 @@ class Backlog:
         return rows[self._blocks.rows["space"][rows] == self._blocks.number_of(space)]
 
     def _pop(self) -> _Entry:
-        queue = self._queue
         if self._is_behind:
             # The oldest would keep leaving the pool halfway through their writes.
-            queue.rotate(-(len(queue) // 2))
+            self._late += [self._queue.popleft() for _ in range(len(self._queue) * 3 // 4)]
             self._is_behind = False
+        queue = self._queue or self._late
         space, _, partial = queue[0]
         room, parts = min(-(-_TAKE_BYTES // space.bytes_of(space.whole)), _TAKE_BLOCKS), []
         while room and queue and (queue[0].space, queue[0].partial) == (space, partial):

@@ -12,6 +12,7 @@ from kvd.disk import DriveFailed
 from kvd.fetch.pull import Pull
 from kvd.geometry.shard import wants_of
 from kvd.store import EventKind
+from tests.disk.faults import Faults
 from tests.disk.node import MIB, Prompt, in_loop, running, until
 
 
@@ -276,6 +277,39 @@ async def test_what_the_pool_evicts_during_its_write_is_never_served_wrong(tmp_p
         assert await node.disk.flush(60) == 0
         assert sum([await node.restores(prompt) for prompt in prompts]) >= 4
         assert not node.disk.stats().corrupt_blocks
+
+
+@in_loop
+async def test_the_backlog_of_a_hung_drive_stays_within_the_pool(tmp_path, monkeypatch):
+    faults, last = Faults(monkeypatch, tmp_path), Prompt("last", 4, kib=64)
+    async with running([tmp_path], 8 * MIB, MIB, deadline=600) as node:
+        faults.hang("write")
+        try:
+            for prompt in *(Prompt(f"p{n}", 4, kib=64) for n in range(60)), last:
+                await node.put(prompt)
+                await asyncio.sleep(0.003)
+            assert await node.disk.flush(0.01) == 16
+            assert node.disk.stats()[1:] == (0, 16, 0, 0, 0, 61 * 4 - 16)
+            assert node.disk._backlog.size <= 2 * MIB
+        finally:
+            faults.mend()
+        assert await node.disk.flush(60) == 0
+        assert node.disk.stats().blocks == 16 and await node.restores(last) == 4
+
+
+@in_loop
+async def test_a_part_of_a_block_is_kept_until_the_whole_replaces_it(tmp_path):
+    prompt = Prompt("p", 3, kib=64)
+    async with running([tmp_path]) as node:
+        await node._copy(
+            node._transfers.put, prompt, prompt.keys, prompt.data[:, :1].copy(), (0, 2)
+        )
+        assert await node.disk.flush(60) == 0
+        assert node.disk.stored() == {prompt.space: (3, 96 << 10)} and not node.on_disk(prompt)
+        await node.save(prompt, tp=2)
+    async with running([tmp_path]) as node:
+        assert node.disk.stored() == {prompt.space: (3, 192 << 10)}
+        assert await node.restores(prompt) == 3
 
 
 @in_loop
