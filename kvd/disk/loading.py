@@ -52,7 +52,8 @@ class Loader:
         self._found_pages = volume.data.size // PAGE
         none = np.zeros(0, np.int64)
         self._used_pages, self._used_slots = [(none, none)], [(none, none)]
-        self._outside: list[tuple[np.ndarray, np.ndarray]] = []  # past a smaller size's end
+        # Slots, records and width of the blocks that lie past a smaller size's end.
+        self._outside: list[tuple[np.ndarray, np.ndarray, int]] = []
 
     async def load(self, header: Header | None, is_stale: bool) -> None:
         """Afterwards the volume is durable and takes writes. Raises DriveFailed."""
@@ -133,7 +134,10 @@ class Loader:
         if not inside.all():
             self._erase(slots[cut])
             if (outside := ~cut & ~inside).any():
-                self._outside.append((slots[outside], records[outside]))
+                self._outside.append((slots[outside], records[outside], width))
+                # Some of their pages may be inside, and must last until they have moved.
+                self._used_pages.append(joined(ends[outside] - width, ends[outside]))
+                self._used_slots.append(joined(slots[outside], slots[outside] + 1))
             slots, records, ends = slots[inside], records[inside], ends[inside]
         placed = self._place(shape, slots, records)
         self._erase(slots[~placed])
@@ -173,16 +177,14 @@ class Loader:
 
     async def _move_inside(self) -> None:
         """Copy the blocks that lie past the end into the holes, for as long as they fit."""
-        for _, records in self._outside:
-            for digest, places in groups(records["shape"]):
-                shape = self._shapes[digest]
-                step = max(_MOVE_BYTES // (stripes_of(shape).pages * PAGE), 1)
-                for start in range(0, len(places), step):
-                    await self._move(shape, records[places[start : start + step]])
+        for _, records, width in self._outside:
+            shape, step = self._shapes[int(records["shape"][0])], -(-_MOVE_BYTES // (width * PAGE))
+            for start in range(0, len(records), step):
+                await self._move(shape, records[start : start + step].copy())
         if self._outside:
             await self._volume.commit()
-        for slots, _ in self._outside:
-            self._erase(slots)
+        for slots, records, width in self._outside:
+            self._volume.erase(slots, records["page"], np.full(len(slots), width))
 
     async def _move(self, shape: Shape, records: np.ndarray) -> None:
         volume, width = self._volume, stripes_of(shape).pages

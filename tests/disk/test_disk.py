@@ -135,6 +135,49 @@ async def test_a_smaller_size_moves_the_blocks_that_lie_past_its_end(tmp_path):
         assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= size
 
 
+@pytest.mark.parametrize("kib", [104, 108, 112])  # the order of the moves follows from the shapes
+@in_loop
+async def test_a_move_spares_the_block_that_lies_across_the_new_end(tmp_path, kib):
+    gap, filler = Prompt("gap", 1, kib=100), Prompt("filler", 12, kib=64)
+    across, past = Prompt("across", 1, kib=100), Prompt("past", 1, kib=kib)
+    async with running([tmp_path], 2 * MIB) as node:
+        for prompt in gap, filler, across, past:
+            await node.save(prompt)
+        await node.remove(gap)
+        await node.remove(filler, 11)
+    async with running([tmp_path], MIB) as node:
+        assert [await node.restores(prompt) for prompt in (filler, across)] == [11, 1]
+        assert not node.disk.stats().corrupt_blocks
+
+
+@in_loop
+async def test_a_key_that_is_removed_and_put_again_never_gives_the_old_bytes(tmp_path):
+    """Several users at once, so that removals meet writes, evictions and commits in flight."""
+    paths, last = [tmp_path / "a", tmp_path / "b"], {}
+
+    async def user(node, name):
+        rng = random.Random(name)
+        for version in range(12):
+            if name in last:
+                await node.remove(last[name])
+            last[name] = prompt = Prompt(name, 3, rng.choice([64, 128]), name, version)
+            for _ in range(2):
+                await node.put(prompt, rng.choice([1, 2]))
+                await rng.choice([asyncio.sleep, node.disk.flush])(rng.random() / 100)
+                await node.store.remove([prompt.space], prompt.keys)
+                data = await node.pull(prompt)
+                assert np.array_equal(data, prompt.data[: len(data)])
+
+    async with running(paths, pool=8 * MIB) as node:
+        await asyncio.gather(*(user(node, name) for name in "abcdef"))
+        await node.store.clear(None)
+        await node.save(last["a"])
+        assert not node.disk.stats().corrupt_blocks
+    async with running(paths) as node:
+        assert sum([await node.restores(prompt) for prompt in last.values()])
+        assert not node.disk.stats().corrupt_blocks
+
+
 @in_loop
 async def test_a_drive_that_was_left_out_keeps_its_blocks_unless_it_missed_a_removal(tmp_path):
     both, prompt = [tmp_path / "a", tmp_path / "b"], Prompt("p", 3)
