@@ -135,11 +135,11 @@ async def test_a_smaller_size_moves_the_blocks_that_lie_past_its_end(tmp_path):
         assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= size
 
 
-@pytest.mark.parametrize("kib", [104, 108, 112])  # the order of the moves follows from the shapes
+@pytest.mark.parametrize("model", "abcd")  # the order of the moves follows from the shapes
 @in_loop
-async def test_a_move_spares_the_block_that_lies_across_the_new_end(tmp_path, kib):
+async def test_a_move_spares_the_block_that_lies_across_the_new_end(tmp_path, model):
     gap, filler = Prompt("gap", 1, kib=100), Prompt("filler", 12, kib=64)
-    across, past = Prompt("across", 1, kib=100), Prompt("past", 1, kib=kib)
+    across, past = Prompt("across", 1, 100, model), Prompt("past", 1, 112, model)
     async with running([tmp_path], 2 * MIB) as node:
         for prompt in gap, filler, across, past:
             await node.save(prompt)
