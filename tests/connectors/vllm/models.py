@@ -69,6 +69,17 @@ FAMILIES = {
             "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
         },
     ),
+    "chunked": (
+        hf.Llama4TextConfig,
+        {
+            "head_dim": 64,
+            "attention_chunk_size": 192,
+            "intermediate_size_mlp": 384,
+            "interleave_moe_layer_step": 0,
+            "moe_layers": [],
+            "use_qk_norm": False,
+        },
+    ),
     "mamba": (
         hf.GraniteMoeHybridConfig,
         {
