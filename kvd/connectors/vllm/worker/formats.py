@@ -219,9 +219,7 @@ def _packed_by_head(spec: Any, tensor: torch.Tensor, layer: Any, place: Place) -
     if backend == "TurboQuantAttentionBackend" and slots == heads:
         # On ROCm, a page may have all heads' codes, then all their norms.
         views = [] if current_platform.is_rocm() else [("kv", "BHND", tensor)]
-    # Scales are swizzled on some GPUs.
-    gpu = getattr(current_platform.get_device_capability(), "major", "")
-    encoding = _encoding(spec, layer, place, f"{tokens}-{order.lower()}-gpu{gpu}")
+    encoding = _encoding(spec, layer, place, f"{tokens}-{order.lower()}")
     found = []
     for role, layout, view in views:
         planes, dim = 1 + ("K" in layout), view.shape[-1]
@@ -296,8 +294,10 @@ def _spread(pages: torch.Tensor, tokens: int) -> tuple[str, Any, int, int]:
 def _encoding(spec: Any, layer: Any, place: Place, shape: str) -> str:
     """All that decides the inner order of a packed page."""
     mode = getattr(getattr(spec, "kv_quant_mode", None), "name", "NONE")
+    # Some generations of GPU swizzle scales, or round them another way.
+    gpu = getattr(current_platform.get_device_capability(), "major", "")
     words = [
-        f"vllm-{current_platform.device_name}",
+        f"vllm-{current_platform.device_name}{gpu}",
         _backend(layer).removesuffix("Backend"),
         getattr(spec, "cache_dtype_str", None) or mode.lower(),
         str(getattr(spec, "dtype", "")).removeprefix("torch."),

@@ -81,7 +81,7 @@ def read_pages(
             found += _state_pages(table, group, tensors, layers, position)
         else:
             for name, spec in group.specs.items():
-                views[name] = _views(group, spec, tensors[name], layers[name], position)
+                views[name] = _views(group, spec, tensors[name], layers.get(name), position)
     _tell_apart(views, position)
     for table, group in enumerate(groups):
         alike: dict[View, dict[str, Any]] = {}
@@ -150,17 +150,12 @@ def _pages(
     table: int, group: CacheGroup, view: View, tensors: dict[str, Any], position: Position
 ) -> Pages:
     """The layers of a table that all have this `view`."""
-    first, span, dcp, split = 0, group.block_size, (0, 1), 1
-    if not view.kind.state:
-        dcp = position.dcp if group.dcp_sharded else dcp
-        span, split = span * dcp[1], span // view.page_tokens
+    dcp = position.dcp if group.dcp_sharded else (0, 1)
+    first, span, split = 0, group.block_size * dcp[1], group.block_size // view.page_tokens
     if group.rule is Rule.HANDOFF:
-        first, span = (RING_LAYERS, RING_SPAN)
-        if group.window:
-            first, span = (
-                REPLAYED_LAYERS,
-                group.block_size * (position.dcp[1] if group.dcp_sharded else 1),
-            )
+        first, span = (REPLAYED_LAYERS, span) if group.window else (RING_LAYERS, RING_SPAN)
+    if view.kind.state:
+        dcp, split = (0, 1), 1
     numbers = [first + layer_number(name, position.layers) for name in tensors]
     interleave = position.interleave if dcp[1] > 1 else 1
     shard = Shard(tp=view.tp, layers=numbers, dcp=dcp, interleave=interleave)
