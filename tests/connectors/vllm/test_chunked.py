@@ -6,7 +6,7 @@ import pytest
 
 from tests.connectors.vllm.engines import kvd_config
 from tests.connectors.vllm.models import greedy
-from tests.connectors.vllm.simulator import PREFILL
+from tests.connectors.vllm.scheduler.test_handoff import check_handoff
 from tests.connectors.vllm.test_gate import check, write
 
 expected = partial(greedy, family="chunked")
@@ -20,7 +20,5 @@ def test_reuse_and_hand_off(start_engine, daemon, prompt, drops_chunks):
         check(engine, *write(engine, prompt, expected), expected)
         windows = {group.window for group in engine.stored_model().groups.values()}
         assert windows == ({None, 192} if drops_chunks == "1" else {None})
-        for length in 385, 500:  # decode begins a chunk, or goes on with one
-            tokens = prompt(length)
-            params = engine.run(tokens, count=1, params=PREFILL).params
-            assert engine.run(tokens, params=params)[:2] == (expected(tokens), length - 1)
+        # Decode begins a chunk, or goes on with one.
+        check_handoff(engine, engine, prompt, [385, 500], expected)

@@ -6,12 +6,12 @@ from kvd.connectors.common.logs import log
 from tests.connectors.vllm.caches.families import FAMILIES
 from tests.connectors.vllm.caches.ranks import Engine
 from tests.connectors.vllm.engines import kvd_config, multi_config
-from tests.daemons import Daemon
+from tests.daemons import Daemon, free_port
 
 
 @pytest.fixture(scope="session")
 def large_daemon():
-    with Daemon(pool_size="1GiB") as running:
+    with Daemon(pool_size="512MiB", peer_listen=f"127.0.0.1:{free_port()}") as running:
         yield running
 
 
@@ -21,8 +21,8 @@ def start(large_daemon, name, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE", "1")
     large_daemon.clear()
 
-    def engine(family, role="kv_both", sibling=None, **args):
-        connector = kvd_config(large_daemon.socket, role, revision=name)
+    def engine(family, role="kv_both", sibling=None, daemon=large_daemon, **args):
+        connector = kvd_config(daemon.socket, role, revision=name)
         connector = multi_config(sibling, connector) if sibling else connector
         return Engine(FAMILIES.get(family, family), connector, tmp_path, **args)
 

@@ -194,16 +194,16 @@ class Rank(WorkerBase):
         )
         self.connector.register_kv_caches(tensors)
 
-    def allocate(self, config, sizes):
-        def zeros(size):
-            return kvd.shared_empty((size,), dtype=torch.int8)
+    def zeros(self, size):
+        return kvd.shared_empty((size,), dtype=torch.int8)
 
+    def allocate(self, config, sizes):
         layout = self.vllm_config.cache_config.get_resolved_kv_cache_layout()
         device = copy.copy(config)
         device.kv_cache_tensors = [t for t in config.kv_cache_tensors if not t.host_resident]
-        tensors = worker_utils.allocate_kv_cache(device, "cpu", layout, sizes, zeros)
+        tensors = worker_utils.allocate_kv_cache(device, "cpu", layout, sizes, self.zeros)
         host = [t for t in config.kv_cache_tensors if t.host_resident]
-        memory = host and zeros(host[0].size)
+        memory = host and self.zeros(host[0].size)
         for placed in host:
             spec = config.kv_cache_groups[config.host_group_ids[0]].kv_cache_specs[placed.layers[0]]
             count = config.num_blocks_of(placed)
@@ -327,7 +327,8 @@ class Engine:
         config.parallel_config.cp_kv_cache_interleave_size = 4 if dcp > 1 else 1  # a pooled row
         config.num_hash_lookahead_tokens = lookahead
         vars(config)["_resolve_num_hash_lookahead_tokens"] = lambda: lookahead
-        self.core = EngineCore(config, executor, False)
+        with patch("kvd.connectors.vllm.keys.keys.lookahead_tokens", lambda _: lookahead):
+            self.core = EngineCore(config, executor, False)
         self.scheduler = self.core.model_executor.scheduler = self.core.scheduler
         self.scheduler.connector.get_kv_connector_stats = lambda: None  # it would clear the counts
         self._count = 0

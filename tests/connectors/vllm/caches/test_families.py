@@ -5,13 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 import vllm
 
 import kvd
 from kvd.connectors.vllm.worker import formats
+from tests import released
 from tests.connectors.vllm.caches import families
 from tests.connectors.vllm.caches.families import FAMILIES, Family
+from tests.connectors.vllm.caches.ranks import Rank
 from tests.connectors.vllm.simulator import PREFILL, continued, text
+from tests.daemons import Daemon
 
 
 def hand_off(prefill, decode, prompt, **args):
@@ -54,6 +58,40 @@ def test_a_drafter_that_reads_ahead(start, family):
         first.run(prompt)
         assert second.run(prompt)[0] == 512
         assert hand_off(first, second, text(513)) == 511
+
+
+def test_hand_offs_between_nodes(start):
+    with Daemon(pool_size="256MiB") as far:
+        for family in "DeepSeek-V4", "DeepSeek-V4.1", "DFlash":
+            with start(family, tp=2) as prefill, start(family, daemon=far) as decode:
+                for length in 1100, 1025:
+                    assert hand_off(prefill, decode, text(length)) == length - 1
+
+
+def test_the_released_daemon_serves_rings_and_shares(start):
+    with Daemon(prefix=released.prefix()) as old:
+        first, second = (start("DeepSeek-V4.1", tp=tp, daemon=old) for tp in (2, 4))
+        with first, second:
+            prompt = text(700)
+            assert hand_off(first, second, prompt) == 699
+            assert second.run(prompt)[0] == 640
+
+
+@pytest.mark.parametrize("family", ["DeepSeek-V4", "DeepSeek-V4.1"])
+def test_staged_pages(start, family):
+    class Unshared(Rank):
+        def zeros(self, size):
+            return torch.zeros(size, dtype=torch.int8)
+
+    with start(family, tp=2, worker=Unshared) as staged, start(family) as shared:
+        assert hand_off(staged, shared, text(300)) == hand_off(shared, staged, text(300)) == 299
+
+
+def test_after_a_failed_pull_a_model_with_rings_resumes_at_a_whole_key(start, daemon):
+    prompt = text(700)
+    with start("DeepSeek-V4.1", daemon=daemon) as unreachable, start("DeepSeek-V4.1") as decode:
+        decode.run(prompt)
+        assert hand_off(unreachable, decode, prompt) == 640
 
 
 def test_nvfp4_with_heads_first(start, monkeypatch):

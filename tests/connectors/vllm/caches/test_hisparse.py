@@ -55,7 +55,8 @@ class SpillingRank(Rank):
 
 @pytest.fixture
 def hisparse(start, monkeypatch):
-    monkeypatch.setattr(type(current_platform), "get_hisparse_backend_cls", lambda *_: "stand-in")
+    backend = "vllm.v1.hisparse.backend.CUDAHiSparseBackend"
+    monkeypatch.setattr(type(current_platform), "get_hisparse_backend_cls", lambda *_: backend)
     monkeypatch.setattr(connector, "HiSparseConnectorWorker", MagicMock())
     args = {"worker": SpillingRank, "tp": 2, "num_gpu_blocks_override": 400}
     return lambda role: start("DeepSeek-V3.2", role, HISPARSE, **args)

@@ -3,12 +3,16 @@
 from dataclasses import dataclass, fields, replace
 
 import pytest
+import torch
 import vllm
 from vllm.model_executor.layers.attention.cross_attention import CrossAttention
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, HiSparsePageSpec, MambaSpec
 
 import kvd
+from kvd.connectors.vllm.compat import CacheGroup
+from kvd.connectors.vllm.settings import Uncacheable
+from kvd.connectors.vllm.worker.pages import Position, read_pages
 from tests.connectors.vllm.caches.families import (
     Family,
     FlashAttentionBackend,
@@ -109,6 +113,12 @@ def test_under_an_unknown_manager_an_engine_runs_uncached(start, logged, large_d
 def test_under_an_unknown_manager_a_hand_off_role_is_refused(start, role):
     with pytest.raises(kvd.InvalidRequest, match=f"{role}.*FutureManager"):
         start(future(manager=FutureManager), role)
+
+
+def test_a_page_type_that_lays_itself_out_is_uncacheable():
+    group = CacheGroup({"pages": HiSparsePageSpec(block_size=64, page_size=512)}, 64)
+    with pytest.raises(Uncacheable, match="HiSparsePageSpec lays out its own pages"):
+        read_pages([group], {"pages": torch.zeros(4096)}, {}, Position((0, 1), (0, 1), 1, 1, 1))
 
 
 def test_cross_attention_is_refused(start):
