@@ -240,6 +240,10 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished(request, block_ids)
 
+    def take_events(self) -> list[Any]:
+        events = self._scheduler and self._scheduler.events
+        return events.take() if events else []
+
     def has_pending_block_frees(self) -> bool:
         return bool(self._scheduler and self._scheduler.will_free_pages)
 

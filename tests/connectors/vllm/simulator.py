@@ -186,9 +186,9 @@ class Server:
             prompt_token_ids=list(prompt),
             sampling_params=SamplingParams(max_tokens=count, extra_args=extra, **dict(sampling)),
             arrival_time=time.time(),
-            **dict.fromkeys(["mm_features", "pooling_params", "lora_request", "cache_salt"]),
             data_parallel_rank=None,
-            **fields,
+            **dict.fromkeys(["mm_features", "pooling_params", "lora_request", "cache_salt"])
+            | fields,
         )
         self.requests[name], self.tokens[name] = (prompt, count), []
         added = self.core.preprocess_add_request(request)

@@ -13,6 +13,7 @@ from kvd.bench.local_daemon import free_port
 from kvd.bench.vllm.servers import Process, Server, completion, post, send
 from tests.connectors.vllm.engines import kvd_config
 from tests.connectors.vllm.models import greedy
+from tests.connectors.vllm.routers.subscriber import Subscriber
 from tests.daemons import Daemon, wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -113,7 +114,10 @@ def test_one_flag_and_data_parallel_ranks(weights, daemon, prompt, tmp_path):
     flags += ["--distributed-executor-backend=uni"]
     # With this variable set, to any value, ranks may share a NUMA node.
     env = {"KVD_SOCKET": daemon.socket, "VLLM_CPU_SIM_MULTI_NUMA": "0"}
-    with Server(weights("gqa"), flag, tmp_path / "log", flags, env) as server:
+    with (
+        Subscriber(ranks=2, page=128) as routers,
+        Server(weights("gqa"), flag, tmp_path / "log", [*flags, routers.flag], env) as server,
+    ):
 
         def ask(rank, tokens, count):
             headers = {"X-data-parallel-rank": str(rank)}
@@ -126,13 +130,19 @@ def test_one_flag_and_data_parallel_ranks(weights, daemon, prompt, tmp_path):
             ask(writer, tokens, 1)
             # The rank has no request now, and must step by itself to see its save end.
             wait_until(lambda: server.metric("vllm:kvd_saves_total", engine=str(writer)) > saves)
+            wait_until(lambda: routers.in_pool(tokens)[writer] == 512)
+            assert routers.in_pool(tokens)[reader] == 0
             ask(reader, tokens, 8)
+            wait_until(lambda: routers.in_pool(tokens) == [512, 512])
             return server.metric(LOADED, engine=str(reader)) - loaded == 512
 
         server.ready()
         tokens = prompt()
         assert shares(0, 1, tokens)
         post(f"{server.url}/reset_prefix_cache?reset_external=true")
+        wait_until(lambda: routers.in_pool(tokens) == [0, 0])
         before = server.metric(LOADED, engine="1")
         assert shares(1, 0, tokens)
         assert server.metric(LOADED, engine="1") == before
+        daemon.clear()  # both ranks are idle
+        wait_until(lambda: routers.in_pool(tokens) == [0, 0])

@@ -19,6 +19,7 @@ from kvd.connectors.vllm.scheduler.copies.pins import Pins
 from kvd.connectors.vllm.scheduler.copies.resets import allow_resets
 from kvd.connectors.vllm.scheduler.copies.saves import Saves
 from kvd.connectors.vllm.scheduler.copies.verify import Verifier
+from kvd.connectors.vllm.scheduler.events import Events, can_announce
 from kvd.connectors.vllm.scheduler.fanout import Fanout
 from kvd.connectors.vllm.scheduler.handoffs import Handoffs
 from kvd.connectors.vllm.scheduler.lookups import Lookups
@@ -82,21 +83,23 @@ class Scheduler:
         self._changes = ModelChanges(core, self._updates, self._namer, self._provenance)
         allow_resets(pool, manager, pins, self._loads)
         back_whole_keys(plan, manager)
+        announces = reuses and can_announce(plan, pool)
+        self.events = Events(settings, plan, keys, core, pool, manager) if announces else None
 
     @property
     def busy(self) -> bool:
         """Whether the engine must keep stepping. A pause and a shutdown wait for this."""
         copying = self._saves.open or self._loads.open or self._verifier.open
-        return bool(
-            self._step.plan or self._fanout.outbox or (copying and not self._matcher.is_stuck())
-        )
+        has_news = self._step.plan or self._fanout.outbox or (self.events and self.events.busy)
+        return bool(has_news or (copying and not self._matcher.is_stuck()))
 
     @property
     def will_free_pages(self) -> bool:
         return self._saves.will_free_pages
 
     def add(self, request: Any) -> None:
-        self._namer.start(self.requests.add(request))
+        state = self.requests.add(request)
+        self._namer.start(state)
 
     def may_load(self, request: Any) -> bool:
         state = self.requests[request.request_id]
@@ -162,6 +165,10 @@ class Scheduler:
             self._lookups.start(state)
         step, self._step = self._step, Step()
         self._plan_saves(output, step)
+        if self.events:
+            for request_id, scheduled in output.num_scheduled_tokens.items():
+                if (state := self.requests.get(request_id)) and state.phase in KEYED:
+                    self.events.step(state, scheduled)
         step.lease_calls, self._fanout.outbox = self._fanout.outbox, []
         step.acked, step.adapters_to_name = dict(self._changes.acked), self._namer.adapters.asks()
         for state in map(self.requests.get, step.loads):
@@ -179,6 +186,8 @@ class Scheduler:
         for number, succeeded in report.saves if report else ():
             if state := self._saves.answer(number, succeeded):
                 self._handoffs.settle(state)
+                if self.events and state.request.is_finished():
+                    self.events.finish(state)
         for request_id in loaded & self._loads.open.keys():
             self._lookups.release(self._loads.end(request_id, request_id in failed))
         if report:
@@ -192,6 +201,8 @@ class Scheduler:
             self._drop(state)
         self._loads.finish(state)
         self.requests.remove(state)
+        if self.events:
+            self.events.finish(state)
         params = self._handoffs.finish(state)
         if params and request.mm_features:
             params |= carried_media.params(self.keys.inputs(request))
@@ -202,6 +213,8 @@ class Scheduler:
         return self._updates.cache_reset()
 
     def close(self) -> None:
+        if self.events:
+            self.events.close()
         self._changes.close()
         self._namer.close()
         for state in self.requests:
@@ -236,6 +249,8 @@ class Scheduler:
     def _move_keys(self) -> bool:
         """Gives all requests new keys. Those under way may mix weights, so they save no more."""
         self.keys.reset()
+        if self.events:
+            self.events.move_keys()
         self._lookups.queue.clear()
         for state in [state for state in self.requests if state.phase in KEYED]:
             chain = self.keys.chain(state.request)
