@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Literal, NamedTuple
@@ -27,12 +27,15 @@ class LeaseCall(NamedTuple):
     - `promise` leases blocks that are yet to be saved, for the ticket of a hand-off.
     - `settle` leaves the promise `number` to its reader, or ends it if blocks are missing.
     - `release` ends the lease `number`, and those behind `tickets`.
+    - `retain` and `unretain` pass on a router's hint for `lease_id`. They have no number.
     """
 
-    verb: Literal["lookup", "promise", "settle", "release"]
+    verb: Literal["lookup", "promise", "settle", "release", "retain", "unretain"]
     number: int  # the caller's name for the lease
     keys: Sequence[bytes] = ()
     tickets: Sequence[str] = ()
+    lease_id: str = ""
+    ttl: float = 0.0
 
 
 class LeaseAnswer(NamedTuple):
@@ -66,6 +69,7 @@ class Leases:
         # Ending a ticket reaches another node, whose silence must not look like this one's.
         self._peer_calls = BackgroundThread("kvd-tickets")
         self._failures = FailureLog("lookups")
+        self._hint_failures = FailureLog("hints")
         self._arrived: deque[LeaseAnswer] = deque()
         # The engine's thread has these:
         self._asked: dict[int, float] = {}
@@ -84,6 +88,8 @@ class Leases:
             self._asked[call.number] = time.monotonic()
             if self.stalled:
                 return
+        elif call.verb == "retain" and self.stalled:  # its keys would pile up
+            return
         self._calls.submit(getattr(self, f"_{call.verb}"), call)
 
     def answers(self) -> list[LeaseAnswer]:
@@ -187,6 +193,20 @@ class Leases:
             future.add_done_callback(lambda done: self._calls.submit(self._end, done))
         for ticket in call.tickets:
             self._peer_calls.submit(self._connection.client().release, ticket)
+
+    def _retain(self, call: LeaseCall) -> None:
+        self._hint(lambda c: c.retain(self._model, call.keys, call.lease_id, ttl=call.ttl))
+
+    def _unretain(self, call: LeaseCall) -> None:
+        self._hint(lambda client: client.unretain(self._model, call.lease_id))
+
+    def _hint(self, send: Callable[[kvd.Client], object]) -> None:
+        try:
+            send(self._connection.client())
+        except kvd.Error as error:
+            self._hint_failures.note(error)
+        else:
+            self._hint_failures.note(None)
 
     def _end(self, future: Future) -> None:
         if not future.exception():

@@ -23,6 +23,8 @@ COUNTERS = {
     "verified_blocks": "Stored blocks that were compared with what the engine computed.",
     "mismatched_blocks": "Of those, the ones that differed by more than rounding.",
     "missed_handoffs": "Requests that asked for a hand-off, and went without.",
+    "hints": "Actions in requests' kv_hints that were followed.",
+    "ignored_hints": "Actions in requests' kv_hints that were malformed or unknown.",
 }
 
 

@@ -67,25 +67,25 @@ class Fanout:
     ) -> Query:
         query = Query(LeaseCall(verb, next(self._numbers), keys, tickets), self._count)
         self._open[query.call.number] = query
-        self._send(query.call)
+        self.send(query.call)
         return query
 
     def release(self, query: Query) -> None:
         """Ends its leases, and those of the tickets that it pulled with."""
         self._open.pop(query.call.number, None)
-        self._send(query.call._replace(verb="release", keys=()))
+        self.send(query.call._replace(verb="release", keys=()))
 
     def end_tickets(self, tickets: Sequence[str]) -> None:
         """Ends tickets that nothing will pull with."""
         if tickets:
-            self._send(LeaseCall("release", next(self._numbers), tickets=tickets))
+            self.send(LeaseCall("release", next(self._numbers), tickets=tickets))
 
     def probe(self) -> None:
         if self._own:
             self._own.probe()
 
     def settle(self, promise: Query) -> None:
-        self._send(LeaseCall("settle", promise.call.number))
+        self.send(LeaseCall("settle", promise.call.number))
 
     def collect(self, reported: Sequence[LeaseAnswer] = ()) -> None:
         """Gives each query its new answers: this node's, and those that workers `reported`."""
@@ -110,10 +110,11 @@ class Fanout:
         if differ and self._has_gaps and call.verb == "lookup":
             query.call, query.answers = call._replace(number=next(self._numbers)), []
             self._open[query.call.number] = query
-            self._send(LeaseCall("lookup", query.call.number, call.keys[:count]))
-            self._send(LeaseCall("release", call.number))
+            self.send(LeaseCall("lookup", query.call.number, call.keys[:count]))
+            self.send(LeaseCall("release", call.number))
 
-    def _send(self, call: LeaseCall) -> None:
+    def send(self, call: LeaseCall) -> None:
+        """Gives a call to every node."""
         if self._own:
             self._own.submit(call)
         if self._has_others:

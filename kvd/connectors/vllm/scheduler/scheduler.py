@@ -6,6 +6,7 @@ Nothing here waits for a daemon or a copy. A request whose answer is not in is a
 from collections import Counter
 from typing import Any
 
+from kvd.connectors.common.hints import Hints
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm import compat
 from kvd.connectors.vllm.keys import carried_media
@@ -83,6 +84,7 @@ class Scheduler:
         self._changes = ModelChanges(core, self._updates, self._namer, self._provenance)
         allow_resets(pool, manager, pins, self._loads)
         back_whole_keys(plan, manager)
+        self._size, self._hints = size, Hints(fanout.send, counts)
         announces = reuses and can_announce(plan, pool)
         self.events = Events(settings, plan, keys, core, pool, manager) if announces else None
 
@@ -99,6 +101,8 @@ class Scheduler:
 
     def add(self, request: Any) -> None:
         state = self.requests.add(request)
+        if (hints := getattr(request, "kv_hints", None)) is not None:
+            self._hints.arrive(state, hints)
         self._namer.start(state)
 
     def may_load(self, request: Any) -> bool:
@@ -197,6 +201,8 @@ class Scheduler:
         """Ends a request, and returns decode's parameters. Its pages may be freed at once."""
         state = self.requests[request.request_id]
         self._namer.finish(state)
+        if state in self._hints:
+            self._hints.finish(state, self._context(state) if state.phase in KEYED else [])
         if state.phase in KEYED:
             self._drop(state)
         self._loads.finish(state)
@@ -230,6 +236,12 @@ class Scheduler:
             self._lookups.enqueue(state)
         else:
             self.requests.move(state, Phase.DONE)
+
+    def _context(self, state: RequestState) -> list[bytes]:
+        """The keys of the whole blocks that a request has computed or found, stored yet or not."""
+        request, chain = state.request, state.chain
+        computed = min(request.num_computed_tokens, request.num_tokens - chain.lookahead)
+        return chain.keys(max(computed // self._size, state.save.saved) * self._size)
 
     def _plan_saves(self, output: Any, step: Step) -> None:
         block_state = getattr(output, "kv_connector_block_state", None)
