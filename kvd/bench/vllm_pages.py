@@ -7,7 +7,8 @@ import torch
 
 import kvd
 from kvd.client.tensors import Pages
-from kvd.connectors.vllm.worker.rows import best_layout, block_tokens_for, read_rows
+from kvd.connectors.common.block_size import block_tokens_for
+from kvd.connectors.vllm.worker.rows import best_layout, read_rows
 
 PAGE_TOKENS = 64
 _VLLM_LAYOUT = "LBNHC"  # unless a connector asks for another

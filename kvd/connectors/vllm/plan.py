@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 import kvd
+from kvd.connectors.common.block_size import DEFAULT_BLOCK_TOKENS, block_tokens_for
 from kvd.connectors.common.digests import digest
 from kvd.connectors.common.group_names import group_name
 from kvd.connectors.vllm.messages import Kind, Node, Part, Plan, Rank, Rule, Table
 from kvd.connectors.vllm.settings import Settings, Uncacheable, refuse
-from kvd.connectors.vllm.worker.rows import DEFAULT_BLOCK_TOKENS, block_tokens_for
 from kvd.geometry.model import ITEM_SIZES
 
 PLAIN_NOTE = (0, 1.0, 1.0)  # not quantized, and without scales

@@ -1,13 +1,11 @@
 """The connector's own settings, and the engine settings that it cannot work with."""
 
-import os
-import socket
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, NoReturn
 
 from kvd import InvalidRequest
 from kvd.connectors.common.logs import log
+from kvd.connectors.common.nodes import node_name
 
 # Pages of these hold one number in each element, and no scales among them.
 PLAIN_KV_DTYPES = {"auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc"}
@@ -58,9 +56,7 @@ class Settings:
             refuse(f"share_across_releases={shares!r}", "give true or false, or leave it out")
 
     def node(self) -> str:
-        """A name for this node. Processes with the same name reach the same daemon."""
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{socket.gethostname()}/{self.socket or os.environ.get('KVD_SOCKET', '')}"
+        return node_name(self.socket)
 
 
 def check_engine(config: Any) -> None:

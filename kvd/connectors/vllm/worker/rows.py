@@ -1,12 +1,8 @@
 """What kvd asks of pages of plain rows, and how it reads them. This needs no vLLM."""
 
-import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-
-DEFAULT_BLOCK_TOKENS = 128
 
 
 class Rows(NamedTuple):
@@ -31,8 +27,3 @@ def best_layout(mla: bool, hisparse: bool) -> str | None:
     A latent has no heads, and HiSparse needs a layout of its own.
     """
     return None if mla or hisparse else "LBHNC"
-
-
-def block_tokens_for(sizes: Iterable[int], wanted: int | None = None) -> int:
-    """The tokens to a stored block. It is not the page's size, so that other page sizes share."""
-    return math.lcm(wanted or DEFAULT_BLOCK_TOKENS, *sizes)
