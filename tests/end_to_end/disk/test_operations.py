@@ -4,10 +4,13 @@ import json
 import math
 import os
 import re
+from pathlib import Path
 
 import pytest
 
+import kvd
 from kvd.v1 import kvd_pb2 as pb
+from tests.blocks import View
 from tests.daemon.helpers import refusal, run_kvd
 from tests.daemons import wait_until
 from tests.end_to_end.disk.helpers import POOL, count, empty_pool, flush, put_on_disk, restart
@@ -52,7 +55,9 @@ def test_a_restart_keeps_what_was_flushed_and_not_what_was_removed(tmp_path):
         assert node.client.remove(removed.model, removed.keys[2:]) == 2
 
         restart(node, disk_path=f"{second},{first}", disk_size="8MiB")
-        assert node.fetches(kept, None)
+        view = View(node.client.watch(kept.model)).sync()
+        view.until(lambda: view.keys("disk") == set(kept.keys))
+        assert not view.keys("pool") and node.fetches(kept, None)
         assert [count(node, b.model, b.keys) for b in (cleared, removed)] == [0, 2]
         assert node.has(removed, slice(2))
         for folder in (first, second):
@@ -64,11 +69,21 @@ def test_a_restart_keeps_what_was_flushed_and_not_what_was_removed(tmp_path):
             folder.touch()
         wait_until(lambda: not node.metric("kvd_disk_drive_up"), "the faults")
         assert all(drive.problem for drive in node.status().drives)
+        view.until(lambda: not view.keys("disk"))
         node.put(cleared)
         assert node.fetches(cleared, None)
         failed = run_kvd("flush", "--timeout", "0.2", "--socket", node.socket)
         assert failed.returncode == 1
         assert re.search(rf"\d+ blocks left unwritten; {second}: ", failed.stderr)
+        with pytest.raises(kvd.Unavailable, match="has not reached"):
+            node.client.remove(kept.model, kept.keys[10:])
+
+        for folder in (first, second):
+            folder.unlink()
+            Path(f"{folder}-gone").rename(folder)
+        wait_until(lambda: node.metric("kvd_disk_drive_up") == 2, "the recovery")
+        view.until(lambda: view.keys("disk") == set(kept.keys[:10]))
+        view.watch.close()
         assert node.stop() == 0
         assert "Traceback" not in node.log
 
