@@ -1,1 +1,1 @@
-"""Daemons and workers under random kills, pauses and restarts: `make soak`."""
+"""Daemons and workers under random kills, pauses, restarts and disk faults: `make soak`."""

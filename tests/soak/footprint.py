@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -61,6 +62,12 @@ def settle(daemons, directory):
     def all_idle():
         return all(map(is_idle, daemons))
 
+    def all_drives_up():
+        statuses = [daemon.status() for daemon in daemons]
+        return not any(s.disk_loading or any(d.problem for d in s.drives) for s in statuses)
+
+    time.sleep(2)  # a drive's files are checked each second
+    wait_until(all_drives_up, "the drives to recover")
     wait_until(all_idle, "leases and quarantines to end", timeout=90)
     wait_until(all_met, "a pull between each two daemons")
     # Lookups that overlap each take a connection, which is kept until the directory fails.

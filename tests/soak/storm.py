@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from tests.daemons import wait_until
 from tests.peer.directory.servers import Server
 from tests.peer.nodes import Node
+from tests.soak.drives import check_size, harm_drive, make_drives
 from tests.soak.footprint import footprint_of, settle
 from tests.soak.worker import COUNTS, HUNG_SECONDS, work
 
@@ -63,7 +64,9 @@ class Workers:
 
 def harm(rng, daemons, directory, workers):
     """One fault. The first daemon is never restarted, so that its leaks would add up."""
-    victim = rng.choice(["worker", "daemon", "daemon", "directory"])
+    victim = rng.choice(["worker", "daemon", "daemon", "directory", "drive", "drive"])
+    if victim == "drive":
+        return harm_drive(rng, rng.choice(daemons))
     fault, index = rng.choice(["pause", "kill", "kill", "stop"]), rng.randrange(WORKERS)
     if fault == "pause":
         owner = rng.choice(daemons) if victim == "daemon" else directory
@@ -90,6 +93,7 @@ def soak(seconds, seed):
     with ExitStack() as stack:
         directory = stack.enter_context(Server())
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+        drives = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvd-", dir="/var/tmp"))
         daemons = [
             stack.enter_context(
                 Node(
@@ -99,6 +103,9 @@ def soak(seconds, seed):
                     host_layout=["HND", "NHD"][index % 2],
                     peer_timeout=1.5,
                     directory=directory.url,
+                    disk_path=make_drives(drives, index, 2 - index % 2),
+                    disk_size=6 << 20,
+                    disk_write_limit="off",
                 )
             )
             for index in range(DAEMONS)
@@ -113,10 +120,20 @@ def soak(seconds, seed):
             workers.check()
             for daemon in daemons:
                 assert daemon.process.poll() is None, f"a daemon died:\n{daemon.log[-3000:]}"
+                check_size(daemon)
             faults[harm(rng, daemons, directory, workers)] += 1
         workers.finish()
         check_rest(daemons, directory, start)
-        return {**workers.counts(), **faults, "start": start, "end": footprint_of(daemons[0])}
+        restored = daemons[0].metric("kvd_path_bytes_total", op="pull", path="disk")
+        assert restored, "nothing came from the disk"
+        return {
+            **workers.counts(),
+            **faults,
+            "MiB from one disk": int(restored) >> 20,
+            "damaged blocks on it": int(daemons[0].metric("kvd_disk_corrupt_blocks_total")),
+            "start": start,
+            "end": footprint_of(daemons[0]),
+        }
 
 
 def warmed_up(daemons, directory, workers):
@@ -142,4 +159,5 @@ def check_rest(daemons, directory, start):
     for daemon in daemons:
         daemon.clear()
         assert (pool := daemon.status().pool).free_bytes == pool.capacity_bytes
+        assert not daemon.status().disk_models
         daemon.check_health()
