@@ -8,14 +8,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvd.bench.scrape import scrape
-from kvd.errors import Unavailable
+from kvd.errors import InvalidRequest, Unavailable
+from kvd.protocol.connection import Connection
+from kvd.v1 import kvd_pb2 as pb
 
 _PINNING_SECONDS = 60
+_FLUSH_SECONDS = 300
 
 
 class LocalDaemon(NamedTuple):
@@ -25,6 +28,36 @@ class LocalDaemon(NamedTuple):
     def cpu_seconds(self) -> float:
         tasks = Path(f"/proc/{self.pid}/task").glob("*/schedstat")
         return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
+
+    def call(self, method: str, request: Any) -> Any:
+        with closing(Connection(self.socket, 2 * _FLUSH_SECONDS)) as connection:
+            return connection.call(method, request)
+
+    def status(self) -> Any:
+        return self.call("Status", pb.StatusRequest())
+
+    def flush(self) -> None:
+        if left := self.call("Flush", pb.FlushRequest(timeout=_FLUSH_SECONDS)).unwritten_blocks:
+            cause = self.status().drives[0].problem or "it is too small or too slow"
+            raise Unavailable(f"{left} blocks did not reach the disk: {cause}")
+
+    def wait_for_disk(self) -> None:
+        """Until its index is read, and its files are made."""
+        while (status := self.status()).disk_loading:
+            time.sleep(0.02)
+        for drive in status.drives:
+            if drive.problem:
+                raise Unavailable(f"cannot use {drive.path}: {drive.problem}")
+
+
+def disk_folder(path: str) -> "tempfile.TemporaryDirectory[str]":
+    """A folder of the benchmark's own, on the drive that `path` is on."""
+    try:
+        return tempfile.TemporaryDirectory(prefix="kvd-bench-", dir=os.path.abspath(path))
+    except OSError as error:
+        raise InvalidRequest(
+            f"cannot make a folder in {path}: {error.strerror}; give another --disk-path"
+        ) from None
 
 
 def free_port() -> int:

@@ -1,8 +1,9 @@
-"""Replays a trace of requests through a daemon, to show the hit rate that a pool's size buys."""
+"""Replays a trace of requests through a daemon, to show the hit rate that a pool or a disk buys."""
 
 import json
 import re
 import sys
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,14 +13,16 @@ import torch
 import webencodings
 
 import kvd
-from kvd.bench.local_daemon import local_daemon
+from kvd.bench.local_daemon import disk_folder, local_daemon
 from kvd.bench.trace_baselines import Trace, lru_hits, optimal_hits
+from kvd.disk.format import MAX_DISK_SIZE, PAGE, sizes_for
 from kvd.errors import InvalidRequest, PoolFull
 from kvd.geometry.limits import MAX_KEYS, whole_number
 from kvd.store import GRANULE
 
 # Only the number of blocks matters, so each is as small as a slot can be.
 _MIN_POOL, _MAX_POOL = (64 << 10) // GRANULE, 1 << 22
+_MIN_DISK, _MIN_DISK_SIZE = 16, 1 << 20
 _FORMAT = 'each line is one request, such as {"hash_ids": [0, 1, 2]}'
 
 
@@ -30,6 +33,16 @@ class Row(NamedTuple):
     kvd: float
     lru: float
     optimum: float
+
+
+class DiskRow(NamedTuple):
+    """The share that hit with a pool and a disk, with that pool alone, and with one of both."""
+
+    blocks: int
+    disk_blocks: int
+    kvd: float
+    without_disk: float
+    one_pool: float
 
 
 def run(path: str, pools: Sequence[int] = ()) -> list[Row]:
@@ -54,6 +67,32 @@ def table(rows: Sequence[Row]) -> str:
     return "\n".join(lines)
 
 
+def run_with_disk(path: str, pools: Sequence[int], disk: int, drive: str) -> list[DiskRow]:
+    """Without `pools`, the pool is a sixteenth of the disk."""
+    disk = whole_number("a disk's size in blocks", disk, _MIN_DISK, _MAX_POOL)
+    pools = [whole_number("a pool's size in blocks", n, 1, _MAX_POOL) for n in pools]
+    trace = read(path)
+    total, rows = sum(map(len, trace)), []
+    for pool in pools or [-(-disk // 16)]:
+        print(f"replaying {len(trace)} requests with {pool} + {disk} blocks ...", file=sys.stderr)
+        with disk_folder(drive) as folder:
+            tiers = replay(trace, pool, disk, Path(folder))
+        hits = (tiers, replay(trace, pool), replay(trace, pool + disk))
+        rows.append(DiskRow(pool, disk, *(count / total for count in hits)))
+    return rows
+
+
+def disk_table(rows: Sequence[DiskRow]) -> str:
+    lines = ["pool, in blocks       disk     kvd  no disk  one pool of both  kvd / one pool"]
+    for row in rows:
+        ratio = f"{row.kvd / row.one_pool:.2f}x" if row.one_pool else "-"
+        lines.append(
+            f"{row.blocks:>15,} {row.disk_blocks:>10,} {row.kvd:>7.3f} {row.without_disk:>8.3f} "
+            f"{row.one_pool:>17.3f} {ratio:>15}"
+        )
+    return "\n".join(lines)
+
+
 def read(path: str) -> Trace:
     """The requests of a JSON Lines file, with their blocks numbered from 0."""
     numbers: dict[int | str, int] = {}
@@ -73,24 +112,41 @@ def read(path: str) -> Trace:
     return trace
 
 
-def replay(trace: Trace, pool: int) -> int:
-    """The blocks that hit in a new daemon, when each request looks its prompt up and puts it."""
+def replay(trace: Trace, pool: int, disk: int = 0, folder: Path | None = None) -> int:
+    """The blocks that hit in a new daemon, when each request looks its prompt up and puts it.
+
+    With a disk it pulls the prompt. Requests come at once here, so the drive gets time to catch up.
+    """
     size = GRANULE * -(-_MIN_POOL // pool)
+    flags: dict[str, object] = {}
+    if disk:
+        pages = -(-max(size * disk, _MIN_DISK_SIZE) // (disk * PAGE))
+        size, flags = pages * PAGE, {"disk_path": folder, "disk_write_limit": "off"}
+        # Beside real blocks the index is next to nothing, so here it comes on top.
+        sizes = range(MAX_DISK_SIZE)
+        flags["disk_size"] = bisect_left(sizes, disk * pages, key=lambda n: sizes_for(n).pages)
     model = kvd.Model(
         "trace", block_tokens=1, layers=1, kv_heads=1, head_dim=size, dtype="uint8", planes=1
     )
     page = kvd.shared_empty((1, 1, size), dtype=torch.uint8)
     hits = 0
     with (
-        local_daemon(pool_size=pool * size) as daemon,
+        local_daemon(None, pool_size=pool * size, **flags) as daemon,
         kvd.connect(daemon.socket, timeout=60) as client,
     ):
         cache = client.attach(model, [page], layout="BND")
+        daemon.wait_for_disk()
         for request in trace:
             keys = [block.to_bytes(8, "little") for block in request]
-            hits += client.lookup(model, keys)
+            if disk:
+                with client.pull(model, keys).result() as lease:
+                    hits += lease.count
+            else:
+                hits += client.lookup(model, keys)
             with suppress(PoolFull):  # a prompt longer than the pool keeps its beginning
                 cache.put(keys, [0] * len(keys)).result()
+            if disk:
+                daemon.flush()
     return hits
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from kvd.errors import InvalidRequest
 
 _USUAL = ("copies", "latency", "pull")
-_ALL = (*_USUAL, "scale", "restart", "directory", "routes", "dispatch", "gpu", "watch")
+_ALL = (*_USUAL, "scale", "restart", "directory", "routes", "dispatch", "gpu", "watch", "disk")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,15 +26,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pool-blocks", metavar="N,N", type=_sizes, help="the pool sizes for --trace, in blocks"
     )
+    parser.add_argument(
+        "--disk-blocks", metavar="N", type=int, help="for --trace, add a disk of so many blocks"
+    )
+    parser.add_argument(
+        "--disk-path",
+        metavar="FOLDER",
+        default="/var/tmp",
+        help="a folder on the drive for `disk` and --disk-blocks (default: /var/tmp)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.trace is None and arguments.pool_blocks:
         raise InvalidRequest("--pool-blocks sizes the pools of a replay; give --trace too")
-    if "fleet" in arguments.parts:
+    if arguments.disk_blocks is not None:
+        _replay_with_disk(arguments)
+    elif "fleet" in arguments.parts:
         _replay_over_fleet(arguments)
     elif arguments.trace is None:
-        _measure(arguments.parts or _USUAL, arguments.json)
+        _measure(arguments.parts or _USUAL, arguments.json, arguments.disk_path)
     elif arguments.parts:
         raise InvalidRequest("a replay runs by itself; give --trace or parts, not both")
     else:
@@ -44,6 +55,17 @@ def run(arguments: argparse.Namespace) -> int:
         as_json = json.dumps([row._asdict() for row in rows], indent=2)
         print(as_json if arguments.json else trace.table(rows))
     return 0
+
+
+def _replay_with_disk(arguments: argparse.Namespace) -> None:
+    if arguments.trace is None or arguments.parts:
+        raise InvalidRequest("--disk-blocks sizes the disk of a replay; give --trace, and no part")
+    from kvd.bench import trace
+
+    pools, disk = arguments.pool_blocks or (), arguments.disk_blocks
+    rows = trace.run_with_disk(arguments.trace, pools, disk, arguments.disk_path)
+    as_json = json.dumps([row._asdict() for row in rows], indent=2)
+    print(as_json if arguments.json else trace.disk_table(rows))
 
 
 def _replay_over_fleet(arguments: argparse.Namespace) -> None:
@@ -58,14 +80,15 @@ def _replay_over_fleet(arguments: argparse.Namespace) -> None:
     print(as_json if arguments.json else fleet.table(rows))
 
 
-def _measure(parts: Sequence[str], as_json: bool) -> None:
+def _measure(parts: Sequence[str], as_json: bool, disk_path: str) -> None:
     if unknown := set(parts) - set(_ALL):
         raise InvalidRequest(f"there is no part {min(unknown)!r}; choose from {', '.join(_ALL)}")
     results = []
     try:
         for part in parts:
             print(f"measuring {part} ...", file=sys.stderr)
-            for result in importlib.import_module(f"kvd.bench.{part}").run():
+            measure = importlib.import_module(f"kvd.bench.{part}").run
+            for result in measure(disk_path) if part == "disk" else measure():
                 results.append({"part": part, **result.fields()})
                 if not as_json:
                     print(result.line(), flush=True)

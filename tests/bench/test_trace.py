@@ -27,6 +27,15 @@ def test_a_trace_is_replayed_through_a_daemon(tmp_path):
     assert trace.table(rows).splitlines()[1].split() == ["64", "0.256", "0.192", "0.256", "1.33x"]
 
 
+def test_a_disk_brings_back_what_the_pool_has_lost_and_holds_just_its_size(tmp_path):
+    """Sixteen prompts fill the disk exactly, and come twice."""
+    requests = [list(range(start, start + 16)) for start in range(0, 256, 16)] * 2
+    assert trace.replay(requests, 32, 256, tmp_path) == 256
+    assert (tmp_path / "data").stat().st_size == 256 * 4096
+    lines = trace.disk_table([trace.DiskRow(32, 256, 0.45, 0.1, 0.5)]).splitlines()
+    assert lines[1].split() == ["32", "256", "0.450", "0.100", "0.500", "0.90x"]
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_the_optimum_equals_a_search_of_all_choices(seed):
     rng, pool = random.Random(seed), 3

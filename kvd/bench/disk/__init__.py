@@ -1,0 +1,19 @@
+"""The disk's targets, each as a ratio in one run."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvd.bench.disk import hits, speeds, start
+from kvd.bench.local_daemon import disk_folder
+from kvd.bench.report import Judged
+from kvd.errors import InvalidRequest
+
+
+def run(path: str) -> Iterator[Judged]:
+    """Measure the drive that `path` is on."""
+    if not shutil.which("fio"):
+        raise InvalidRequest("the disk is measured against fio; install it (Debian: fio)")
+    for part in speeds.restores_and_writes, speeds.copies, hits.run, start.run:
+        with disk_folder(path) as folder:
+            yield from part(Path(folder))
