@@ -125,7 +125,6 @@ def soak(seconds, seed):
         workers.finish()
         check_rest(daemons, directory, start)
         restored = daemons[0].metric("kvd_path_bytes_total", op="pull", path="disk")
-        assert restored, "nothing came from the disk"
         return {
             **workers.counts(),
             **faults,
@@ -143,7 +142,8 @@ def warmed_up(daemons, directory, workers):
     def busy_enough():
         workers.check()
         pulled = all(d.metric("kvd_transfer_bytes_total", op="pull") for d in daemons)
-        return pulled and workers.counts()["hand-offs"] >= 40
+        restored = daemons[0].metric("kvd_path_bytes_total", op="pull", path="disk")
+        return pulled and restored and workers.counts()["hand-offs"] >= 40
 
     wait_until(busy_enough, "the first hand-offs", timeout=200)
     workers.finish()
