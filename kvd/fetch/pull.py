@@ -1,7 +1,7 @@
 """One pull: learn what the sources have, wait for what is to come, and fetch what is lacking."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -17,7 +17,7 @@ from kvd.fetch.removal import Removal
 from kvd.fetch.selection import joined
 from kvd.fetch.source import Query, Source, TimedOut
 from kvd.fetch.subscription import Subscription
-from kvd.fetch.tasks import stop_all
+from kvd.fetch.tasks import all_or_none, stop_all
 from kvd.geometry.model import Model, Space
 from kvd.geometry.shard import Wants
 from kvd.store import Store, kept, resumable
@@ -118,16 +118,31 @@ class Pull:
             wants = self._wants[space]
             size = sum(space.bytes_of(want.region) for want in wants)
             step = fetcher.round_keys(size, any(s.source.is_local for s in self._subscriptions))
-            for first in range(0, len(positions), step):
-                some = positions[first : first + step]
-                work = Round(space, wants, self._keys[some], some)
-                outcome = await fetcher.fetch(work, self._subscriptions, self._pins)
-                if outcome is None:
-                    return False
-                self.moved.update(outcome.moved)
-                if outcome.stored < len(some):
-                    raise no_room(int(some[outcome.stored]), count)
+            parts = (positions[first : first + step] for first in range(0, len(positions), step))
+            rounds = deque(Round(space, wants, self._keys[some], some) for some in parts)
+            if len(rounds) > 1 and all(s.source.is_local for s in self._subscriptions):
+                # Two at a time, or the drive would idle between one round and the next.
+                ends = await all_or_none(*(self._run(fetcher, rounds, count) for _ in range(2)))
+            else:
+                ends = [await self._run(fetcher, rounds, count)]
+            if None in ends:
+                return False
+            if min(ends) < count:
+                raise no_room(min(ends), count)
         return True
+
+    async def _run(self, fetcher: Fetcher, rounds: deque[Round], count: int) -> int | None:
+        """Take rounds in turn. Returns where room ran out, or `count`; None if a block is lost."""
+        while rounds:
+            work = rounds.popleft()
+            if (outcome := await fetcher.fetch(work, self._subscriptions, self._pins)) is None:
+                rounds.clear()
+                return None
+            self.moved.update(outcome.moved)
+            if outcome.stored < len(work.keys):
+                rounds.clear()
+                return int(work.positions[outcome.stored])
+        return count
 
     async def _settled(self) -> tuple[int, dict[Space, Availability]]:
         """The prefix's length, once no block that is still to come could raise it."""
