@@ -23,7 +23,7 @@ IDLE, WAITING, WRITING, UNFINISHED = range(4)
 
 _GATHER_SECONDS = 0.002  # so that a put's many events are read together
 _UNFINISHED_SECONDS = 5.0  # after which the rest of a block is taken to be on other nodes
-_TAKE_BYTES, _TAKE_BLOCKS = 8 << 20, 2048
+_TAKE_BYTES, _TAKE_BLOCKS = 32 << 20, 2048
 
 
 class _Entry(NamedTuple):
