@@ -16,7 +16,7 @@ from kvd.v1 import kvd_pb2 as pb
 
 PIECES = 10_000_000
 _PROMPT = 2000  # blocks, each of one piece: the most names that so many pieces can have
-_POOL = 256 << 20
+_POOL = 1 << 30
 _DISK_FOR_PIECE = 4400  # a page, and its share of the index
 _ROUNDS = 3
 _MODEL = kvd.Model(
@@ -31,9 +31,10 @@ def run(folder: Path) -> Iterator[Judged]:
         daemon.wait_for_disk()
         for prompt in range(PIECES // _PROMPT):
             _put(daemon, _keys(prompt))
-            if prompt % 25 == 0:  # before the pool evicts any
+            if prompt % 25 == 0:  # a full pool spares only its latest eighth, even if unwritten
                 daemon.flush()
         daemon.flush()
+        _check_count(daemon, "reached the disk")
     rounds = [(*_start(flags), *_start({})) for _ in range(_ROUNDS)]
     first, loaded, memory, plain, _, plain_memory = map(
         statistics.median, zip(*rounds, strict=True)
@@ -54,8 +55,7 @@ def _start(flags: dict[str, object]) -> tuple[float, float, int]:
         first = time.perf_counter() - started
         if flags:
             daemon.wait_for_disk()
-            if (blocks := sum(model.blocks for model in daemon.status().disk_models)) < PIECES:
-                raise Unavailable(f"{blocks} of {PIECES} blocks came back; report this")
+            _check_count(daemon, "came back")
             with kvd.connect(daemon.socket, timeout=60) as client:
                 for keys in _keys(0), _keys(PIECES // _PROMPT - 1):
                     with client.pull(_MODEL, keys).result():
@@ -82,6 +82,11 @@ def _put(daemon: LocalDaemon, keys: list[bytes]) -> None:
 def _check(daemon: LocalDaemon, keys: list[bytes]) -> None:
     if daemon.call("Get", pb.GetRequest(blocks=_inline(keys))).data != _data(keys):
         raise Unavailable("the bytes that came back are not those that were put; report this")
+
+
+def _check_count(daemon: LocalDaemon, what: str) -> None:
+    if (blocks := sum(model.blocks for model in daemon.status().disk_models)) < PIECES:
+        raise Unavailable(f"{blocks} of {PIECES} blocks {what}; report this")
 
 
 def _resident(daemon: LocalDaemon) -> int:
