@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from kvd.connectors.common.leases import LeaseCall
+from kvd.connectors.common.logs import log
 from kvd.protocol.retention import DEFAULT_TTL, MAX_ID, MAX_TTL
 
 PROTOCOL, ACTION_MAJOR = "0.1", "1"
@@ -22,6 +23,7 @@ class Hints:
 
     def __init__(self, send: Callable[[LeaseCall], None], counts: Counter[str]) -> None:
         self._send, self._counts = send, counts
+        self._logged: set[str] = set()
         # By request: the id of its message, and the seconds for each lease id.
         self._pending: dict[Hashable, tuple[Any, dict[str, float]]] = {}
 
@@ -54,37 +56,59 @@ class Hints:
         """The lease id and the seconds of each sound action. A release has 0."""
         actions = getattr(envelope, "actions", None)
         if not isinstance(actions, list | tuple):
-            actions = [None]
+            self._ignore("kv_hints must be a KvHintsEnvelope with a list of actions")
+            return
+        if getattr(envelope, "protocol_version", None) != PROTOCOL:
+            self._ignore(f"protocol_version must be '{PROTOCOL}'", len(actions))
+            return
         followed, seen = 0, set[str]()
-        if getattr(envelope, "protocol_version", None) == PROTOCOL:
-            for action in filter(_is_known, actions):
-                is_new = action.action_id not in seen
+        for action in actions:
+            try:
+                _check_known(action)
+                if action.action_id in seen:
+                    raise _Ignored("each action of a message needs its own action_id")
                 seen.add(action.action_id)
-                if is_new and followed < MAX_ACTIONS and (lease := _lease(action)):
-                    followed += 1
-                    yield lease
-        self._counts.update(hints=followed, ignored_hints=len(actions) - followed)
+                if followed == MAX_ACTIONS:
+                    raise _Ignored(f"a request may have at most {MAX_ACTIONS} actions")
+                lease = _lease(action)
+            except _Ignored as cause:
+                self._ignore(str(cause))
+            else:
+                followed += 1
+                yield lease
+        self._counts["hints"] += followed
+
+    def _ignore(self, cause: str, count: int = 1) -> None:
+        self._counts["ignored_hints"] += count
+        if cause not in self._logged:
+            self._logged.add(cause)
+            log.warning("kvd: a hint is ignored: %s. More like it are only counted.", cause)
 
 
-def _is_known(action: Any) -> bool:
+class _Ignored(Exception):
+    """Why an action is not followed. It quotes nothing of the request, so the causes are few."""
+
+
+def _check_known(action: Any) -> None:
+    if getattr(action, "action_type", None) not in (RETAIN, RELEASE):
+        raise _Ignored(f"kvd follows only the action_type '{RETAIN}' or '{RELEASE}'")
     version = getattr(action, "action_version", None)
-    return (
-        getattr(action, "action_type", None) in (RETAIN, RELEASE)
-        and isinstance(version, str)
-        and version.partition(".")[0] == ACTION_MAJOR
-        and isinstance(getattr(action, "action_id", None), str)
-        and isinstance(getattr(action, "payload", None), dict)
-    )
+    if not (isinstance(version, str) and version.partition(".")[0] == ACTION_MAJOR):
+        raise _Ignored(f"action_version must be a string such as '{ACTION_MAJOR}.0'")
+    if not isinstance(getattr(action, "action_id", None), str):
+        raise _Ignored("action_id must be a string")
+    if not isinstance(getattr(action, "payload", None), dict):
+        raise _Ignored("payload must be a dict")
 
 
-def _lease(action: Any) -> tuple[str, float] | None:
+def _lease(action: Any) -> tuple[str, float]:
     lease_id, ttl = action.payload.get("lease_id"), action.payload.get("ttl_s")
     if not (isinstance(lease_id, str) and 0 < len(lease_id) <= MAX_ID):
-        return None
+        raise _Ignored(f"the payload needs a lease_id, a string of 1 to {MAX_ID} characters")
     if action.action_type == RELEASE:
         return lease_id, 0.0
     if ttl is None:
         return lease_id, DEFAULT_TTL
     if type(ttl) in (int, float) and 0 < ttl < math.inf:
         return lease_id, float(min(ttl, MAX_TTL))
-    return None
+    raise _Ignored("ttl_s must be a number of seconds above 0")
