@@ -18,7 +18,7 @@ Shards = Shard | Sequence[Shard] | None
 
 def checked(value: Any, kind: type, name: str) -> Any:
     if not isinstance(value, kind):
-        raise InvalidRequest(f"{name} is a {type(value).__name__}; give a {kind.__name__}")
+        raise InvalidRequest(f"{name} must be of type {kind.__name__}, not {type(value).__name__}")
     return value
 
 

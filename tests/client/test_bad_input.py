@@ -73,7 +73,7 @@ def test_a_get_must_not_overwrite_itself(client, name, memory):
         ({"shard": Shard(dcp=(0, 2))}, "holds 8 of a block's 16 tokens.*16-token pages"),
         ({"shard": Shard(layers=[1, 7])}, r"no layers \[7\]"),
         ({"shard": Shard(layers=[1])}, "2 tensors are given for 1 layers"),
-        ({"shard": (0, 1)}, "give a Shard"),
+        ({"shard": (0, 1)}, "shard must be of type Shard, not tuple"),
         ({"group": "other"}, "name one of the model's"),
         ({"tensors": []}, "0 tensors"),
         ({"tensors": [1, 2]}, "torch tensor"),

@@ -43,7 +43,8 @@ class WatchCalls:
         spaces = set(spaces_of(wire.model_from(request.model)))
         if self._watchers >= MAX_WATCHERS:
             raise PoolFull(
-                f"the daemon has {MAX_WATCHERS} watchers, its limit; close one, or share"
+                f"the daemon has {MAX_WATCHERS} watchers, its limit, and each engine with KV "
+                "events is one; close a watch, or run another daemon"
             )
         self._watchers += 1
         try:

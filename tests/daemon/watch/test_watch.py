@@ -97,9 +97,9 @@ def test_watchers_are_limited(daemon, client, name):
 
 
 def test_bad_arguments(client, name):
-    with pytest.raises(kvd.InvalidRequest, match="cursor is a str"):
+    with pytest.raises(kvd.InvalidRequest, match="cursor must be of type bytes, not str"):
         client.watch(model_of(name), cursor="0")
-    with pytest.raises(kvd.InvalidRequest, match="model is a str"):
+    with pytest.raises(kvd.InvalidRequest, match="model must be of type Model, not str"):
         client.watch(name)
     with pytest.raises(kvd.InvalidRequest, match="list of bytes"):
         client.locate(model_of(name), b"key")
