@@ -6,11 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from kvd.geometry import limits
+from tests.blocks import group_of, model_of, put
 from tests.daemons import Daemon
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +32,17 @@ def test_the_readme_example():
             == b"3\n"
         )
         assert daemon.metric("kvd_transfer_bytes_total", op="get") == 3 * (2 << 20)
+
+
+def test_the_example_that_follows_a_node(daemon, client, name):
+    (example,) = code_blocks("docs/events.md", "python")
+    exec(example, names := {})
+    model = model_of(name, full=group_of(0))
+    put(daemon, model, [b"a", b"b"], "full")
+    with closing(names["follow"](client, model)) as views:
+        assert next(views) == {("pool", "full", b"a"), ("pool", "full", b"b")}
+        client.remove(model, [b"a"])
+        assert next(view for view in views if len(view) != 2) == {("pool", "full", b"b")}
 
 
 def test_the_grpcurl_calls(daemon):
