@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvd.connectors.common.leases import PULL_LIMIT
 from tests.connectors.vllm.engines import kvd_config
 from tests.connectors.vllm.models import greedy
 from tests.daemons import Daemon, wait_until
@@ -36,8 +37,18 @@ def engine(started_alone, own_daemon, prompt):
 
 
 def drain(engine):
-    """An engine stops stepping for the copies of a stalled daemon, until it hears from it again."""
-    engine.call(lambda driver: driver.step_until(lambda: not driver.used_pages()))
+    """An engine stops stepping for the copies of a stalled daemon, until it hears from it again.
+
+    It gives up on copies older than `PULL_LIMIT` too, and then takes their answers at its next
+    request. On a busy machine, a test pauses the daemon for that long.
+    """
+
+    def is_drained(driver):
+        if driver.scheduler.connector._scheduler._saves.age > PULL_LIMIT:
+            driver.results(driver.add([1], count=1))
+        return not driver.used_pages()
+
+    engine.call(lambda driver: driver.step_until(lambda: is_drained(driver)))
     engine.settle()
 
 
