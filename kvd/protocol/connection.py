@@ -130,7 +130,8 @@ class Connection:
                 f"the server at {self.path} does not know this call of protocol kvd.v1; "
                 "run a kvd at least as new as the client"
             )
-        if code in _ERRORS and code != grpc.StatusCode.UNAVAILABLE:
+        answered = wire.OWN_ERROR in tuple(error.trailing_metadata() or ())
+        if code in _ERRORS and (answered or code != grpc.StatusCode.UNAVAILABLE):
             return _ERRORS[code](text)
         return self.unreachable(text)
 

@@ -30,6 +30,8 @@ STATUS_CODES: dict[type[errors.Error], grpc.StatusCode] = {
     errors.PullFailed: grpc.StatusCode.ABORTED,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
 }
+# A trailer that tells the daemon's own UNAVAILABLE from gRPC's, which means that none answered.
+OWN_ERROR = ("kvd-error", "1")
 
 
 @lru_cache(256)

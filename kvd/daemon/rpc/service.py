@@ -38,7 +38,7 @@ def _in_grpc_terms(op: str, serve: Callable[..., Awaitable[Any]]) -> Callable[..
             return await serve(*arguments)
         except Exception as error:
             status = _status(_reported(op, error))
-        await arguments[-1].abort(*status)
+        await arguments[-1].abort(*status, (wire.OWN_ERROR,))
 
     return handler
 
