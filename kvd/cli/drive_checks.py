@@ -62,7 +62,8 @@ def check_folders(paths: Sequence[str], size: int) -> Iterator[Finding]:
 def _judged(path: str, found: _Survey, needed: int, is_shared: bool) -> Finding:
     if needed > found.free:
         sizes = f"{format_size(needed)} more, and its file system has {format_size(found.free)}"
-        return Finding(FAIL, f"{path} needs {sizes}", "lower disk_size, or free some space")
+        who = f"{path}, with the folders before it on its drive," if is_shared else path
+        return Finding(FAIL, f"{who} needs {sizes}", "lower disk_size, or free some space")
     if found.kind in ("tmpfs", "overlay"):
         what = f"{path} is on {found.kind}, which goes with a reboot or with its container"
         return Finding(WARN, what, "give disk_path a folder on a drive")

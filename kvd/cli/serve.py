@@ -16,7 +16,9 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     from kvd.daemon.config import loading
 
-    parser.epilog = "Flags come before KVD_* variables, and those before the file."
+    parser.epilog = (
+        "Flags come before KVD_* variables, and those before the file. Lists have commas."
+    )
     loading.add_flags(parser)
 
 

@@ -40,6 +40,13 @@ def new_disk(settings: DiskSettings, store: Store) -> Disk | None:
     if not (settings.disk_path and settings.disk_size):
         return None
     limit = settings.disk_write_limit or settings.disk_size
+    log.info(
+        "the disk takes %s in each of: %s; it may write %s to each a day, and keeps blocks %s",
+        format_size(settings.disk_size),
+        ", ".join(settings.disk_path),
+        "any amount" if limit == "off" else format_size(limit),
+        f"for {settings.disk_max_age:.10g} s" if settings.disk_max_age else "at any age",
+    )
     return Disk(
         store,
         settings.disk_path,

@@ -27,6 +27,12 @@ def test_each_folder_is_judged_and_none_is_changed(tmp_path):
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "locked"]
 
 
+def test_folders_on_one_drive_need_their_room_together(tmp_path):
+    first, second = check_folders([f"{tmp_path}/a", f"{tmp_path}/b"], 1 << 49)
+    assert first.found.startswith(f"{tmp_path}/a needs 512 TiB more")
+    assert "/b, with the folders before it on its drive, needs " in second.found
+
+
 def test_a_drive_that_hangs_does_not_hang_the_doctor(monkeypatch):
     hung = threading.Event()
     monkeypatch.setattr(drive_checks, "_survey", lambda _: hung.wait())

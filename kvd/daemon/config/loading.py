@@ -66,7 +66,9 @@ def load(arguments: argparse.Namespace, environment: Mapping[str, str] = os.envi
         except ValidationError as error:
             fault = error.errors()[0]
             cure = _CURES.get(fault["type"], "{msg}").format(**fault, **fault.get("ctx", {}))
-            shown = f" is {value!r}" if _FIELDS[name].repr else ""  # else it may be a secret
+            is_flag = origin == _flag(name)
+            typed = ",".join(value) if is_flag and isinstance(value, list) else value
+            shown = f" is {typed!r}" if _FIELDS[name].repr else ""  # else it may be a secret
             raise InvalidRequest(f"{origin}{shown}: {cure}. {_FIELDS[name].description}") from None
         values[name] = value
     return Settings(**values)

@@ -91,7 +91,10 @@ class OpenFile:
         except FileNotFoundError:
             found = None
         if not found or not os.path.samestat(found, self._found):
-            raise DriveFailed(f"{self.path.name} was deleted or replaced; leave kvd's files alone")
+            raise DriveFailed(
+                f"{self.path.name} was deleted or replaced, or its drive unmounted; "
+                "keep the drive mounted, and leave kvd's files alone"
+            )
         if found.st_size < self.size and resizes == self._resizes and not resizes % 2:
             raise self._truncated()
 

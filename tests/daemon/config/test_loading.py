@@ -81,6 +81,11 @@ def test_a_bad_setting_of_the_disk_names_its_cure(load, line, cure):
         load(file=line)
 
 
+def test_a_bad_list_in_a_flag_is_shown_as_it_was_typed(load):
+    with pytest.raises(kvd.InvalidRequest, match=r"^--disk-path is '/a,/a/': it names"):
+        load("--disk-path=/a,/a/")
+
+
 def test_lists_are_arrays_or_have_commas(load):
     expected = ("10.0.0.0/8", "::1")
     assert load(file='peer_allow = ["10.0.0.0/8", "::1"]').peer_allow == expected

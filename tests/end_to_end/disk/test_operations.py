@@ -75,7 +75,7 @@ def test_a_restart_keeps_what_was_flushed_and_not_what_was_removed(tmp_path):
         failed = run_kvd("flush", "--timeout", "0.2", "--socket", node.socket)
         assert failed.returncode == 1
         assert re.search(rf"\d+ blocks left unwritten; {second}: ", failed.stderr)
-        with pytest.raises(kvd.Unavailable, match="has not reached"):
+        with pytest.raises(kvd.Unavailable, match=r"^the removal has not reached"):
             node.client.remove(kept.model, kept.keys[10:])
 
         for folder in (first, second):
@@ -133,6 +133,9 @@ def test_the_write_limit_and_the_maximum_age_reach_the_disk(tmp_path):
         node.put(Blocks(24))
         assert node.call("Flush", pb.FlushRequest()).unwritten_blocks >= 8
         assert 0 < node.metric("kvd_disk_blocks") <= 16
+        why = run_kvd("flush", "--socket", node.socket).stderr
+        assert "disk_write_limit is used up" in why and "--timeout" not in why
+        assert f"16 MiB in each of: {tmp_path}; it may write 1 MiB to each a day" in node.log
         assert node.stop() == 0
         node.flags["disk_max_age"] = "0.01s"
         node.start()
