@@ -74,6 +74,7 @@ class Loader:
                 holes.add_all_but, *map(np.concatenate, zip(*used, strict=True))
             )
         await self._move_inside()
+        await volume.commit()  # the records past the new end are erased while the header shows them
         volume.mark = min(volume.mark, volume.sizes.records)
         await volume.commit()
         # Also at the right size: that fills the holes of a file that was copied or cut.

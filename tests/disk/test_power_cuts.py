@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from tests.disk.node import Prompt, in_loop, running, until
+from tests.disk.node import MIB, Prompt, in_loop, running, until
 from tests.disk.power_cuts import Recording, files_in, restore
 
 
@@ -184,3 +184,27 @@ async def test_a_second_cut_during_the_recovery_or_after_it(tmp_path, seed):
     _, confirmed, removed = first.promises(events)
     second = await record(tmp_path, drives, random_calls, first.prompts, confirmed, removed)
     await replay(tmp_path, drives, second, rng)
+
+
+@in_loop
+async def test_a_cut_while_the_files_shrink_leaves_no_record_past_the_headers_mark(tmp_path):
+    """Such a record would be unseen by removals, and come back when the files grow again."""
+    filler, last = Prompt("filler", 260, kib=4), Prompt("last", 2)
+    async with running([tmp_path], 2 * MIB) as node:
+        await node.save(filler)
+        await node.save(last)
+        await node.remove(filler)
+    with pytest.MonkeyPatch.context() as patch:
+        recording = Recording(patch, tmp_path)
+        async with running([tmp_path]):
+            pass
+    with pytest.MonkeyPatch.context() as patch:
+        Recording(patch, tmp_path)  # which spares the syncs
+        for files in {tuple(files.items()) for *_, files in recording.cuts(random.Random(0))}:
+            restore(tmp_path, dict(files))
+            async with running([tmp_path], 2 * MIB) as node:
+                assert await node.restores(last) == 2
+                await node.remove(last)
+                await node.save(Prompt("new", 1))
+            async with running([tmp_path], 2 * MIB) as node:
+                assert not node.on_disk(last)
