@@ -5,7 +5,8 @@ Nothing in the pool is pinned. A write counts only if no event says that its blo
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -62,6 +63,7 @@ class Backlog:
         self.flights: set[Flight] = set()
         self._uses: list[tuple[Space, np.ndarray, Use | None]] = []
         self._growth = 0
+        self._told: list[Callable[[np.ndarray, np.ndarray], None]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._listener = store.listen(self._wake)
         self._is_behind = False  # the pool has evicted blocks that were to be written
@@ -82,6 +84,15 @@ class Backlog:
     @property
     def has_queue(self) -> bool:
         return bool(self._queue or self._late)
+
+    @contextmanager
+    def telling(self, note: Callable[[np.ndarray, np.ndarray], None]) -> Iterator[None]:
+        """Call `note` with the pool's rows that lose their blocks, and the events' kinds."""
+        self._told.append(note)
+        try:
+            yield
+        finally:
+            self._told.remove(note)
 
     def catch_up(self) -> None:
         """Take in all that has happened in the pool."""
@@ -190,6 +201,8 @@ class Backlog:
     def _follow(self, batch: Batch) -> None:
         blocks, stored = self._blocks, batch.kinds == EventKind.STORED
         if not stored.all():
+            for note in self._told:
+                note(batch.rows[~stored], batch.kinds[~stored])
             keys = batch.keys[~stored]
             rows = blocks.find(batch.space, keys)
             states = self._pins[rows[batch.kinds[~stored] == EventKind.EVICTED]]

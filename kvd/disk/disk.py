@@ -31,7 +31,7 @@ from kvd.store import EventKind, Store
 from kvd.system.units import format_size
 
 _START_SECONDS = 2.0  # that a drive may hold up the start
-_OPEN_SECONDS = 10.0  # and then flushes and removals
+_OPEN_SECONDS = 10.0  # and then the other drives, flushes and removals
 _CLOSE_SECONDS = 2.0  # for the last commit, and again for the unlocking
 _MAX_ROWS = 1 << 27  # their address space must be there, even if it is never touched
 
@@ -114,14 +114,12 @@ class Disk:
         answered = asyncio.Event()
         for keeper in self._keepers:
             self._tasks.start(keeper.run(answered))
-        all_answered = self._changed.until(lambda: all(k.has_answered for k in self._keepers))
-        await within(_START_SECONDS, all_answered)
+        await within(_START_SECONDS, self._all_answered())
         if refusal := next((k.refusal for k in self._keepers if k.refusal), None):
             await self.close()
             raise refusal
-        answered.set()
         self._tasks.start(Writer(self._blocks, self._backlog, self._changed, self._tasks).run())
-        self._tasks.start(self._give_up_on_silent())
+        self._tasks.start(self._give_up_on_silent(answered))
         self._tasks.start(self._upkeep.run())
         self._tasks.start(self._settle())
 
@@ -154,9 +152,10 @@ class Disk:
         It returns before its time if waiting cannot help, as at the write limit.
         """
         flush = Flush(self._store, self._blocks, self._backlog, self._changed)
-        await flush.list_blocks()
-        left = await within(timeout, self._flush(flush))
-        return await flush.count() if left is None else left
+        with self._backlog.telling(flush.note_leaving):
+            await flush.list_blocks()
+            left = await within(timeout, self._flush(flush))
+            return await flush.count() if left is None else left
 
     async def remove(self, spaces: Iterable[Space], keys: np.ndarray) -> int:
         """Drop these blocks for good, after the store has. Returns how many there were.
@@ -239,11 +238,16 @@ class Disk:
             elif before is not None and left >= before and faults == self._faults():
                 return left
 
-    async def _give_up_on_silent(self) -> None:
-        await asyncio.sleep(_OPEN_SECONDS)
+    async def _all_answered(self) -> None:
+        await self._changed.until(lambda: all(k.has_answered for k in self._keepers))
+
+    async def _give_up_on_silent(self, answered: asyncio.Event) -> None:
+        """No drive loads before this ends: a slow one may know that another missed a removal."""
+        await within(_OPEN_SECONDS, self._all_answered())
         for keeper in self._keepers:
             if not keeper.has_answered:
                 keeper.drive.fail("it does not answer; see the kernel's log")
+        answered.set()
 
     def _faults(self) -> int:
         return sum(keeper.drive.faults for keeper in self._keepers)
@@ -273,6 +277,8 @@ class Disk:
             keeper.owe(removal)
         count = await self._drop(removal)
         await asyncio.gather(*(keeper.settle(removal) for keeper in self._keepers))
+        # A drive that has returned meanwhile takes the removal as it loads, so it has missed none.
+        await self._changed.until(lambda: not any(k.is_loading for k in self._keepers))
         volumes = [k.volume for k in self._keepers if k.volume and not k.owes(removal)]
         away = [k.drive.path for k in self._keepers if k.volume not in volumes]
         self._roster.note_removal([volume.id for volume in volumes], away)

@@ -8,7 +8,9 @@ from kvd.disk.backlog import IDLE, UNFINISHED, Backlog
 from kvd.disk.blocks import STEP, Blocks
 from kvd.disk.waiting import Signal
 from kvd.geometry.model import Space
-from kvd.store import Store
+from kvd.store import EventKind, Store
+
+_OTHER, _WHOLE, _EVICTED = range(3)  # a listed block, by its row in the pool
 
 
 class Flush:
@@ -16,35 +18,47 @@ class Flush:
 
     def __init__(self, store: Store, blocks: Blocks, backlog: Backlog, changed: Signal) -> None:
         self._store, self._blocks, self._backlog, self._changed = store, blocks, backlog, changed
-        self._listed: list[tuple[Space, np.ndarray]] = []
+        self._listed: list[tuple[Space, np.ndarray, np.ndarray]] = []  # keys, and the pool's rows
+        self._fates = np.zeros(store.used_rows, np.uint8)
 
     async def list_blocks(self) -> None:
-        for start in range(0, used := self._store.used_rows, STEP):
-            batches = self._store.blocks_in(np.arange(start, min(start + STEP, used)))
-            self._listed += [(batch.space, batch.keys.copy()) for batch in batches]
+        for start in range(0, used := len(self._fates), STEP):
+            self._backlog.catch_up()
+            for batch in self._store.blocks_in(np.arange(start, min(start + STEP, used))):
+                self._listed.append((batch.space, batch.keys.copy(), batch.rows))
+                self._fates[batch.rows[batch.whole()]] = _WHOLE
             await asyncio.sleep(0)
+
+    def note_leaving(self, rows: np.ndarray, kinds: np.ndarray) -> None:
+        """A block that the pool evicts is still owed to the disk. One that is removed is not."""
+        rows, first = np.unique(rows, return_index=True)
+        listed = rows < len(self._fates)
+        listed[listed] = self._fates[rows[listed]] == _WHOLE
+        is_evicted = kinds[first[listed]] == EventKind.EVICTED
+        self._fates[rows[listed]] = np.where(is_evicted, _EVICTED, _OTHER)
 
     async def write(self) -> None:
         """Try once to write each block, and commit."""
-        for space, keys in self._listed:
+        for space, keys, _ in self._listed:
             self._backlog.catch_up()
             self._backlog.add(space, keys, partial=True)
             await asyncio.sleep(0)
-        for space, keys in self._listed:
+        for space, keys, _ in self._listed:
             await self._wait_for(space, keys)
         await asyncio.gather(*(v.commit() for v in self._blocks.volumes.values() if v.is_loaded))
 
     async def count(self) -> int:
-        """How many of the blocks are whole in the pool, and would not survive a power cut."""
+        """How many blocks are or were whole in the pool, and would not survive a power cut."""
         blocks, count = self._blocks, 0
-        for space, keys in self._listed:
+        for space, keys, pool_rows in self._listed:
             self._backlog.catch_up()
             rows = blocks.find(space, keys)
-            unsafe = self._backlog.lacking(rows, self._store.find(space, keys))
+            unsafe = ~blocks.shapes.whole[blocks.readable(rows)]
             for number, volume in blocks.volumes.items():
                 here = (blocks.rows["drive"][rows] == number) & (blocks.rows["shape"][rows] != 0)
                 unsafe |= here & np.isin(blocks.rows["slot"][rows], volume.uncommitted())
-            count += int((unsafe & self._store.has_whole(space, keys)).sum())
+            owed = self._store.has_whole(space, keys) | (self._fates[pool_rows] == _EVICTED)
+            count += int((unsafe & owed).sum())
             await asyncio.sleep(0)
         return count
 

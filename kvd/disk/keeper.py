@@ -111,7 +111,8 @@ class Keeper:
         # The id changes only once the removals are durable, and `settle` sees to later ones.
         if not await volume.commit():
             return
-        if roster.has_missed(volume.id):
+        is_copy = [other.id for other in blocks.volumes.values()].count(volume.id) > 1
+        if is_copy or roster.has_missed(volume.id):
             volume.id = new_id()
         roster.enter(volume.id, self.drive.path)
         volume.is_loaded = True

@@ -86,7 +86,7 @@ class DiskSource(Source):
     async def fence(self) -> None:
         if self._reads:
             await asyncio.wait(self._reads)
-        for drive in self._failed:
+        for drive in list(self._failed):
             await asyncio.wrap_future(drive.fence())
 
     def _plan(self, copies: list[Copy], lost: list[int]) -> list[_Read]:

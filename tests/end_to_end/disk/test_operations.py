@@ -136,7 +136,7 @@ def test_the_write_limit_and_the_maximum_age_reach_the_disk(tmp_path):
         why = run_kvd("flush", "--socket", node.socket).stderr
         assert "disk_write_limit is used up" in why and "--timeout" not in why
         assert f"16 MiB in each of: {tmp_path}; it may write 1 MiB to each a day" in node.log
-        assert node.stop() == 0
+        assert node.stop() == 0 and "blocks are not on disk" in node.log
         node.flags["disk_max_age"] = "0.01s"
         node.start()
         wait_until(lambda: not (node.status().disk_loading or node.status().disk_models), "expiry")

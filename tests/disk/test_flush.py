@@ -1,0 +1,57 @@
+"""What a flush counts as unwritten, and the one at a stop."""
+
+import asyncio
+
+from kvd.daemon import disk as daemon_disk
+from tests.disk.faults import Faults
+from tests.disk.node import MIB, Node, Prompt, in_loop, running, until
+
+
+@in_loop
+async def test_a_flush_counts_what_the_pool_evicts_before_it_is_written(tmp_path, monkeypatch):
+    faults, evicted, removed = Faults(monkeypatch, tmp_path), Prompt("e", 4), Prompt("r", 3)
+    async with running([tmp_path], 8 * MIB, MIB, deadline=600) as node:
+        faults.hang("write")
+        try:
+            await node.put(evicted)
+            await node.put(removed)
+            flush = asyncio.create_task(node.disk.flush(60))
+            await asyncio.sleep(0)
+            await until(lambda: faults.hung)
+            await node.store.remove([removed.space], removed.keys)
+            await node.put(Prompt("all of the pool", 1, kib=1024))
+        finally:
+            faults.mend()
+        assert await flush == 4 and not node.on_disk(evicted)
+        assert await node.disk.flush(60) == 0
+
+
+@in_loop
+async def test_a_stop_writes_what_still_waits(tmp_path, monkeypatch):
+    monkeypatch.setattr(daemon_disk, "_LAST_FLUSH_SECONDS", 60)
+    prompt, node = Prompt("p", 4), Node([tmp_path], MIB, MIB, {})
+    await node.disk.start()
+    await node.disk.loaded()
+    await node.put(prompt)
+    assert not node.on_disk(prompt)
+    await daemon_disk.stop_disk(node.disk)
+    async with running([tmp_path]) as node:
+        assert await node.restores(prompt) == 4
+
+
+@in_loop
+async def test_a_stop_does_not_wait_for_a_hung_drive(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(daemon_disk, "_LAST_FLUSH_SECONDS", 0.01)
+    monkeypatch.setattr("kvd.disk.disk._CLOSE_SECONDS", 0.01)
+    caplog.set_level("INFO")
+    faults, node = Faults(monkeypatch, tmp_path), Node([tmp_path], MIB, MIB, {"deadline": 600})
+    await node.disk.start()
+    await node.disk.loaded()
+    faults.hang("write", "sync")
+    try:
+        await node.put(Prompt("p", 4))
+        await until(lambda: faults.hung)
+        await daemon_disk.stop_disk(node.disk)
+    finally:
+        faults.mend()
+    assert "4 blocks are not on disk" in caplog.text
