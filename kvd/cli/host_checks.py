@@ -17,7 +17,7 @@ from kvd.cli.findings import FAIL, NOTE, OK, WARN, Finding, finding_from
 from kvd.copy.cuda.survey import describe_gpus
 from kvd.daemon import pool_file, startup
 from kvd.daemon.config.settings import Settings
-from kvd.daemon.disk import check_disk
+from kvd.daemon.disk import check_disk, usual_index_bytes
 from kvd.daemon.numa import Placement
 from kvd.errors import Error
 from kvd.peer.nixl.ucx import check_nixl
@@ -130,7 +130,8 @@ def _memory(settings: Settings, running: _Daemon | None) -> Finding:
     if running:
         return Finding(OK, f"the daemon has its pool of {format_size(running.pool_size)}")
     with pool_file.preview(settings) as file:
-        startup.check_room(settings.pool_size, file, Placement(settings.numa))
+        placement = Placement(settings.numa)
+        startup.check_room(settings.pool_size, file, placement, usual_index_bytes(settings))
     available = format_size(limits.memory().available)
     return Finding(OK, f"there is room for the pool; {available} are available")
 

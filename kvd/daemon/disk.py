@@ -5,10 +5,10 @@ import logging
 from contextlib import suppress
 
 from kvd.daemon.config.disk import DiskSettings
-from kvd.disk import MAX_DISK_SIZE, MAX_DRIVES, Disk
+from kvd.disk import MAX_DISK_SIZE, MAX_DRIVES, Disk, index_bytes
 from kvd.errors import InvalidRequest
 from kvd.store import Store
-from kvd.system import systemd
+from kvd.system import limits, systemd
 from kvd.system.units import MAX_SECONDS, format_size
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,7 @@ FLUSH_SECONDS = 60.0
 # A small index is read in this time, so the first request finds its hits. A large one goes on.
 _LOAD_SECONDS = 0.5
 _LAST_FLUSH_SECONDS = 2.0  # engines are recomputing meanwhile
+_USUAL_BLOCK = 1 << 20  # 16 tokens of an 8B model, in fp8
 
 
 def check_disk(settings: DiskSettings) -> None:
@@ -33,6 +34,23 @@ def check_disk(settings: DiskSettings) -> None:
         raise InvalidRequest(
             f"the disk has at most {MAX_DRIVES} folders of {format_size(MAX_DISK_SIZE)} each; "
             "lower disk_size, or shorten disk_path"
+        )
+
+
+def usual_index_bytes(settings: DiskSettings) -> int:
+    """The memory that the disk's index takes once it is full of blocks of a usual size."""
+    return index_bytes(len(settings.disk_path), settings.disk_size or 0, _USUAL_BLOCK)
+
+
+def report_index(settings: DiskSettings) -> None:
+    """Warn if small blocks could make the index outgrow the memory that the pool has left."""
+    most = index_bytes(len(settings.disk_path), settings.disk_size or 0, 1)
+    _, available, limiter, cure = limits.memory()
+    if most > available:
+        log.warning(
+            "with small blocks the disk's index grows to %s, and %s leaves %s; lower pool_size or "
+            "disk_size, or %s",
+            *(format_size(most), limiter, format_size(available), cure),
         )
 
 

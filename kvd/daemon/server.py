@@ -13,7 +13,7 @@ from prometheus_client import REGISTRY
 
 from kvd.daemon import pool_file, startup
 from kvd.daemon.config.settings import Settings
-from kvd.daemon.disk import check_disk, start_disk, stop_disk
+from kvd.daemon.disk import check_disk, report_index, start_disk, stop_disk, usual_index_bytes
 from kvd.daemon.node import Node
 from kvd.daemon.numa import Placement
 from kvd.daemon.observe import exporter
@@ -92,13 +92,14 @@ async def _prepare(settings: Settings, health: Health) -> Node:
     placement = Placement(settings.numa)
     file = pool_file.claim(settings)
     exporter.start(settings.metrics_listen, health.problem)
-    startup.check_room(settings.pool_size, file, placement)
+    startup.check_room(settings.pool_size, file, placement, usual_index_bytes(settings))
     systemd.progress("compiling")
     log.info("loading compiled code; a release's first start compiles it, for up to a minute")
     await warm_up()
     # Again, now that the compiler has taken its memory.
-    startup.check_room(settings.pool_size, file, placement)
+    startup.check_room(settings.pool_size, file, placement, usual_index_bytes(settings))
     startup.report_limits(settings.pool_size, file)
     store = startup.open_store(settings.pool_size, file, placement)
+    report_index(settings)
     systemd.progress("starting the copy threads")
     return Node(settings, store, placement)

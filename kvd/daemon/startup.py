@@ -28,15 +28,17 @@ def check_peers(settings: Settings) -> None:
         endpoint_of(settings)
 
 
-def check_room(capacity: int, file: PoolFile | None, placement: Placement) -> None:
+def check_room(capacity: int, file: PoolFile | None, placement: Placement, disk_index: int) -> None:
     """Too little memory would otherwise show as the OOM killer, or as SIGBUS."""
     # What a surviving file holds is either used again or freed first, so it is not needed twice.
     needed = capacity + LEAST_INDEX_BYTES - (file.allocated if file else 0)
+    for_pool = 0
     if needed > 0:
         if file and file.path:
             _check_file_system(file, needed)
         if not file or file.kind != "hugetlbfs":
-            _check_memory(capacity, needed + _HEADROOM + capacity // _PAGE_TABLE_SHARE, placement)
+            for_pool = needed + _HEADROOM + capacity // _PAGE_TABLE_SHARE
+    _check_memory(capacity, for_pool, disk_index, placement)
     if capacity > MAX_CAPACITY:
         raise InvalidRequest(f"a pool holds at most {format_size(MAX_CAPACITY)}; lower pool_size")
 
@@ -48,15 +50,17 @@ def report_limits(capacity: int, file: PoolFile | None) -> None:
         log.warning("%s is not on tmpfs or hugetlbfs, so puts wait for a disk", file.name)
 
 
-def _check_memory(capacity: int, needed: int, placement: Placement) -> None:
+def _check_memory(capacity: int, for_pool: int, disk_index: int, placement: Placement) -> None:
     _, available, limiter, cure = limits.memory()
     if placement.bound and 0 < placement.available() < available:
         available, limiter = placement.available(), f"the binding to NUMA nodes {placement.nodes}"
         cure = "bind to more nodes"
-    if needed > available:
+    if (needed := for_pool + disk_index) > available:
+        disk = f", with {format_size(disk_index)} for the disk's index," if disk_index else ""
         raise Unavailable(
-            f"a pool of {format_size(capacity)} needs {format_size(needed)} more of memory, and "
-            f"{limiter} leaves {format_size(available)}; lower pool_size (--pool-size), or {cure}"
+            f"a pool of {format_size(capacity)}{disk} needs {format_size(needed)} more of memory, "
+            f"and {limiter} leaves {format_size(available)}; lower pool_size (--pool-size), "
+            f"or {cure}"
         )
 
 

@@ -1,7 +1,7 @@
 """The disk tier: a listener that writes blocks behind, and a source that restores them."""
 
 from kvd.disk.blocks import MAX_DRIVES
-from kvd.disk.disk import Disk, DiskStats, DriveStats
+from kvd.disk.disk import Disk, DiskStats, DriveStats, index_bytes
 from kvd.disk.drive import DriveFailed, DriveRefused
 from kvd.disk.format import MAX_DISK_SIZE
 
@@ -13,4 +13,5 @@ __all__ = [
     "DriveFailed",
     "DriveRefused",
     "DriveStats",
+    "index_bytes",
 ]

@@ -12,7 +12,7 @@ from kvd.disk.blocks import MAX_DRIVES, STEP, Blocks
 from kvd.disk.drive import Drive, DriveFailed
 from kvd.disk.events import Batch, Listener
 from kvd.disk.flush import Flush
-from kvd.disk.format import HEADER_FIELDS_BYTES, MAX_DISK_SIZE, PAGE, sizes_for
+from kvd.disk.format import HEADER_FIELDS_BYTES, MAX_DISK_SIZE, MAX_RECORDS, PAGE, sizes_for
 from kvd.disk.keeper import Keeper
 from kvd.disk.reader import DiskSource, inventory
 from kvd.disk.roster import Roster
@@ -34,6 +34,13 @@ _START_SECONDS = 2.0  # that a drive may hold up the start
 _OPEN_SECONDS = 10.0  # and then the other drives, flushes and removals
 _CLOSE_SECONDS = 2.0  # for the last commit, and again for the unlocking
 _MAX_ROWS = 1 << 27  # their address space must be there, even if it is never touched
+_ROW_BYTES = 100
+
+
+def index_bytes(drives: int, size: int, block_bytes: int) -> int:
+    """The memory that the index takes, when drives of this size are full of such blocks."""
+    blocks = min(size // max(block_bytes, PAGE), MAX_RECORDS)
+    return min(drives * blocks, _MAX_ROWS) * _ROW_BYTES
 
 
 class DriveStats(NamedTuple):

@@ -3,8 +3,11 @@
 import pytest
 
 import kvd
+from kvd.daemon import startup
 from kvd.daemon.config.settings import Settings
-from kvd.daemon.disk import check_disk
+from kvd.daemon.disk import check_disk, report_index, usual_index_bytes
+from kvd.daemon.numa import Placement
+from kvd.system import limits
 
 
 @pytest.mark.parametrize(
@@ -23,3 +26,20 @@ def test_a_disk_that_cannot_be_is_refused_before_anything_is_made(settings, cure
 def test_a_size_without_a_path_is_not_ignored_in_silence(caplog):
     check_disk(Settings(disk_size="1GiB"))
     assert "there is no disk" in caplog.text
+
+
+def test_the_disks_index_counts_as_memory(monkeypatch, caplog):
+    monkeypatch.setattr(limits, "memory", lambda: limits.Memory(1 << 40, 1 << 30, "it", "add some"))
+
+    def check(**disk):
+        settings = Settings(**disk)
+        startup.check_room(512 << 20, None, Placement(settings.numa), usual_index_bytes(settings))
+        report_index(settings)
+
+    check()
+    check(disk_path="/a,/b", disk_size="16GiB")
+    assert not caplog.text
+    check(disk_path="/a,/b", disk_size="1TiB")
+    assert "with small blocks the disk's index grows to 3.1" in caplog.text
+    with pytest.raises(kvd.Unavailable, match="with 800 MiB for the disk's index"):
+        check(disk_path="/a,/b", disk_size="4TiB")
