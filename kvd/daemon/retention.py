@@ -18,6 +18,7 @@ from kvd.store import GRANULE, RetainedKeys, first_occurrences, kept
 
 MAX_RETENTIONS = 1 << 16
 _MAX_PARTS = 1 << 17  # of all retentions in a tier: each has one for each group
+_STEP_BLOCKS = 1 << 15  # in all groups, between two turns of the event loop
 
 _RETENTIONS = Gauge("kvd_retentions", "Retentions that are live.")
 _BYTES = Gauge("kvd_retained_bytes", "The size of the blocks that retentions name.", ["tier"])
@@ -101,26 +102,31 @@ class Retentions:
         self._due: deque[_Name] = deque()
         _RETENTIONS.set_function(lambda: len(self._live))
 
-    def retain(self, model: Model, keys: np.ndarray, id: str, ttl: float) -> int:
-        """Begin a retention, or add to it. Returns the most leading keys that a tier took."""
-        name, loop = (model, checked_id(id)), asyncio.get_running_loop()
-        until = loop.time() + checked_ttl(ttl)
+    async def retain(self, model: Model, keys: np.ndarray, id: str, ttl: float) -> int:
+        """Begin a retention, or add to it. Returns the most leading keys that a tier took.
+
+        A long chain goes in steps, and stops if its retention is ended between two.
+        """
+        name = model, checked_id(id)
+        until = asyncio.get_running_loop().time() + checked_ttl(ttl)
         retention = self._live.get(name) or _Retention()
+        counts = dict.fromkeys(self._shares, 0)
         admitted = name in self._live or len(self._live) < MAX_RETENTIONS
-        # The event loop waits for as long as it takes to go through the keys of every group.
-        asked, keys = len(keys), keys[: RetainedKeys.MAX_BLOCKS // len(model.groups)]
-        there = {space: self._there(space, keys) for space in spaces_of(model)}
-        most = 0
-        for share in self._shares:
-            count = share.add(retention.keys.setdefault(share, {}), keys, there) if admitted else 0
-            share.refused.inc(count < asked)
-            most = max(most, count)
-        if any(retention.keys.values()) and until > retention.until:
-            if retention.timer:
-                retention.timer.cancel()
-            retention.until, retention.timer = until, loop.call_later(ttl, self._expire, name)
-            self._live[name] = retention
-        return most
+        most = min(len(keys), RetainedKeys.MAX_BLOCKS // len(model.groups)) if admitted else 0
+        step = _STEP_BLOCKS // len(model.groups)
+        for start in range(0, most or 1, step):
+            if start:
+                await asyncio.sleep(0)
+                if self._live.get(name) is not retention or start not in counts.values():
+                    break
+            part = keys[start : min(start + step, most)]
+            there = {space: self._there(space, part) for space in spaces_of(model)}
+            for share in [share for share, count in counts.items() if count == start]:
+                counts[share] += share.add(retention.keys.setdefault(share, {}), part, there)
+            self._extend(name, retention, until)
+        for share, count in counts.items():
+            share.refused.inc(count < len(keys))
+        return max(counts.values())
 
     def end(self, model: Model, id: str) -> None:
         if retention := self._live.pop((model, checked_id(id)), None):
@@ -135,6 +141,13 @@ class Retentions:
             if model_name in (None, model.name):
                 self.end(model, id)
                 await asyncio.sleep(0)
+
+    def _extend(self, name: _Name, retention: _Retention, until: float) -> None:
+        if any(retention.keys.values()) and until > retention.until:
+            if retention.timer:
+                retention.timer.cancel()
+            retention.timer = asyncio.get_running_loop().call_at(until, self._expire, name)
+            retention.until, self._live[name] = until, retention
 
     def _expire(self, name: _Name) -> None:
         self._live[name].timer = None

@@ -1,10 +1,12 @@
 """`client.retain` and `client.unretain`, against a real daemon with a pool of 128 blocks."""
 
+import asyncio
 import itertools
 
 import pytest
 
 import kvd
+from kvd.daemon import retention
 from kvd.daemon.retention import Retentions
 from kvd.geometry.model import space_of
 from kvd.protocol import wire
@@ -145,10 +147,7 @@ def test_bad_ids_and_times(daemon, client, change):
 
 
 def retain_in(rig, retentions, model, keys, id, ttl=1.0):
-    async def call():
-        return retentions.retain(model, pack_keys(keys), id, ttl)
-
-    return rig.run(call())
+    return rig.run(retentions.retain(model, pack_keys(keys), id, ttl))
 
 
 def test_retentions_with_one_deadline_end_in_turns_and_can_be_renewed_meanwhile():
@@ -168,10 +167,35 @@ def test_retentions_with_one_deadline_end_in_turns_and_can_be_renewed_meanwhile(
     assert left.tolist() == [key in renewed for key in keys]
 
 
-def test_each_tier_takes_what_fits_in_its_own_share():
+@pytest.mark.parametrize("step", [7, 16, 1000])
+def test_each_tier_takes_what_fits_in_its_own_share(monkeypatch, step):
+    monkeypatch.setattr(retention, "_STEP_BLOCKS", step)
     small, large, keys = Rig(32 * BLOCK), Rig(128 * BLOCK), keys_of("block", 50)
     retentions = Retentions({"pool": small.store, "disk": large.store})
     assert retain_in(small, retentions, MODEL, keys, "a") == 50
     assert [rig.store.retained.blocks for rig in (small, large)] == [16, 50]
     retentions.end(MODEL, "a")
     assert [rig.store.retained.blocks for rig in (small, large)] == [0, 0]
+
+
+def test_a_long_chain_goes_in_steps_and_leaves_nothing_if_it_is_ended_meanwhile(monkeypatch):
+    monkeypatch.setattr(retention, "_STEP_BLOCKS", 10)
+    rig, keys = Rig(128 * BLOCK), keys_of("block", 50)
+    retentions = Retentions({"pool": rig.store})
+
+    async def interrupt():
+        call = asyncio.create_task(retentions.retain(MODEL, pack_keys(keys), "a", 1.0))
+        await asyncio.sleep(0)
+        assert rig.store.retained.blocks == 10
+        retentions.end(MODEL, "a")
+        return await call
+
+    assert (rig.run(interrupt()), rig.store.retained.blocks) == (10, 0)
+
+
+def test_a_window_that_lies_across_two_steps_is_retained_whole(monkeypatch):
+    monkeypatch.setattr(retention, "_STEP_BLOCKS", 10)
+    rig, keys = Rig(128 * BLOCK), keys_of("block", 22)
+    model = model_of("window", default=group_of(window=6))
+    assert retain_in(rig, Retentions({"pool": rig.store}), model, keys, "a") == 22
+    assert rig.store.retained.has(space_of(model, None), pack_keys(keys[-6:])).all()

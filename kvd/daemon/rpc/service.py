@@ -194,7 +194,8 @@ class Service(KvdServicer):
     async def Retain(self, request: pb.RetainRequest) -> pb.RetainReply:
         model, keys = wire.model_from(request.model), store.pack_keys(request.keys)
         ttl = request.ttl if request.HasField("ttl") else retention.DEFAULT_TTL
-        return pb.RetainReply(count=self._node.retentions.retain(model, keys, request.id, ttl))
+        count = await self._node.retentions.retain(model, keys, request.id, ttl)
+        return pb.RetainReply(count=count)
 
     @_unary
     async def Unretain(self, request: pb.UnretainRequest) -> pb.UnretainReply:
