@@ -5,6 +5,7 @@ Events reach it through Unix sockets, and this file, run inside, relays HTTP cal
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,6 +13,8 @@ import sys
 import time
 import urllib.request
 from pathlib import Path
+
+import pytest
 
 PORT = 8090  # nothing else is in its namespace
 SALT = "dynamo-cache-salt:"  # its workers give vLLM each salt with this before it
@@ -22,6 +25,9 @@ class Indexer:
         folder = Path(sys.prefix) / "dynamo"
         assert folder.exists(), "run scripts/build-vllm.sh"
         unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+        loopback = ["ip", "link", "set", "lo", "up"]
+        if not shutil.which("unshare") or subprocess.run([*unshare, *loopback]).returncode:
+            pytest.skip("Dynamo's indexer needs a network namespace: unshare and ip must work")
         self.log = log
         with log.open("w") as file:
             self._process = subprocess.Popen(
