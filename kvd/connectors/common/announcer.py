@@ -1,6 +1,6 @@
 """Decides what an engine tells routers of kvd's blocks, in the engine's own hashes."""
 
-from collections import Counter
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ from kvd.connectors.common.block_tree import POOL, TIERS, Block, BlockTree
 from kvd.connectors.common.locations import Locations
 
 # kvd stores no tokens, so they are kept here. The least recently used are withdrawn and forgotten.
-MAX_TOKENS, MAX_BLOCKS = 1 << 24, 1 << 18
+MAX_TOKENS, MAX_HASHES, MAX_BLOCKS = 1 << 24, 1 << 20, 1 << 18
 # A clear or a restart changes every block at once, and must not hold up a step for long.
 TOKENS_PER_STEP = 1 << 16
 
@@ -52,11 +52,12 @@ class Announcer:
         # Two prompts that part inside one of kvd's blocks share the engine's blocks up to there.
         self._holders: list[Counter] = [Counter() for _ in TIERS]
         self._leaving: list[tuple[int, tuple]] = []  # a tier and hashes
+        self._void: deque[OrderedDict[bytes, Block]] = deque()  # what is left of former trees
 
     @property
     def busy(self) -> bool:
         """Whether `take` has work, or will have once a live daemon has answered."""
-        has_work = bool(self._leaving) or not self._tree.is_settled
+        has_work = bool(self._leaving or self._void) or not self._tree.is_settled
         return has_work or self._locations.has_answers(self._timeout)
 
     def use(self, keys: Sequence[bytes], prompt: Prompt) -> None:
@@ -72,7 +73,9 @@ class Announcer:
             block = tree.add(keys[index], block, prompt.hashes(index), prompt.content(index))
         tree.touch(block)
         self._locations.follow(list(keys[known:]))
-        while len(tree.blocks) > min(MAX_TOKENS // self._size, MAX_BLOCKS):
+        self._drop_void(len(keys) - known)
+        hashes = len(block.hashes) if block else 1
+        while len(tree.blocks) > min(MAX_TOKENS // self._size, MAX_HASHES // hashes, MAX_BLOCKS):
             self._forget(next(iter(tree.blocks.values())))
 
     def check(self, keys: Sequence[bytes]) -> None:
@@ -86,14 +89,25 @@ class Announcer:
             if is_void(root.content):
                 self._forget(root)
 
+    def forget_all(self) -> None:
+        """Withdraws every block, over the next steps."""
+        if self._tree.blocks:
+            self._void.append(self._tree.blocks)
+        self._tree = BlockTree()
+        self._locations.forget_all()
+
     def take(self) -> tuple[list[Run], list[list[Hashable]]]:
         """What to announce, in order, and after that the hashes to withdraw from each tier."""
         limit = max(TOKENS_PER_STEP // self._size, 1)
+        self._drop_void(limit)
         self._tree.update(self._locations.answers(limit), limit)
         runs: list[Run] = []
         ends: dict[tuple[int, Block | None], Run] = {}
         for block in self._tree.changed.pop(limit):
             before, block.announced = block.announced, block.tiers
+            if block.announced and not before:  # after `start_over`, only this brings them up
+                for child in block.children:
+                    self._tree.changed.push(child)
             for tier in TIERS:
                 if tier in block.announced and tier not in before:
                     self._announce(tier, block, runs, ends)
@@ -105,9 +119,12 @@ class Announcer:
         """The hashes to withdraw from each tier, which are all. `take` announces them again."""
         withdrawn = [list(holders) for holders in self._holders]
         self._holders, self._leaving = [Counter() for _ in TIERS], []
-        for block in self._tree.blocks.values():
-            if block.announced:
+        for blocks in self._void:
+            for block in blocks.values():
                 block.announced = ()
+        for block in self._tree.blocks.values():
+            block.announced = ()
+            if not block.parent:
                 self._tree.changed.push(block)
         return withdrawn
 
@@ -139,6 +156,15 @@ class Announcer:
                     withdrawn[tier].append(name)
         self._leaving.clear()
         return withdrawn
+
+    def _drop_void(self, count: int) -> None:
+        """Withdraws some blocks of former trees, children first."""
+        while self._void and (count := count - 1) >= 0:
+            _, block = self._void[0].popitem(last=False)
+            block.children.clear()
+            self._leaving += [(tier, block.hashes) for tier in block.announced]
+            if not self._void[0]:
+                self._void.popleft()
 
     def _forget(self, top: Block) -> None:
         blocks = self._tree.remove(top)

@@ -61,6 +61,11 @@ class Locations:
                 self._due.pop(key, None)
                 self._answers.pop(key, None)
 
+    def forget_all(self) -> None:
+        with self._lock:
+            for keys in self._followed, self._due, self._answers:
+                keys.clear()
+
     def has_answers(self, patience: float) -> bool:
         """Whether some are in, or are awaited for less than `patience` seconds."""
         asked_at = self._asked_at  # first: it is cleared only once its answers are in

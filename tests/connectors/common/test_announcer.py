@@ -79,6 +79,49 @@ def test_any_puts_and_removals_end_with_what_lookups_find(
         assert router.held["CPU"] and not router.held["STORAGE"]
 
 
+def test_resets_and_new_keys_amid_all_that_end_with_what_lookups_find(
+    daemon, client, name, monkeypatch
+):
+    """Under new keys the engine's hashes stay, so old and new blocks hold the same for a while."""
+    monkeypatch.setattr(announcer, "TOKENS_PER_STEP", 2)
+    model, dice, used, epoch = model_of(name), random.Random(0), [], 0
+    with closing(Router(daemon, model)) as router:
+        for turn in range(300):
+            roll = dice.random()
+            if roll < 0.1:
+                for medium, hashes in zip(MEDIA, router.announcer.start_over(), strict=True):
+                    router.remove(medium, hashes)
+                assert not any(router.held.values())
+            elif roll < 0.15:
+                router.announcer.forget_all()
+                used, epoch = [], epoch + 1
+            elif roll < 0.25 and used:
+                client.remove(model, [dice.choice(dice.choice(used).keys)])
+            elif roll < 0.6:
+                used.append(prompt := Prompt("".join(dice.choices("aaab", k=12))))
+                prompt.keys = [b"%04d" % epoch + key[4:] for key in prompt.keys]
+                put(daemon, model, prompt.keys)
+                router.use(prompt)
+            else:
+                router.step()
+            if turn % 30 == 29:
+                router.comes_to_hold(*(p.text[: 2 * client.lookup(model, p.keys)] for p in used))
+
+
+def test_a_move_to_new_keys_is_spread_over_steps(daemon, name, monkeypatch):
+    monkeypatch.setattr(announcer, "TOKENS_PER_STEP", 1)
+    model, prompt = model_of(name), Prompt("aabbcc")
+    put(daemon, model, prompt.keys)
+    with closing(Router(daemon, model)) as router:
+        router.use(prompt)
+        router.comes_to_hold("aabbcc")
+        router.announcer.forget_all()
+        for left in "aabb", "aa", "":
+            assert router.announcer.busy
+            router.step()
+            assert max(router.held["CPU"], default="") == left
+
+
 def test_a_group_that_is_only_handed_off_need_not_be_there(daemon, name):
     model, prompt = model_of(name, **HYBRID), Prompt("aabb")
     put(daemon, model, prompt.keys, "full")
@@ -87,8 +130,9 @@ def test_a_group_that_is_only_handed_off_need_not_be_there(daemon, name):
         router.comes_to_hold("aabb")
 
 
-def test_the_least_recently_used_are_withdrawn_and_forgotten(daemon, name, monkeypatch):
-    monkeypatch.setattr(announcer, "MAX_TOKENS", 5)
+@pytest.mark.parametrize("limit", [("MAX_TOKENS", 5), ("MAX_HASHES", 10), ("MAX_BLOCKS", 5)])
+def test_the_least_recently_used_are_withdrawn_and_forgotten(daemon, name, monkeypatch, limit):
+    monkeypatch.setattr(announcer, *limit)
     model, prompts = model_of(name), [Prompt(text) for text in ("aabbcc", "aadd", "eeff")]
     for prompt in prompts:
         put(daemon, model, prompt.keys)

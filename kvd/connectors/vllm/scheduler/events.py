@@ -90,7 +90,7 @@ class Events:
         if self._epoch != self._keys.epoch:
             self._epoch = self._keys.epoch
             self._used.clear()
-            self._announcer.forget(lambda _: True)
+            self._announcer.forget_all()
 
     def take(self) -> list[Any]:
         runs, withdrawn = self._announcer.take()
