@@ -12,12 +12,14 @@ from kvd.daemon.tiers import Tiers
 from kvd.daemon.watch.follower import STEP_ROWS, Change
 from kvd.daemon.watch.journal import Journal
 from kvd.errors import PoolFull, Unavailable
+from kvd.geometry.limits import at_most
 from kvd.geometry.model import Space, spaces_of
 from kvd.protocol import wire
 from kvd.store import pack_keys
 from kvd.v1 import kvd_pb2 as pb
 
 MAX_WATCHERS = 64
+_MAX_LOCATED = 1 << 21  # a reply has a byte for each block in each tier
 _CURSOR = struct.Struct("<8sQ")  # this run of the daemon, and a position in its journal
 _NOWHERE = b"\0"  # the cursor of events from which a stream cannot go on
 _TIERS = {"pool": pb.POOL, "disk": pb.DISK}
@@ -36,6 +38,7 @@ class WatchCalls:
         self._journal = Journal(tiers)
         self._run = secrets.token_bytes(8)
         self._watchers = 0
+        self._snapshot_turn = asyncio.Lock()
         _WATCHERS.set_function(lambda: self._watchers)
 
     async def watch(self, request: pb.WatchRequest, write: _Write) -> None:
@@ -62,9 +65,12 @@ class WatchCalls:
                 cursor = b""
         finally:
             self._watchers -= 1
+            if not self._watchers:
+                self._journal.rest()
 
     async def locate(self, request: pb.LocateRequest) -> pb.LocateReply:
         spaces, keys = spaces_of(wire.model_from(request.model)), pack_keys(request.keys)
+        at_most(len(keys) * len(spaces), _MAX_LOCATED, "blocks (keys times groups)")
         reply = pb.LocateReply()
         for name, tier in self._tiers.items():
             for space in spaces:
@@ -91,6 +97,9 @@ class WatchCalls:
         passed = dict.fromkeys(journal.followers, 0)
         for name, follower in journal.followers.items():
             while passed[name] < follower.tier.max_rows:
+                # After a loss all take a snapshot at once, and a put must not wait for each.
+                async with self._snapshot_turn:
+                    await asyncio.sleep(0)
                 journal.flush()
                 if position < journal.first:
                     return None
@@ -103,7 +112,6 @@ class WatchCalls:
                         passed[name] = follower.tier.max_rows  # new rows come as changes
                 if events := [_event(change, _NOWHERE) for change in changes if len(change.rows)]:
                     await write(pb.WatchReply(events=events))
-                await asyncio.sleep(0)
         return position
 
     async def _follow(self, position: int, spaces: Collection[Space], write: _Write) -> None:

@@ -12,12 +12,13 @@ _BATCH_SECONDS = 0.1  # from an event to its reading, so that many puts share th
 _FLOOD = 1 << 15  # events: a quarter of the pool's ring, and about 4 ms of work
 _CAPACITY = 1 << 19  # in blocks, of 40 bytes each
 _CHANGE_BLOCKS = 16  # what a change takes beside its blocks
+_IDLE_SECONDS = 300.0  # for which the last watcher can come back with its cursor
 
 
 class Journal:
     """Changes, numbered from `first` to `end`. The oldest make room, whoever has yet to read them.
 
-    It costs nothing until the first `catch_up`, and from then on follows the tiers for good.
+    It follows the tiers from a `catch_up` until some time after a `rest`, and else costs nothing.
     """
 
     def __init__(self, tiers: Tiers) -> None:
@@ -28,12 +29,15 @@ class Journal:
         self._size = 0
         self.first = self.end = 0
         self._timer: asyncio.TimerHandle | None = None
+        self._stop_timer: asyncio.TimerHandle | None = None
         self._hurried = False
         self._grown = asyncio.Event()
         self.closed = False
 
     async def catch_up(self) -> None:
         """Return when every block in the tiers is known, and `end` is the present."""
+        if self._stop_timer:
+            self._stop_timer.cancel()
         self.followers = self.followers or {
             name: Follower(name, tier, self._wake) for name, tier in self._tiers.items()
         }
@@ -54,9 +58,7 @@ class Journal:
                     self._append(change)
             except EventsLost:
                 follower.start_again()
-                self._changes.clear()
-                self._size = 0
-                self.first = self.end = self.end + 1
+                self._void()
         if self.end != before:
             self._announce()
 
@@ -78,9 +80,25 @@ class Journal:
         else:
             await asyncio.sleep(0)
 
+    def rest(self) -> None:
+        """Stop following the tiers, unless a `catch_up` comes in time."""
+        self._stop_timer = self._loop.call_later(_IDLE_SECONDS, self._stop)
+
     def close(self) -> None:
         self.closed = True
         self._announce()
+
+    def _stop(self) -> None:
+        for follower in self.followers.values():
+            follower.listener.close()
+        self.followers = {}
+        self._void()
+
+    def _void(self) -> None:
+        """Make every position old."""
+        self._changes.clear()
+        self._size = 0
+        self.first = self.end = self.end + 1
 
     def _append(self, change: Change) -> None:
         self._changes[self.end] = change

@@ -16,16 +16,16 @@ MODEL, OTHER = model_of(4 * KIB), model_of(4 * KIB, "other")
 class Reader:
     """Keeps the keys that it is told of, and fails if one is told twice."""
 
-    def __init__(self, rig, served):
+    def __init__(self, rig, served, cursor=b""):
         self._rig, self._turns = rig, asyncio.Semaphore(0)
-        self.keys, self.marks = set(), []
-        request = pb.WatchRequest(model=wire.model_message(MODEL))
+        self.keys, self.marks, self.cursor = set(), [], cursor
+        request = pb.WatchRequest(model=wire.model_message(MODEL), cursor=cursor)
         self._task = rig._loop.create_task(served.watch(request, self._write))
 
     async def _write(self, reply):
         await self._turns.acquire()
         for event in reply.events:
-            size = event.key_size or 1
+            self.cursor, size = event.cursor, event.key_size or 1
             keys = [event.keys[at : at + size] for at in range(0, len(event.keys), size)]
             for key in keys:
                 assert (key in self.keys) == (event.kind == event.REMOVED)
@@ -110,3 +110,43 @@ def test_a_put_that_overruns_the_stores_ring_makes_readers_start_anew():
     reader.read(100)
     assert (len(reader.marks), reader.keys) == (3, set())
     reader.close()
+
+
+def test_the_journal_waits_a_while_for_its_last_reader_and_then_costs_nothing():
+    rig, keys = Rig(256 * KIB), numbered(4)
+    served, cursor = serve(rig), b""
+
+    def visit(key, absence):
+        """What a reader that comes back is told, of a put while it was away."""
+        nonlocal cursor
+        rig.wait(absence)
+        rig.put(MODEL, [key])
+        reader = Reader(rig, served, cursor)
+        reader.read(20)
+        rig.wait(1000)
+        reader.close()
+        cursor = reader.cursor
+        return reader.marks, reader.keys
+
+    assert visit(keys[0], 0) == (["SYNCED"], {keys[0]})
+    assert visit(keys[1], 290) == (["SYNCED"], {keys[1]})
+    assert visit(keys[2], 290) == (["SYNCED"], {keys[2]})
+    rig.wait(310)
+    assert not (served._journal._changes or rig.store._events._listeners)
+    assert visit(keys[3], 0) == (["LOST", "SYNCED"], set(keys))
+
+
+def test_snapshots_take_turns(monkeypatch):
+    rig, steps = Rig(256 * KIB), []
+    served = serve(rig)
+    monkeypatch.setattr(follower.Follower, "told", lambda *_: steps.append(1) or [])
+    readers = [Reader(rig, served) for _ in range(8)]
+
+    async def steps_in_each_turn():
+        while (before := len(steps)) < len(readers):
+            await asyncio.sleep(0)
+            assert len(steps) - before <= 1
+
+    rig.run(steps_in_each_turn())
+    for reader in readers:
+        reader.close()

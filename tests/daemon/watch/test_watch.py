@@ -103,6 +103,9 @@ def test_bad_arguments(client, name):
         client.watch(name)
     with pytest.raises(kvd.InvalidRequest, match="list of bytes"):
         client.locate(model_of(name), b"key")
+    groups = {f"group-{layer}": group_of(layer) for layer in range(256)}
+    with pytest.raises(kvd.InvalidRequest, match=r"keys times groups.*send fewer"):
+        client.locate(model_of(name, **groups), keys_of("block", 8193))
 
 
 def test_evictions_and_a_restart(tmp_path):
