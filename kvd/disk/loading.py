@@ -65,6 +65,7 @@ class Loader:
             await self._read_shapes(header)
         elif volume.index.size:
             await self._wipe(min(records, _READ_RECORDS), is_stale)
+        await self._give_back_room(header)
         for file, size in zip(volume.files, volume.sizes.of_files, strict=True):
             if file.size < size:
                 await asyncio.wrap_future(file.resize(size))
@@ -80,6 +81,15 @@ class Loader:
         # Also at the right size: that fills the holes of a file that was copied or cut.
         for file, size in zip(volume.files, volume.sizes.of_files, strict=True):
             await asyncio.wrap_future(file.resize(size))
+
+    async def _give_back_room(self, header: Header | None) -> None:
+        """Cut off unused ends. A start that found the drive too small may have filled it so."""
+        volume = self._volume
+        used = dict.fromkeys(volume.headers, len(header.encode()) if header else 0)
+        used[volume.index] = volume.mark * RECORD.itemsize
+        for file, size in zip(volume.files, volume.sizes.of_files, strict=True):
+            if used.get(file, file.size) <= size < file.size:
+                await asyncio.wrap_future(file.resize(size))
 
     async def _wipe(self, records: int, is_stale: bool) -> None:
         volume = self._volume
