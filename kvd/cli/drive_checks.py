@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from kvd.cli.findings import FAIL, NOTE, OK, WARN, Finding, finding_from
 from kvd.disk.drive.errors import DriveFailed, explain
-from kvd.disk.drive.folder import NO_DIRECT, alignments
+from kvd.disk.drive.folder import NO_DIRECT, alignments, check_mounted
 from kvd.system import limits
 from kvd.system.units import format_size
 
@@ -81,6 +81,7 @@ def _survey_into(path: Path, result: "futures.Future[_Survey]") -> None:
 
 
 def _survey(path: Path) -> _Survey:
+    check_mounted(path)
     nearest = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
     with ExitStack() as opened:
         fd = os.open(nearest, os.O_RDONLY | os.O_DIRECTORY)

@@ -12,7 +12,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from kvd.disk import DriveRefused
+from kvd.disk import DriveFailed, DriveRefused
 from kvd.disk.drive import scheduler
 from kvd.errors import PullFailed
 from tests.disk import damage
@@ -277,3 +277,40 @@ async def test_the_files_are_private_within_their_size_and_not_in_the_page_cache
     command = ["fincore", "--noheadings", "--output=PAGES", *folder.iterdir()]
     if "tmpfs" not in subprocess.check_output(["stat", "-fc%T", folder], text=True):
         assert set(subprocess.check_output(command, text=True).split()) == {"0"}
+
+
+@in_loop
+async def test_a_drive_that_is_not_mounted_yet_is_away(tmp_path, monkeypatch):
+    point, fstab = tmp_path / "nvme 0", tmp_path / "fstab"
+    escaped = str(point).replace(" ", "\\040")
+    fstab.write_text(
+        f"/dev/a {tmp_path} ext4 noauto\n# none {escaped}/kvd ext4\nUUID=1 / ext4 rw 0 1\n/dev/b none swap sw\n"
+        f" /dev/c\t{escaped}/  xfs nofail 0 2\r\n"
+    )
+    monkeypatch.setattr("kvd.disk.drive.folder._FSTAB", str(fstab))
+    async with running([point / "kvd"], **QUICK) as node:
+        assert f"lists {point}, and nothing is mounted" in node.problems[0]
+        assert not point.exists()
+        with pytest.raises(DriveFailed, match="has not reached"):
+            await node.clear()
+        (tmp_path / "source").mkdir()
+        with mounted(point, "--bind", tmp_path / "source"):
+            await recovered(node)
+            await node.save(Prompt("p", 1))
+
+
+@pytest.mark.parametrize("had_blocks", [False, True])
+@in_loop
+async def test_a_smaller_size_cures_a_drive_that_was_too_small(tmp_path, had_blocks):
+    prompt = Prompt("p", 2)
+    if not shutil.which("mkfs.ext4"):
+        pytest.skip("there is no mkfs.ext4")
+    subprocess.run(["mkfs.ext4", "-q", "-O", "^has_journal", tmp_path / "image", "16M"], check=True)
+    with mounted(tmp_path / "a", "-o", "loop", tmp_path / "image") as path:
+        if had_blocks:
+            async with running([path]) as node:
+                await node.save(prompt)
+        async with running([path], 4 << 30) as node:
+            assert "it is full" in node.problems[0]
+        async with running([path], 10 * MIB) as node:
+            assert not node.problems and await node.restores(prompt) == 2 * had_blocks

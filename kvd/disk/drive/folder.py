@@ -3,7 +3,9 @@
 import ctypes
 import errno
 import fcntl
+import logging
 import os
+import re
 import stat
 import struct
 from collections.abc import Sequence
@@ -12,7 +14,11 @@ from pathlib import Path
 
 from kvd.disk.drive.errors import DriveFailed, DriveRefused
 from kvd.disk.drive.kernel import ALIGN
+from kvd.system import limits
 
+log = logging.getLogger(__name__)
+
+_FSTAB = "/etc/fstab"
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_EMPTY_PATH, _STATX_DIOALIGN = 0x1000, 0x2000
 NO_DIRECT = (
@@ -33,6 +39,26 @@ def alignments(fd: int) -> tuple[int, int]:
     if max(memory, sector) > ALIGN:
         raise DriveRefused(f"its sectors are larger than {ALIGN} bytes; use another drive")
     return memory, max(memory, sector)
+
+
+def check_mounted(path: Path) -> None:
+    """Raise if a folder belongs on a drive that fstab lists, and that is not mounted.
+
+    Files underneath would fill another drive, and take the removals that are meant for this one.
+    """
+    real, mounted = path.resolve(), _points_in("/proc/self/mounts")
+    listed = {p.resolve() if path.is_relative_to(p) else p for p in _points_in(_FSTAB)}
+    for point in [real, *real.parents][:-1]:
+        if point in mounted:
+            return
+        if point in listed:
+            raise DriveFailed(f"{_FSTAB} lists {point}, and nothing is mounted there; mount it")
+
+
+def _points_in(table: str) -> set[Path]:
+    """The mount points in a file that is laid out as in fstab(5)."""
+    points = re.findall(r"^[ \t]*[^#\s]\S*[ \t]+(/\S*)", limits.read(table), re.MULTILINE)
+    return {Path(re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), p)) for p in points}
 
 
 class OpenFile:
@@ -115,8 +141,11 @@ class Folder:
         # Without its mount, the same path would fill the file system underneath.
         if self._mount and not os.path.ismount(self._mount):
             raise DriveFailed(f"nothing is mounted at {self._mount} any more; mount it again")
+        check_mounted(self._path)
         self._make(self._path)
         self._fd = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
+        if not self._mount and limits.file_system(self._fd) == "tmpfs":
+            log.warning("%s is on tmpfs, so it takes disk_size of memory; use a drive", self._path)
         real = self._path.resolve()
         self._mount = next(path for path in (real, *real.parents) if os.path.ismount(path))
         try:
