@@ -158,10 +158,10 @@ class Blocks:
             await asyncio.sleep(0)
 
     def blocks_in(self, rows: np.ndarray) -> list[Batch]:
-        """A STORED event for each of these rows that has a block."""
+        """A STORED event for each of these rows that has a block, until its leaving is told."""
         return [
             self._batch(shape, EventKind.STORED, self.ranking.keys(rows[places]), rows[places])
-            for shape, places in groups(self.readable(rows))
+            for shape, places in groups(self.rows["shape"][rows])
             if shape
         ]
 

@@ -367,3 +367,16 @@ async def test_models_come_and_go_past_what_a_header_holds(tmp_path):
         assert [await node.restores(prompt) for prompt in prompts[:1] + prompts[-40:]] == [0] + [
             1
         ] * 40
+
+
+@in_loop
+async def test_a_snapshot_has_the_blocks_whose_loss_is_yet_to_be_told(tmp_path):
+    """A failed drive's blocks are withdrawn over many turns of the event loop."""
+    async with running([tmp_path]) as node:
+        await node.save(Prompt("p", 3))
+        (volume,) = node.disk._blocks.volumes.values()
+        volume.end()
+        mirror = Mirror(node.disk)
+        assert len(mirror.names()) == 3
+        await node.disk._blocks.lose(volume)
+        assert not mirror.names()
