@@ -284,7 +284,8 @@ async def test_a_drive_that_is_not_mounted_yet_is_away(tmp_path, monkeypatch):
     point, fstab = tmp_path / "nvme 0", tmp_path / "fstab"
     escaped = str(point).replace(" ", "\\040")
     fstab.write_text(
-        f"/dev/a {tmp_path} ext4 noauto\n# none {escaped}/kvd ext4\nUUID=1 / ext4 rw 0 1\n/dev/b none swap sw\n"
+        f"/dev/a {tmp_path} ext4 noauto\n# none {escaped}/kvd ext4\n"
+        "UUID=1 / ext4 rw 0 1\n/dev/b none swap sw\n"
         f" /dev/c\t{escaped}/  xfs nofail 0 2\r\n"
     )
     monkeypatch.setattr("kvd.disk.drive.folder._FSTAB", str(fstab))
