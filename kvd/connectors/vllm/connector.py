@@ -193,10 +193,12 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._scheduler = Scheduler(
             config, self._kv_cache_config, settings, plan, core, self._pool, manager, ranks[0].alone
         )
-        log.info("kvd: model %s, in blocks of %d tokens", plan.model.name, plan.model.block_tokens)
         sharing.explain(plan, ranks)
         if not snapshots and plan.has_state:
-            log.warning("kvd: without prefix caching, recurrent state is handed off but not reused")
+            log.warning(
+                "kvd: without prefix caching, a model with recurrent state is handed off but not "
+                "reused. For hits, pass --enable-prefix-caching"
+            )
 
     def on_new_request(self, request: Any) -> None:
         if self._scheduler:

@@ -14,7 +14,13 @@ _LIMITS = {
 
 
 def explain(plan: Plan, ranks: Sequence[Rank]) -> None:
-    """Logs a line for each group."""
+    """Logs a line for the model, and one for each group."""
+    log.info(
+        "kvd: model %s, in blocks of %d tokens. Engines share if they log the same model, "
+        "block size and groups",
+        plan.model.name,
+        plan.model.block_tokens,
+    )
     parts = {part.kind: part for rank in ranks for part in rank.parts}
     for kind, name in sorted(plan.groups.items(), key=lambda pair: pair[1]):
         table = plan.tables[parts[kind].table]
@@ -22,9 +28,11 @@ def explain(plan: Plan, ranks: Sequence[Rank]) -> None:
         if table.every > 1:
             tokens = table.every * plan.model.block_tokens
             what += f" at a prompt's end and every {tokens} tokens, since it is large"
-        if kind.encoding and not kind.state:
-            what += ", in whole pages, between engines with this encoding"
-        log.info("kvd: %s (%d layers) %s", name, len(plan.model.groups[name].layers), what)
+        if parts[kind].unknown:
+            what += ". Each rank's pages move whole, so they cross no split"
+        elif kind.encoding and not kind.state:
+            what += ". Its pages move whole, so they need the same back end, page size and DCP"
+        log.info("kvd: %s (layers: %d) %s", name, len(plan.model.groups[name].layers), what)
     if unknown := sorted({part.unknown for part in parts.values()} - {""}):
         log.warning(
             "kvd does not know %s, so this engine shares only with those of the same vLLM release, "
@@ -42,4 +50,8 @@ def run_uncached(role: str, why: str) -> None:
     """Lets an engine start that kvd cannot serve, unless hand-offs depend on kvd."""
     if role != "kv_both":
         refuse(f'this model as "{role}": {why}', "hand off with another connector")
-    log.warning("kvd: this engine runs uncached, and takes no part in hand-offs: %s", why)
+    log.warning(
+        "kvd: this engine runs uncached, and takes no part in hand-offs: %s. "
+        "A newer kvd may serve it.",
+        why,
+    )

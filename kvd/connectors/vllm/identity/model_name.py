@@ -65,7 +65,7 @@ def name_parts(
     # Only what is there joins, so that a longer list leaves other engines' names as they are.
     if own := _given(own):
         log.info("kvd: the model's name also covers %s", own)
-    untested = list(own) + ["packed pages"] * packed
+    untested = list(own) + ["packed pages or recurrent state"] * packed
     try:
         shape = _plain_config(model, files)
     except Untested as what:
@@ -122,14 +122,16 @@ def _keeps_release(settings: Settings, untested: list[str]) -> bool:
     elif wanted:
         log.warning(
             "kvd: the model's name leaves out vLLM's release, as share_across_releases is true. "
-            "No test of kvd shows that releases write the same KV with %r",
+            "No test of kvd shows that releases write the same KV with %r. If they do not, answers "
+            'are wrong: try each new release with "verify": 1, where that compares its pages',
             what,
         )
     else:
         log.info(
-            "kvd: the model's name has %s, so an upgrade starts with an empty cache. No test of "
-            "kvd shows that releases write the same KV with %r. If you know that yours do, set "
-            '"share_across_releases": true',
+            "kvd: the model's name has %s, so other releases share no blocks or hand-offs with "
+            "this engine. No test of kvd shows that releases write the same KV with %r. If you "
+            'know that yours do, set "share_across_releases": true on old engines and new. That '
+            "renames the model, so the cache may start empty once",
             release(),
             what,
         )

@@ -49,8 +49,9 @@ class HandoffRole:
             why = 'its "kvd" parameter is malformed. Pass on what prefill returned, unchanged'
         elif handoff.model != self._model:
             why = (
-                "prefill has other weights, settings or block_tokens. If the weights are the same, "
-                'give both engines the same "revision" in kv_connector_extra_config'
+                "prefill has other weights, settings or block_tokens, or another release of vLLM "
+                "or kvd. Each engine logs at start what its model's name covers. Pair engines of "
+                'one release, and if their weights are the same, give both the same "revision"'
             )
         elif handoff.began < keys.reset_at:
             why = "its prefill began before this engine's cache was reset"

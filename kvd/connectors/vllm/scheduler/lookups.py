@@ -73,7 +73,11 @@ class Lookups:
             return False
         if query and query.call.tickets and query.answered and not query.count:
             # The ticket is spent or its source is gone, yet the blocks may be in a cache.
-            self._handoffs.role.miss(state.request, "its ticket could not be pulled")
+            why = (
+                "its ticket could not be pulled. Check that prefill's daemon is up and has a peer "
+                "port, and that both engines log the same groups at start"
+            )
+            self._handoffs.role.miss(state.request, why)
             self._fanout.release(query)
             keys, state.lookup.has_tickets = list(query.call.keys), False
             if self._plan.follows(Rule.HANDOFF):  # a short last key is of no use without those
