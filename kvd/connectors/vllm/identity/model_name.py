@@ -185,6 +185,9 @@ def _draft(config: Any, revision: str | None) -> dict[str, Any] | None:
         "weights": revision or _weights(draft, load, config),
         "config": digest(_written_config(draft)).hex(),
         "dtype": dtype_name(draft.dtype),
+        # No file has these: one checkpoint may hold two drafters, and the user picks the layers.
+        "architecture": draft.architecture,
+        "reads": getattr(draft.hf_config, "eagle_aux_hidden_state_layer_ids", None),
     } | _given(changes | _model_settings(draft) | _code_and_files(draft, config))
 
 

@@ -263,6 +263,20 @@ def test_a_model_class_counts_by_its_code(folder, tmp_path, monkeypatch):
     assert len(set(names)) == 3
 
 
+def test_extraction_of_other_layers_hidden_states_has_another_name(folder):
+    config, names = configure(folder), []
+    for layers in [0, 1], [0, 2], [0, 1]:
+        config.speculative_config = vllm.config.SpeculativeConfig(
+            method="extract_hidden_states",
+            num_speculative_tokens=1,
+            draft_model_config={"hf_config": {"eagle_aux_hidden_state_layer_ids": layers}},
+            target_model_config=config.model_config,
+            target_parallel_config=config.parallel_config,
+        )
+        names.append(model_name(config, "v1"))
+    assert names[0] == names[2] != names[1]
+
+
 def test_a_function_of_overrides_shares_between_paths(folder, weights):
     def longer(config):
         config.rms_norm_eps = 0.1
