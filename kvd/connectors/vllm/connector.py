@@ -14,6 +14,7 @@ from kvd.connectors.common.logs import log
 from kvd.connectors.vllm import compat, sharing
 from kvd.connectors.vllm.hooks import caller
 from kvd.connectors.vllm.identity.model_name import name_parts, weights_on_node
+from kvd.connectors.vllm.identity.release import warn_if_unsupported
 from kvd.connectors.vllm.messages import Rank, Step
 from kvd.connectors.vllm.metrics import BYPASSES, PromMetrics, Stats
 from kvd.connectors.vllm.plan import make_plan
@@ -50,6 +51,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         except Uncacheable as why:
             self._uncacheable = str(why)
         if role == base.KVConnectorRole.SCHEDULER:
+            warn_if_unsupported()
             recompute_failed_loads(vllm_config.kv_transfer_config)
         # The scheduler's half exists once the ranks have described their pages.
         self._scheduler: Scheduler | None = None

@@ -98,7 +98,7 @@ class Place(NamedTuple):
     """What of a rank's place shapes the pages of one table."""
 
     tp: tuple[int, int]
-    kv_heads: int  # of the model's layer that has the most
+    kv_heads: int  # a multiple of every layer's
     dcp: tuple[int, int]  # (0, 1) unless DCP deals out the table's tokens
     interleave: int
     stages: int
@@ -120,7 +120,9 @@ class View(NamedTuple):
 def read_attention(spec: Any, tensor: torch.Tensor, layer: Any, place: Place) -> list[View]:
     """The views that make up an attention layer's pages. `layer` is vLLM's module."""
     tensor = _with_heads(spec, tensor)
-    backend, role = _backend(layer), SPECS.get(type(spec).__name__)
+    if getattr(getattr(layer, "impl", None), "_shuffle_kv_layout", False):
+        raise Uncacheable("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT scatters this back end's pages")
+    backend, role = backend_name(layer), SPECS.get(type(spec).__name__)
     tokens = _page_tokens(spec, tensor)
     if role and tokens == tensor.shape[2] and not _is_spread(tensor, layer):
         if spec.num_head_slots is None and tensor.shape[1] == spec.num_kv_heads:
@@ -140,10 +142,10 @@ def read_state_page(spec: Any, tensor: torch.Tensor, layer: Any, place: Place) -
     """An attention layer's block, to be stored as a state is."""
     tensor = _with_heads(spec, tensor)
     if tensor.shape[2] != spec.num_states:
-        raise Uncacheable(f"{_backend(layer)} splits a ring or a replayed window into pages")
+        raise Uncacheable(f"{backend_name(layer)} splits a ring or a replayed window into pages")
     view = _whole(spec, tensor, layer, place)
     if view.unknown and place.dcp[1] > 1:
-        raise Uncacheable(f"kvd does not know how DCP splits the pages of {_backend(layer)}")
+        raise Uncacheable(f"kvd does not know how DCP splits the pages of {backend_name(layer)}")
     if view.unknown:
         return view._replace(kind=view.kind._replace(state=True))
     # A state has no tokens to deal out, so each DCP rank's bytes count as heads of its own.
@@ -151,11 +153,13 @@ def read_state_page(spec: Any, tensor: torch.Tensor, layer: Any, place: Place) -
     return view._replace(kind=kind, tp=place.dcp)
 
 
-def _backend(layer: Any) -> str:
-    """The class's name. Chunks and sinks subclass a back end, and leave its pages as they are."""
-    return re.sub(
-        r"^(ChunkedLocalAttention_\d+|StaticSink)_", "", layer.get_attn_backend().__name__
-    )
+def backend_name(layer: Any) -> str:
+    """The class's name, after its module's if it is a plugin's: those reuse vLLM's names."""
+    backend = layer.get_attn_backend()
+    # Chunks and sinks subclass a back end, and leave its pages as they are.
+    name = re.sub(r"^(ChunkedLocalAttention_\d+|StaticSink)_", "", backend.__name__)
+    module = next((c for c in backend.__mro__ if c.__name__ == name), backend).__module__
+    return name if module.partition(".")[0] == "vllm" else f"{module}.{name}"
 
 
 def _with_heads(spec: Any, tensor: torch.Tensor) -> torch.Tensor:
@@ -202,7 +206,7 @@ def _cpu(spec: Any, tensor: torch.Tensor, layer: Any, place: Place) -> View:
 
 def _packed_by_head(spec: Any, tensor: torch.Tensor, layer: Any, place: Place) -> list[View]:
     """Views in which each head's bytes are its own, if kvd knows where those lie."""
-    backend, (pages, slots, tokens, _) = _backend(layer), tensor.shape
+    backend, (pages, slots, tokens, _) = backend_name(layer), tensor.shape
     heads, parts, order = spec.num_kv_heads, {}, "HN"
     if backend == "FlashInferBackend" and spec.kv_quant_mode.is_nvfp4 and slots == 2 * heads:
         order = "HN" if tensor[0].is_contiguous() else "NH"
@@ -247,7 +251,7 @@ def _is_spread(tensor: torch.Tensor, layer: Any) -> bool:
 
 def _whole(spec: Any, tensor: torch.Tensor, layer: Any, place: Place) -> View:
     """A page as [B, H, bytes], where H is 1 unless the layout keeps a page's heads apart."""
-    backend, shape = _backend(layer), "x".join(map(str, tensor.shape[1:]))
+    backend, shape = backend_name(layer), "x".join(map(str, tensor.shape[1:]))
     tensor = tensor.view(torch.uint8)
     if kernel := _kernel_pages(tensor, layer):
         rows, stride = kernel
@@ -294,11 +298,13 @@ def _spread(pages: torch.Tensor, tokens: int) -> tuple[str, Any, int, int]:
 def _encoding(spec: Any, layer: Any, place: Place, shape: str) -> str:
     """All that decides the inner order of a packed page."""
     mode = getattr(getattr(spec, "kv_quant_mode", None), "name", "NONE")
-    # Some generations of GPU swizzle scales, or round them another way.
-    gpu = getattr(current_platform.get_device_capability(), "major", "")
+    # Some generations of GPU swizzle scales, round them another way, or have another fp8.
+    # AMD's gfx942 and gfx950 differ only in the minor number.
+    capability = current_platform.get_device_capability() or ()
+    gpu = "".join(map(str, capability[: 1 + current_platform.is_rocm()]))
     words = [
         f"vllm-{current_platform.device_name}{gpu}",
-        _backend(layer).removesuffix("Backend"),
+        backend_name(layer).removesuffix("Backend"),
         getattr(spec, "cache_dtype_str", None) or mode.lower(),
         str(getattr(spec, "dtype", "")).removeprefix("torch."),
         shape,

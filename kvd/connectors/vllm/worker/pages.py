@@ -9,10 +9,18 @@ import vllm
 from vllm.distributed import parallel_state
 
 from kvd import Shard
+from kvd.connectors.common.digests import digest
 from kvd.connectors.vllm.compat import CacheGroup
 from kvd.connectors.vllm.messages import Kind, Part, Rule
 from kvd.connectors.vllm.settings import Uncacheable
-from kvd.connectors.vllm.worker.formats import Place, View, read_attention, read_state_page
+from kvd.connectors.vllm.worker.formats import (
+    Place,
+    View,
+    backend_name,
+    read_attention,
+    read_state_page,
+)
+from kvd.connectors.vllm.worker.heads import most_kv_heads
 from kvd.connectors.vllm.worker.states import read_states
 
 # Caches that are only handed off are numbered apart, so that a lookup's shards can leave them out.
@@ -27,10 +35,11 @@ class Position(NamedTuple):
     # vLLM's DCP group takes in the PCP ranks that split tokens; other PCP ranks are replicas.
     dcp: tuple[int, int]
     interleave: int
-    kv_heads: int  # of the layer that has the most
+    kv_heads: int  # a multiple of every layer's
     layers: int  # not counting draft layers
     stages: int = 1
     state_by_head: bool = True  # its daemon can deal out the heads of a state
+    drafts: frozenset[str] = frozenset()  # the names of the layers that vLLM calls a drafter's
 
 
 class Pages(NamedTuple):
@@ -46,13 +55,15 @@ class Pages(NamedTuple):
 def position_of(config: Any) -> Position:
     tp, dcp = parallel_state.get_tp_group(), parallel_state.get_dcp_group()
     draft = getattr(config.speculative_config, "draft_model_config", None)
+    layers = config.compilation_config.static_forward_context
     return Position(
         tp=(tp.rank_in_group, tp.world_size),
         dcp=(dcp.rank_in_group, dcp.world_size),
         interleave=config.parallel_config.cp_kv_cache_interleave_size,
-        kv_heads=max(m.get_total_num_kv_heads() for m in (config.model_config, draft) if m),
+        kv_heads=most_kv_heads(filter(None, (config.model_config, draft))),
         layers=config.model_config.get_total_num_hidden_layers(),
         stages=config.parallel_config.pipeline_parallel_size,
+        drafts=frozenset(name for name in layers if getattr(layers[name], "is_draft_layer", False)),
     )
 
 
@@ -92,18 +103,18 @@ def read_pages(
     return found
 
 
-def layer_number(name: str, model_layers: int) -> int:
-    """A layer's global number. Draft layers follow the model's, even if they are named from 0."""
+def layer_number(name: str, position: Position) -> int:
+    """A layer's global number. Draft layers follow the model's, even if named like one of them."""
     number = next((int(word) for word in name.split(".") if word.isdigit()), 0)
-    is_draft = re.search(r"mtp|draft|eagle|nextn", name, re.IGNORECASE)
-    return number + (model_layers if is_draft and number < model_layers else 0)
+    is_draft = name in position.drafts or re.search(r"mtp|draft|eagle|nextn", name, re.IGNORECASE)
+    return number + (position.layers if is_draft and number < position.layers else 0)
 
 
 def _views(
     group: CacheGroup, spec: Any, tensor: torch.Tensor, layer: Any, position: Position
 ) -> list[View]:
     if group.state:
-        return [_unknown_state(spec, tensor, position)]
+        return [_unknown_state(spec, tensor, layer, position)]
     is_dealt = group.dcp_sharded and position.dcp[1] > 1
     place = Place(
         position.tp,
@@ -139,7 +150,7 @@ def _tell_apart(views: dict[str, list[View]], position: Position) -> None:
     seen: Counter[tuple[Kind, int]] = Counter()
     for name in sorted(views):
         for index, view in enumerate(views[name]):
-            cache = view.kind, layer_number(name, position.layers)
+            cache = view.kind, layer_number(name, position)
             seen[cache] += 1
             if seen[cache] > 1:
                 kind = view.kind._replace(role=f"{view.kind.role}{seen[cache]}")
@@ -156,7 +167,7 @@ def _pages(
         first, span = (REPLAYED_LAYERS, span) if group.window else (RING_LAYERS, RING_SPAN)
     if view.kind.state:
         dcp, split = (0, 1), 1
-    numbers = [first + layer_number(name, position.layers) for name in tensors]
+    numbers = [first + layer_number(name, position) for name in tensors]
     interleave = position.interleave if dcp[1] > 1 else 1
     shard = Shard(tp=view.tp, layers=numbers, dcp=dcp, interleave=interleave)
     names = tuple(tensors)
@@ -166,9 +177,12 @@ def _pages(
     return Pages(part, list(tensors.values()), view.layout, view.page_tokens, split)
 
 
-def _unknown_state(spec: Any, tensor: torch.Tensor, position: Position) -> View:
+def _unknown_state(spec: Any, tensor: torch.Tensor, layer: Any, position: Position) -> View:
     pages, name = tensor.view(len(tensor), -1).view(torch.uint8), type(spec).__name__
-    encoding = f"vllm-{name}-{vllm.__version__}-tp{position.tp[1]}-pp{position.stages}"
+    # Its shapes and types are in no name, and may differ between pages of one size.
+    make_up = digest([repr(spec), backend_name(layer)]).hex()[:16]
+    split = f"tp{position.tp[1]}-pp{position.stages}-dcp{position.dcp[1]}"
+    encoding = f"vllm-{name}-{make_up}-{vllm.__version__}-{split}"
     kind = Kind(
         position.tp[1], pages.shape[1], "uint8", state=True, encoding=encoding, role="state"
     )
@@ -182,7 +196,7 @@ def _is_known_state(group: CacheGroup) -> bool:
 def _state_pages(
     table: int, group: CacheGroup, tensors: dict, layers: dict[str, Any], position: Position
 ) -> list[Pages]:
-    numbers = {name: layer_number(name, position.layers) for name in group.specs}
+    numbers = {name: layer_number(name, position) for name in group.specs}
     interleave = position.interleave if position.dcp[1] > 1 else 1
     found = []
     states = read_states(group.specs, tensors, layers, numbers, position.tp, position.state_by_head)

@@ -111,10 +111,11 @@ class Cache:
         if self.manager == "RSWAManager":  # an answer's tokens do not see all that came before
             prefix = prefix + (tokens >= request.num_prompt_tokens)
         offsets = local * 0 if self.manager == "MambaManager" else local % size // per_row
+        contents = getattr(self.layer, "contents", self.name)
         for number, (view, heads) in enumerate(zip(self.views, self.heads, strict=True)):
             rows = view.shape[2]
             index = blocks * self.stride + offsets // rows, slice(None), offsets % rows
-            yield view, index, truth(self.name, number, heads, prefix, view.shape[3:])
+            yield view, index, truth(contents, number, heads, prefix, view.shape[3:])
 
     def check(self, request, prefixes, row, start):
         for view, index, values in self.cells(

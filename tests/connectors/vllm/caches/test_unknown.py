@@ -1,5 +1,6 @@
 """Page types, back ends and managers of a vLLM that is newer than kvd."""
 
+import re
 from dataclasses import dataclass, fields, replace
 
 import pytest
@@ -11,6 +12,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, HiSparsePageSpec, MambaSpe
 
 import kvd
 from kvd.connectors.vllm.compat import CacheGroup
+from kvd.connectors.vllm.identity.release import warn_if_unsupported
 from kvd.connectors.vllm.settings import Uncacheable
 from kvd.connectors.vllm.worker.pages import Position, read_pages
 from tests.connectors.vllm.caches.families import (
@@ -71,7 +73,7 @@ def future_state(config, number, name):
 
 
 UNKNOWN = {
-    "how FutureBackend packs": qwen3(backend=FutureBackend),
+    f"how {__name__}.FutureBackend packs": qwen3(backend=FutureBackend),
     "FutureSpec": future(spec=FutureSpec),
     "FutureStateSpec": Family(future_state, kv_heads=8, block_size=128),
 }
@@ -91,6 +93,16 @@ def test_unknown_pages_are_shared_with_the_same_release_and_split(start, logged,
     monkeypatch.setattr(vllm, "__version__", "0.35.1")
     with start(family, tp=2) as newer:
         assert newer.run(prompt)[0] == 0
+
+
+def test_an_unsupported_release_is_logged(start, logged, monkeypatch):
+    for version in "0.27.1", "0.28.0", "0.29.0", "0.32.1+cu130", "0.33.0", "0.36.0", "0.1.dev7":
+        monkeypatch.setattr(vllm, "__version__", version)
+        warn_if_unsupported()
+    monkeypatch.setattr(vllm, "__version__", "0.30.0rc1")
+    with start(qwen3()):
+        warned = re.findall(r"does not support vLLM (\S+):", logged.text)
+    assert warned == ["0.27.1", "0.29.0", "0.32.1+cu130", "0.30.0rc1"]
 
 
 def test_two_unknown_back_ends_do_not_share(start):
