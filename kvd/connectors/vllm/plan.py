@@ -29,10 +29,11 @@ def make_plan(
         )
     groups = {kind: _group(kind, layers) for kind, layers in _layers(parts).items()}
     names = {k: group_name(k.role or ("state" if k.state else "kv"), groups[k]) for k in groups}
-    notes = _notes(ranks)
+    size = _block_tokens(parts, settings, keeps_boundary_states)
+    notes = _notes(ranks) + _partial_windows(parts, size)
     model = kvd.Model(
         f"{name}#{digest(notes).hex()[:16]}" if notes else name,
-        block_tokens=_block_tokens(parts, settings, keeps_boundary_states),
+        block_tokens=size,
         groups={names[kind]: groups[kind] for kind in sorted(groups, key=names.__getitem__)},
     )
     tables = _tables(parts, groups, model.block_tokens)
@@ -67,6 +68,16 @@ def _notes(ranks: Sequence[Rank]) -> list[tuple]:
             notes[layer] = tuple(map(max, notes.get(layer, values), values))
     numbered = [(_numbers(layer), values) for layer, values in sorted(notes.items())]
     return sorted((note for note in numbered if note[1] != PLAIN_NOTE), key=lambda note: note[0])
+
+
+def _partial_windows(parts: list[Part], size: int) -> list[tuple]:
+    """Each window that is shorter than a key, with its page size, which engines must agree on.
+
+    Such a key may lack its first pages. Larger pages would take in a part of that gap, and vLLM's
+    own cache would serve it to a request that branches off inside the key.
+    """
+    windows = {(p.kind.window, p.span) for p in parts if p.rule is not Rule.CHUNK}
+    return sorted((window, span) for window, span in windows if window and window < size)
 
 
 def _numbers(layer: str) -> list[int]:

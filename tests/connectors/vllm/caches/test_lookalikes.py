@@ -14,7 +14,7 @@ from tests.connectors.vllm.caches import families
 from tests.connectors.vllm.caches.families import Family, attention, qwen3
 from tests.connectors.vllm.caches.test_families import hand_off
 from tests.connectors.vllm.caches.test_unknown import UNKNOWN
-from tests.connectors.vllm.simulator import text
+from tests.connectors.vllm.simulator import continued, text
 
 
 def test_windows_with_more_heads_than_the_model_states(start):
@@ -63,6 +63,19 @@ def test_a_drafter_with_the_name_of_an_earlier_stages_layer(start):
     family = Family(layer, layers=3, kv_heads=8)
     with start(family, pp=3) as prefill, start(family, pp=3) as decode:
         assert hand_off(prefill, decode, text(300)) == 299
+
+
+@pytest.mark.parametrize(("window", "loaded"), [(100, 0), (128, 128)])
+def test_a_window_that_has_dropped_the_first_pages_of_a_key(start, window, loaded):
+    def layer(config, number, name):
+        yield name, attention(config, name, sliding_window=window if number else None)
+
+    family, prompt = Family(layer, kv_heads=8, blocks=300), text(250)
+    with start(family, block_size=16) as small, start(family, block_size=64) as large:
+        large.run(prompt[:140])
+        small.run(prompt, 12)
+        assert large.run(continued(prompt, 262), forget=False)[0] == loaded
+        large.run(prompt[:193] + text(5), forget=False)  # it resumes inside the second key
 
 
 def test_amds_generations_have_different_fp8(start, monkeypatch):
