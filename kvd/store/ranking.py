@@ -42,8 +42,6 @@ class Ranking:
     unit of `advance`. A block takes 38 bytes beside its row.
     """
 
-    GONE = eviction.GONE
-
     def __init__(self, rows: int, capacity: int, fields: Sequence[tuple[str, str]]) -> None:
         self.rows = np.zeros(rows, _row_type(fields))
         marks, state = np.zeros(1, MARKS), np.zeros(1, _STATE)
@@ -113,7 +111,7 @@ class Ranking:
         return eviction.parents(self._policy, rows)
 
     def link(self, rows: np.ndarray, parents: np.ndarray) -> None:
-        """Give blocks their parents. 0 changes nothing, and GONE makes an orphan."""
+        """Give blocks their parents. 0 changes nothing."""
         eviction.link_all(self._policy, rows, parents)
 
     def orphans(self, rows: np.ndarray, seen: np.ndarray | None = None) -> np.ndarray:
