@@ -50,3 +50,4 @@ def _causes(status: Any, timed_out: bool) -> Iterator[str]:
         yield f"{doing}, so flush again, or raise --timeout"
     else:
         yield "disk_write_limit is used up, or disk_size has no room for them, so raise that one"
+        yield "or new puts pushed them out of the pool meanwhile, so flush again"
