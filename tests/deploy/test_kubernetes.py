@@ -55,11 +55,32 @@ def host_paths(pod):
 def test_manifests_fit_the_schemas(variant, version):
     schemas = pytest.importorskip("kubernetes_validate", reason="pip install kubernetes-validate")
     objects = {"Pod": ENGINE} if variant == "engine" else built(variant)
-    assert set(objects) in ({"Pod"}, {"Namespace", "DaemonSet"})
+    assert set(objects) in ({"Pod"}, {"Namespace", "PriorityClass", "NetworkPolicy", "DaemonSet"})
     for one in objects.values():
         assert schemas.validate(one, version, strict=True) == version
         with pytest.raises(schemas.ValidationError):
             schemas.validate(one | {"spec": one.get("spec", {}) | {"typo": 1}}, version, True)
+
+
+@pytest.mark.parametrize("variant", ["cpu", "gpu"])
+def test_the_daemon_has_a_priority_and_strangers_reach_only_its_metrics(variant):
+    objects = built(variant)
+    pod, policy = objects["DaemonSet"]["spec"]["template"], objects["NetworkPolicy"]
+    assert pod["spec"]["priorityClassName"] == objects["PriorityClass"]["metadata"]["name"]
+    assert 0 < objects["PriorityClass"]["value"] <= 10**9  # higher ones are the system's
+
+    daemons = {"matchLabels": pod["metadata"]["labels"]}
+    (metrics,) = pod["spec"]["containers"][0]["ports"]
+    assert policy["metadata"]["namespace"] == objects["DaemonSet"]["metadata"]["namespace"]
+    assert policy["spec"] == {
+        "podSelector": daemons,
+        "policyTypes": ["Ingress"],
+        "ingress": [
+            {"from": [{"podSelector": daemons}]},
+            {"ports": [{"protocol": "TCP", "port": metrics["containerPort"]}]},
+        ],
+    }
+    assert not pod["spec"].get("hostNetwork")  # no policy holds there
 
 
 def test_the_engine_and_the_daemon_share_one_directory_and_no_namespace():

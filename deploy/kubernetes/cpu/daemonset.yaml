@@ -19,6 +19,7 @@ spec:
       labels:
         app.kubernetes.io/name: kvd
     spec:
+      priorityClassName: kvd
       automountServiceAccountToken: false
       # A Service named kvd would otherwise set KVD_* variables.
       enableServiceLinks: false

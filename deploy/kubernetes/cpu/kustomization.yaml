@@ -2,6 +2,8 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - namespace.yaml
+  - priority-class.yaml
+  - network-policy.yaml
   - daemonset.yaml
 images:
   - name: kvd
