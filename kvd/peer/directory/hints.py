@@ -9,9 +9,10 @@ import numpy as np
 
 from kvd.peer.addresses import parse_address
 from kvd.peer.directory.script import CHANGE, FOUND, NODE_BYTES
-from kvd.peer.directory.server import Call, Server
+from kvd.peer.directory.server import MIGRATING, Call, Server
 
 _NO_NAMES = np.zeros(0, np.uint64)
+_MOST_HELD = 2048  # changes that wait for one partition; past that, it is filled anew
 _MALFORMED = "the reply is malformed; keep other programs away from the keys kvd:*"
 
 
@@ -20,6 +21,9 @@ class Changes(NamedTuple):
 
     names: np.ndarray
     records: np.ndarray  # CHANGE
+
+    def at(self, places: np.ndarray) -> "Changes":
+        return Changes(self.names[places], self.records[places])
 
 
 class Hints(NamedTuple):
@@ -57,6 +61,8 @@ class Member:
         self._calls = 0
         self._answered: dict[int, int] = {}  # for each partition, the last call that it answered
         self._since: dict[int, int] = {}
+        self._held: list[Changes] = []  # for partitions that migrate; each call sends them again
+        self._overflowed: set[int] = set()
         # The partitions that have lost hints of this node. They wait here for the caller, who may
         # have given up on the call that found them.
         self.lost: deque[int] = deque()
@@ -68,18 +74,27 @@ class Member:
         """
         self._calls += 1
         calls: list[Call] = []
-        for partition, places in enumerate(server.deal(changes.names)):
+        changes = joined([*self._held, changes])
+        dealt = server.deal(changes.names)
+        for partition, places in enumerate(dealt):
             if everywhere or len(places):
                 counters = (self._calls, self._answered.get(partition, 0))
                 arguments = ("publish", changes.records[places].tobytes(), *self._terms, *counters)
                 calls.append((partition, changes.names[places], arguments))
         replies = await server.run(calls)
-        if not all(isinstance(since, int) for since in replies):
+        if not all(since is MIGRATING or isinstance(since, int) for since in replies):
             raise ValueError(_MALFORMED)
         # A partition that is new after the first call means that a cluster has replaced a server.
         first = not self._since
+        self._held = []
         for (partition, _, _), since in zip(calls, replies, strict=True):
-            if not first and since != self._since.get(partition):
+            if since is MIGRATING:
+                self._held.append(changes.at(dealt[partition][-_MOST_HELD:]))
+                if len(dealt[partition]) > _MOST_HELD:
+                    self._overflowed.add(partition)
+                continue
+            if partition in self._overflowed or (not first and since != self._since.get(partition)):
+                self._overflowed.discard(partition)
                 self.lost.append(partition)
             self._since[partition], self._answered[partition] = since, self._calls
 
@@ -101,6 +116,8 @@ async def read_hints(server: Server, names: np.ndarray, own_address: str) -> Hin
     numbers: dict[str, int] = {}
     tables = [np.zeros((3, 0), np.int64)]
     for (_, places), reply in zip(dealt, replies, strict=True):
+        if reply is MIGRATING:
+            continue
         found, addresses = _checked(reply, len(places))
         renumbered = [
             numbers.setdefault(address, len(numbers)) if address not in ("", own_address) else -1

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -11,13 +12,25 @@ from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
-from redis.exceptions import ClusterDownError, NoScriptError, ResponseError
+from redis.exceptions import (
+    AskError,
+    ClusterDownError,
+    ClusterError,
+    MovedError,
+    NoScriptError,
+    ResponseError,
+    TryAgainError,
+)
 
+from kvd.errors import InvalidRequest
 from kvd.peer.directory.script import BUCKET_BITS, PREFIX, SCRIPT
+from kvd.peer.directory.settings import NO_SENTINEL
 
 # A batch takes one command for each, and a cluster has no use for more primaries than this.
 _CLUSTER_PARTITIONS = 64
 _SHA = hashlib.sha1(SCRIPT, usedforsecurity=False).hexdigest()
+
+MIGRATING = object()  # the reply of a partition whose slot is on its way to another server
 
 Call = tuple[int, np.ndarray, Sequence[Any]]  # a partition, names in it, and the script's arguments
 
@@ -38,6 +51,8 @@ class Server:
         try:
             state = await client.execute_command("CLUSTER INFO")
         except ResponseError:
+            if await _is_sentinel(client):
+                raise InvalidRequest(f"it is a Sentinel, and {NO_SENTINEL}") from None
             return cls(client, 1)
         finally:
             await client.aclose()  # it connects again when it is used
@@ -67,28 +82,47 @@ class Server:
         return np.split(np.argsort(homes, kind="stable"), ends[:-1])
 
     async def run(self, calls: Sequence[Call]) -> list[Any]:
-        """The script's replies, in one round trip; in two where a server does not know it yet."""
+        """The script's replies, in one round trip; in two where a server does not know it yet.
+
+        A slot that migrates takes no call whose keys are not all on one side, and a bucket that
+        does not exist is on neither. Its reply is MIGRATING, and the script has not run.
+        """
         commands = []
         for partition, names, arguments in calls:
             prefix = self._prefixes[partition]
             buckets = (names >> np.uint64(64 - BUCKET_BITS)).tolist()
             keys = [prefix + b"nodes", *[b"%b%x" % (prefix, bucket) for bucket in buckets]]
             commands.append((len(keys), *keys, *arguments))
-        replies = await self._send("EVALSHA", _SHA, commands)
-        if unknown := [i for i, reply in enumerate(replies) if isinstance(reply, NoScriptError)]:
-            again = await self._send("EVAL", SCRIPT, [commands[i] for i in unknown])
-            for i, reply in zip(unknown, again, strict=True):
+        # redis-py would try a migrating slot again and again, while the other replies wait.
+        options = {"allow_redirections": False} if self.partitions > 1 else {}
+        replies = await self._send("EVALSHA", _SHA, commands, **options)
+        astray = (NoScriptError, MovedError)
+        if repeats := [i for i, reply in enumerate(replies) if isinstance(reply, astray)]:
+            again = await self._send("EVAL", SCRIPT, [commands[i] for i in repeats])
+            for i, reply in zip(repeats, again, strict=True):
                 replies[i] = reply
-        for reply in replies:
-            if isinstance(reply, Exception):
+        for i, reply in enumerate(replies):
+            # A bare ClusterError is redis-py's, when it has followed a slot in vain.
+            if type(reply) in (AskError, TryAgainError, ClusterError):
+                replies[i] = MIGRATING
+            elif isinstance(reply, Exception):
                 raise reply
         return replies
 
-    async def _send(self, verb: str, script: str | bytes, commands: Sequence[Any]) -> list[Any]:
+    async def _send(
+        self, verb: str, script: str | bytes, commands: Sequence[Any], **options: bool
+    ) -> list[Any]:
         pipeline = self._client.pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(verb, script, *command)
-        return await pipeline.execute(raise_on_error=False)
+        return await pipeline.execute(raise_on_error=False, **options)
+
+
+async def _is_sentinel(client: Any) -> bool:
+    with suppress(ResponseError):  # the user may lack INFO
+        about = await client.info("server")
+        return "sentinel" in (about.get("redis_mode"), about.get("server_mode"))
+    return False
 
 
 def partitions_of(names: np.ndarray, partitions: int) -> np.ndarray:

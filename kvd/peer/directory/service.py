@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 from redis.exceptions import AuthenticationError
 
+from kvd.errors import InvalidRequest
 from kvd.geometry.model import Space
 from kvd.peer.directory import metrics
 from kvd.peer.directory.hints import ping
@@ -160,11 +161,14 @@ class Directory:
             log.warning(
                 "no hits from other nodes until the directory at %s works: %s",
                 self._name,
-                _explain(error),
+                explain(error),
             )
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
+    """Why a call to the directory failed, in words that hold no password."""
+    if isinstance(error, InvalidRequest):
+        return str(error)
     if isinstance(error, asyncio.TimeoutError):
         return "it did not answer in time; check its load, or raise directory_timeout"
     if isinstance(error, AuthenticationError):

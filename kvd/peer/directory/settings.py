@@ -11,6 +11,10 @@ from pydantic import BaseModel, Field
 from kvd.errors import InvalidRequest
 
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+NO_SENTINEL = (
+    "kvd does not support Sentinel; give an address that always leads to the primary, "
+    "or use a cluster"
+)
 
 
 class DirectorySettings(BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=True):
@@ -51,6 +55,8 @@ def endpoint_of(settings: DirectorySettings) -> dict[str, Any]:
 
 
 def _parse(url: str) -> dict[str, Any]:
+    if re.match(r"[a-z+-]*sentinel[a-z+-]*://", url, re.IGNORECASE):
+        raise InvalidRequest(f"the directory's URL is a Sentinel's, and {NO_SENTINEL}")
     # No message quotes the URL: in a malformed one, the password could be anywhere.
     try:
         parts = urlsplit(url)

@@ -76,11 +76,15 @@ class Server:
                 self.close()
                 raise
 
-    def start(self):
+    def arguments(self):
         words = []
         for name, value in self.options.items():
             values = value if isinstance(value, tuple) else [value]
             words += ["--" + name.replace("_", "-"), *map(str, values)]
+        return words
+
+    def start(self):
+        words = self.arguments()
         with open(self.folder / "log", "ab") as log:
             self.process = subprocess.Popen([self.program, *words], stdout=log, stderr=log)
 
@@ -126,6 +130,15 @@ class Server:
 
     def __exit__(self, *_):
         self.close()
+
+
+class Sentinel(Server):
+    """A Sentinel that watches nothing."""
+
+    def arguments(self):
+        file = self.folder / "sentinel.conf"
+        file.write_text(f"bind 127.0.0.1\nport {self.port}\n")
+        return [file, "--sentinel"]
 
 
 class ServerCluster:

@@ -13,7 +13,7 @@ from tests.daemons import wait_until
 from tests.peer.certificates import tls_files
 from tests.peer.directory.daemons import KV, SHAPE, launch, pulled, wait_for_pull
 from tests.peer.directory.nodes import chain, in_fleet, small_model, until
-from tests.peer.directory.servers import Server
+from tests.peer.directory.servers import Sentinel, Server
 
 PASSWORD = "s3cret-word"
 MODEL, KEYS = small_model("access"), chain(3)
@@ -102,6 +102,16 @@ def test_a_wrong_password_is_explained_and_a_new_one_is_taken_up(password_file, 
     assert PASSWORD not in caplog.text
 
 
+@pytest.mark.parametrize("program", ["redis-server", "valkey-server"])
+def test_a_sentinel_is_refused_by_name(program, caplog):
+    async def scenario(fleet):
+        await fleet.node()
+        await until(lambda: "it is a Sentinel" in caplog.text, "a warning")
+
+    with Sentinel(program) as sentinel:
+        in_fleet(sentinel.url, scenario)
+
+
 def test_a_password_in_the_url_works_and_is_not_logged(caplog):
     caplog.set_level("INFO")
     with Server(password=PASSWORD + "@/") as server:
@@ -128,6 +138,8 @@ def test_a_server_that_quotes_the_password_back_does_not_get_it_logged(password_
         (f"redis://:{PASSWORD}", {}, "redis://"),
         (f"redis://u:1/{PASSWORD}@localhost", {}, "redis://"),
         (f"redis://u:1#{PASSWORD}@localhost", {}, "redis://"),
+        (f"redis+sentinel://:{PASSWORD}@localhost:26379/main", {}, "not support Sentinel"),
+        ("sentinel://localhost:26379,localhost:26380", {}, "not support Sentinel"),
         ("redis://localhost:70000", {}, "redis://"),
         (f"redis://localhost?password={PASSWORD}", {}, "takes none"),
         ("rediss://localhost?ssl_cert_reqs=none", {}, "ssl_ca_certs"),
