@@ -14,13 +14,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvd.cli.drive_checks import check_drives_in_use, check_folders
 from kvd.cli.findings import FAIL, NOTE, OK, WARN, Finding, finding_from
+from kvd.cli.peer_checks import check_transport
 from kvd.copy.cuda.survey import describe_gpus
 from kvd.daemon import pool_file, startup
 from kvd.daemon.config.settings import Settings
 from kvd.daemon.disk import check_disk, usual_index_bytes
 from kvd.daemon.numa import Placement
 from kvd.errors import Error
-from kvd.peer.nixl.ucx import check_nixl
 from kvd.protocol.address import checked_socket, default_socket, grpc_target, own_socket
 from kvd.protocol.connection import Connection
 from kvd.system import limits
@@ -48,7 +48,7 @@ def check_all(settings: Settings) -> Iterator[tuple[str, Finding]]:
         ("memory", lambda: _memory(settings, running)),
         ("memlock", lambda: _memlock(running or _Daemon(0, settings.pool_size))),
         ("huge pages", lambda: _huge_pages(settings)),
-        ("NIXL", lambda: _nixl(settings)),
+        ("NIXL", lambda: check_transport(settings)),
         ("GPU", _gpu),
     ):
         try:
@@ -168,19 +168,6 @@ def _huge_pages(settings: Settings) -> Finding:
 def _choice(path: str) -> str:
     chosen = re.search(r"\[(\w+)\]", limits.read(path))
     return chosen[1] if chosen else "never"
-
-
-def _nixl(settings: Settings) -> Finding:
-    try:
-        found = check_nixl()
-    except Error as error:
-        level = FAIL if settings.peer_listen or settings.directory else WARN
-        finding = finding_from(level, error)
-        cure = "check the UCX_* variables, and run this again with UCX_LOG_LEVEL=debug"
-        return finding._replace(cure=finding.cure or cure)
-    devices = ", ".join(sorted(device.name for device in Path("/sys/class/infiniband").glob("*")))
-    network = f"RDMA devices: {devices}" if devices else "no RDMA device, so pulls use TCP"
-    return Finding(OK, f"{found}; {network}")
 
 
 def _users(running: _Daemon) -> Finding | None:

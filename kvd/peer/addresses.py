@@ -63,9 +63,19 @@ class AllowList:
     def only_loopback(self) -> bool:
         return all(network.is_loopback for network in self._networks)
 
+    def own_interface(self) -> str | None:
+        """This node's interface in these networks, if it has just one besides loopback."""
+        if self.only_loopback:
+            return None
+        inside = {name for name, host in own_addresses() if host in self and not host.is_loopback}
+        return inside.pop() if len(inside) == 1 else None
+
+    def __contains__(self, host: Host) -> bool:
+        return any(host in network for network in self._networks)
+
     def check(self, host: Host, whose: str) -> None:
         """Raise PullFailed unless the host is allowed. `whose` names this list in the message."""
-        if not any(host in network for network in self._networks):
+        if host not in self:
             raise PullFailed(
                 f"{host} is not on {whose} allow-list; add it to peer_allow there if it is a node"
             )
@@ -88,19 +98,28 @@ def interface_towards(peer: Host) -> str:
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((str(peer), 1))  # this chooses a route, and sends nothing
         own = ipaddress.ip_address(probe.getsockname()[0]).packed
-    libc, first = ctypes.CDLL(None), ctypes.c_void_p()
+    for interface, host in own_addresses():
+        if host.packed == own:
+            return interface
+    raise OSError(f"no interface leads to {peer}")
+
+
+def own_addresses() -> list[tuple[str, Host]]:
+    """Each address of this node, after the name of its interface."""
+    # For each family, the offset and size of the address in a sockaddr.
+    places: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
+    libc, first, found = ctypes.CDLL(None), ctypes.c_void_p(), []
     libc.getifaddrs(ctypes.byref(first))
     try:
         following = first.value
         while following:
             entry = _Interface.from_address(following)
-            if (
-                entry.address
-                and ctypes.c_ushort.from_address(entry.address).value == family
-                and ctypes.string_at(entry.address + (4 if len(own) == 4 else 8), len(own)) == own
-            ):
-                return entry.name.decode().partition(":")[0]
+            family = entry.address and ctypes.c_ushort.from_address(entry.address).value
+            if family in places:
+                offset, size = places[family]
+                host = ipaddress.ip_address(ctypes.string_at(entry.address + offset, size))
+                found.append((entry.name.decode().partition(":")[0], host))
             following = entry.next
     finally:
         libc.freeifaddrs(first)
-    raise OSError(f"no interface leads to {peer}")
+    return found

@@ -93,6 +93,9 @@ class Cluster:
             except PullFailed as error:
                 await port.stop()
                 raise Unavailable(f"peer_listen needs a NIXL agent, but {error}") from None
+        elif interface := access.allowed.own_interface():
+            # A node that only reads has nothing to wait for. If this fails, a pull tries again.
+            self._agents.on(interface)
         if self._directory:
             await self._directory.start()
 

@@ -8,6 +8,7 @@ memory free. A source's agent serves all its readers, so it stays unless it goes
 
 import asyncio
 import itertools
+import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -23,8 +24,10 @@ from kvd.peer.addresses import Host, interface_towards
 from kvd.peer.nixl.blocking_agent import Batches, BlockingAgent, RemoteAgent, Transfer
 from kvd.peer.nixl.gather import Gatherer
 from kvd.peer.nixl.lane import Lane
-from kvd.peer.nixl.ucx import Ucx, rdma_devices
+from kvd.peer.nixl.ucx import Ucx
 from kvd.store import Pool
+
+log = logging.getLogger(__name__)
 
 _GREET_AFTER = 2.0  # seconds; less than UCX takes to give up on a dropped link
 # A NIXL agent has one connection to a peer, and one thread that receives. On two cores, two agents
@@ -156,6 +159,10 @@ class Agents:
         except OSError as error:
             raise PullFailed(f"there is no route to {peer} ({error}); check the network") from None
         self._routes.setdefault(peer, interface)
+        return self.on(interface)
+
+    def on(self, interface: str) -> Agent:
+        """The agent on an interface. A new one is made on its own threads, and nothing waits."""
         agent = self._current.get(interface)
         if not agent or not agent.usable:
             agent = self._current[interface] = self._agent_on(interface)
@@ -170,11 +177,18 @@ class Agents:
     def _agent_on(self, interface: str) -> Agent:
         pool = self._pool.address, self._pool.capacity
         # RDMA takes short runs as they are, and each lane would register the pool again.
-        is_tcp = not rdma_devices(interface)
+        rdma = self._ucx.rdma_devices(interface)
+        is_tcp = not rdma
+        log.log(
+            logging.DEBUG if interface in self._current else logging.INFO,
+            "NIXL uses %s on %s",
+            "TCP" if is_tcp else "RDMA",
+            ", ".join(rdma) or interface,
+        )
 
         def create() -> BlockingAgent:
             return BlockingAgent(
-                self._ucx.new_agent(interface, *pool), Gatherer(*pool) if is_tcp else None
+                self._ucx.new_agent(interface, *pool, rdma), Gatherer(*pool) if is_tcp else None
             )
 
         return Agent([Lane(create) for _ in range(_TCP_LANES if is_tcp else 1)])

@@ -9,12 +9,13 @@ import re
 import secrets
 import socket
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from kvd.errors import InvalidRequest, Unavailable
+from kvd.peer.nixl.rdma import rdma_ports
 from kvd.peer.nixl.sockets import for_each_socket
 
 # The operator's own variables win over these.
@@ -33,7 +34,9 @@ _DEFAULTS = {
     "UCX_TCP_KEEPCNT": "3",
     "UCX_KEEPALIVE_INTERVAL": "1s",
 }
-_DEVICES, _PORTS = "UCX_NET_DEVICES", "UCX_TCP_PORT_RANGE"
+_DEVICES, _PORTS, _RAILS = "UCX_NET_DEVICES", "UCX_TCP_PORT_RANGE", "UCX_MAX_RMA_RAILS"
+# The NICs that share a write. NIXL's own limit is the first, and each more costs a queue pair.
+_LEAST_RAILS, _MOST_RAILS = 2, 8
 _MIN_PORTS = 16  # an agent that replaces another needs ports while the old one drains
 _IDLE_MICROSECONDS = 100_000  # the progress thread's sleep; with NIXL's own 0, it burns a core
 
@@ -76,6 +79,7 @@ class Ucx:
                 f"peer_data_ports is {data_ports!r}; give {_MIN_PORTS} ports or more, as 7480-7511"
             )
         self._own_devices = os.environ.get(_DEVICES)
+        self._own_rails = os.environ.get(_RAILS)
         defaults = _DEFAULTS | {_DEVICES: "lo"} | ({_PORTS: data_ports} if data_ports else {})
         # Each write's first segment is copied once more, so it is as short as UCX allows.
         defaults["UCX_TCP_RX_SEG_SIZE"] = os.environ.get("UCX_TCP_TX_SEG_SIZE", "8K")
@@ -85,11 +89,16 @@ class Ucx:
         if not os.access(os.environ.get("HOME", "/"), os.X_OK):
             os.environ["HOME"] = "/"
 
-    def new_agent(self, interface: str, address: int, size: int) -> Any:
-        """An agent with this memory registered, which listens on one interface and on RDMA."""
+    def rdma_devices(self, interface: str) -> list[str]:
+        """The RDMA ports that an agent on this interface also uses."""
+        ports = rdma_ports(self._own_devices) if interface != "lo" else ()
+        return [port.name for port in ports if not port.problem]
+
+    def new_agent(self, interface: str, address: int, size: int, rdma: Sequence[str] = ()) -> Any:
+        """An agent with this memory registered, which listens on one interface and on `rdma`."""
         nixl = bindings()
-        devices = [interface, *rdma_devices(interface)]
-        os.environ[_DEVICES] = self._own_devices or ",".join(devices)
+        os.environ[_DEVICES] = self._own_devices or ",".join([interface, *rdma])
+        os.environ[_RAILS] = self._own_rails or str(min(max(len(rdma), _LEAST_RAILS), _MOST_RAILS))
         _check_ports(len(socket.if_nameindex()) if self._own_devices else 1)
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
@@ -100,12 +109,6 @@ class Ucx:
         for_each_socket(_free_port_at_close)
         agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, [(address, size, 0, "")]))
         return agent
-
-
-def rdma_devices(interface: str) -> list[str]:
-    """The RDMA devices that an agent on this interface also uses."""
-    ports = Path("/sys/class/infiniband").glob("*/ports/*") if interface != "lo" else ()
-    return [f"{port.parents[1].name}:{port.name}" for port in ports]
 
 
 def check_nixl() -> str:

@@ -24,6 +24,12 @@ def net(hosts):
     hosts.recover()
 
 
+def test_a_node_that_only_reads_makes_its_agent_before_any_pull(net):
+    log = net.reader.log
+    assert log.index("NIXL uses TCP on eth0") < log.index("is serving")
+    wait_until(lambda: net.inside(net.reader, "ss -Hltn").count("10.77.0.2:") >= 2, "two lanes")
+
+
 def test_nixl_listens_only_on_the_peer_interface_and_the_data_ports(net):
     assert net.works(net.source, net.reader)
     for node, host in ((net.source, "10.77.0.1"), (net.reader, "10.77.0.2")):
