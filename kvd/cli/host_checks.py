@@ -4,7 +4,7 @@ import os
 import re
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvd.cli.drive_checks import check_drives_in_use, check_folders
 from kvd.cli.findings import FAIL, NOTE, OK, WARN, Finding, finding_from
-from kvd.cli.peer_checks import check_transport
+from kvd.cli.peer_checks import check_directory, check_peer_port, check_transport
 from kvd.copy.cuda.survey import describe_gpus
 from kvd.daemon import pool_file, startup
 from kvd.daemon.config.settings import Settings
@@ -43,14 +43,19 @@ def check_all(settings: Settings) -> Iterator[tuple[str, Finding]]:
     """Run each check. If a daemon is running, its pool and its limits are what is judged."""
     finding, running = _socket(settings)
     yield "socket", finding
-    for name, check in (
+    checks: list[tuple[str, Callable[[], Finding]]] = [
         ("settings", lambda: _settings(settings)),
         ("memory", lambda: _memory(settings, running)),
         ("memlock", lambda: _memlock(running or _Daemon(0, settings.pool_size))),
         ("huge pages", lambda: _huge_pages(settings)),
         ("NIXL", lambda: check_transport(settings)),
         ("GPU", _gpu),
-    ):
+    ]
+    if settings.peer_listen:
+        checks.append(("peer port", lambda: check_peer_port(settings, running is not None)))
+    if settings.directory:
+        checks.append(("directory", lambda: check_directory(settings)))
+    for name, check in checks:
         try:
             yield name, check()
         except Error as error:
