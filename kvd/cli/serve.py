@@ -32,12 +32,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
+    import asyncio
+
     from kvd.daemon.config import loading
     from kvd.daemon.observe import logs
 
     # Until it serves there is nothing to drain. As a container's PID 1, it needs a handler to end.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: exit_now(0))
+    hangup = asyncio.Event()  # one during the start is answered after it
+    signal.signal(signal.SIGHUP, lambda *_: hangup.set())
     logs.start()
     try:
         settings = loading.load(arguments)
@@ -48,7 +52,7 @@ def _serve(arguments: argparse.Namespace) -> int:
 
         from kvd.daemon.server import serve
 
-        uvloop.run(serve(settings))
+        uvloop.run(serve(settings, lambda: loading.load(arguments), hangup))
     except (Error, OSError) as error:
         log.error("%s", error)
         systemd.send(f"STATUS={plain(str(error), 1000)}")

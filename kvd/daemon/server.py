@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+from collections.abc import Callable
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc
@@ -19,6 +20,7 @@ from kvd.daemon.numa import Placement
 from kvd.daemon.observe import exporter
 from kvd.daemon.observe.collector import NodeCollector
 from kvd.daemon.observe.health import SERVICE, Health, exit_in
+from kvd.daemon.reload import reload_on
 from kvd.daemon.rpc.service import Service
 from kvd.daemon.rpc.sockets import SocketPath
 from kvd.daemon.rpc.status import VERSION
@@ -41,7 +43,9 @@ _OPTIONS = [
 ]
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: Settings, load: Callable[[], Settings], hangup: asyncio.Event) -> None:
+    """Serve until told to stop. SIGHUP sets `hangup`, and then `load` gives the settings anew."""
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
     limits.raise_limits()
     path = SocketPath(settings.socket)
     health = Health(settings.stall_timeout)
@@ -69,7 +73,9 @@ async def serve(settings: Settings) -> None:
     size = format_size(settings.pool_size)
     systemd.send("READY=1", f"STATUS=serving a pool of {size}")
     log.info("kvd %s is serving %s with a pool of %s", VERSION, path.path, size)
+    reloading = asyncio.create_task(reload_on(hangup, load, settings, node.cluster))
     await stop.wait()
+    reloading.cancel()
 
     exit_in(_STOP_SECONDS)
     systemd.send("STOPPING=1", "STATUS=draining")

@@ -9,6 +9,16 @@ from kvd.errors import InvalidRequest
 from kvd.peer.addresses import Address, AllowList, resolve
 from kvd.peer.settings import MAX_TIMEOUT, MIN_TIMEOUT, PeerSettings
 
+# The settings that `Access.adopt` takes over.
+RELOADABLE = (
+    "peer_allow",
+    "peer_trusted_network",
+    "peer_tls_cert",
+    "peer_tls_key",
+    "peer_tls_ca",
+    "peer_tls_name",
+)
+
 
 class Access:
     """This node's addresses, allow-list and TLS credentials.
@@ -20,10 +30,10 @@ class Access:
         self.allowed = AllowList(settings.peer_allow)
         self.listen, self.advertised = _addresses(settings)
         self.tls_name = settings.peer_tls_name
-        self._files = (settings.peer_tls_ca, settings.peer_tls_key, settings.peer_tls_cert)
-        self.tls = any(self._files) or bool(self.tls_name)
+        self.files = (settings.peer_tls_ca, settings.peer_tls_key, settings.peer_tls_cert)
+        self.tls = any(self.files) or bool(self.tls_name)
         if self.tls:
-            self._pems = self._read_files()
+            self.pems = self._read_files()
         elif not settings.peer_trusted_network and not (
             self.allowed.only_loopback and (not self.listen or self.listen.host.is_loopback)
         ):
@@ -40,6 +50,12 @@ class Access:
         if settings.peer_max_pulls < 1:
             raise InvalidRequest(f"peer_max_pulls is {settings.peer_max_pulls}; give 1 or more")
 
+    def adopt(self, other: "Access") -> None:
+        """Take another's allow-list and certificates. Both must have TLS, or neither."""
+        self.allowed, self.tls_name, self.files = other.allowed, other.tls_name, other.files
+        if self.tls:
+            self.pems = other.pems
+
     def client_credentials(self) -> grpc.ChannelCredentials:
         return grpc.ssl_channel_credentials(*self._current())
 
@@ -55,18 +71,18 @@ class Access:
     def _current(self) -> list[bytes]:
         """The PEM files as they are now, so that renewing them needs no restart."""
         try:
-            if [Path(name).read_bytes() for name in self._files] != self._pems:
-                self._pems = self._read_files()
+            if [Path(name).read_bytes() for name in self.files] != self.pems:
+                self.pems = self._read_files()
         except (OSError, InvalidRequest):
             pass  # they are being replaced one by one
-        return self._pems
+        return self.pems
 
     def _read_files(self) -> list[bytes]:
-        if not all(self._files):
+        if not all(self.files):
             raise InvalidRequest("mutual TLS needs peer_tls_cert, peer_tls_key and peer_tls_ca")
-        authority, key, certificate = self._files
+        authority, key, certificate = self.files
         try:
-            pems = [Path(name).read_bytes() for name in self._files]
+            pems = [Path(name).read_bytes() for name in self.files]
             # gRPC would say only that it cannot bind the port.
             context = ssl.create_default_context(cafile=authority)
             context.load_cert_chain(certificate, key, password="")

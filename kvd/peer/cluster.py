@@ -108,6 +108,11 @@ class Cluster:
         await self._dialer.stop()
         await self._agents.stop(self._timeout)
 
+    def change_access(self, access: Access) -> None:
+        """Judge new pulls by this allow-list, and make new connections with these certificates."""
+        self._access.adopt(access)
+        self._dialer.start_afresh()
+
     def ticket(self, lease: Lease) -> str:
         return self._issuer.ticket(lease)
 

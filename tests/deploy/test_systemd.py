@@ -1,6 +1,9 @@
 """What can be checked of the unit without booting. in_guest.py runs it."""
 
 import re
+import shlex
+import signal
+import subprocess
 
 import pytest
 
@@ -24,6 +27,13 @@ def unit(request, tmp_path):
 def test_systemd_understands_every_line(unit):
     # It only warns of a key that it does not know, and speaks of the host's own units too.
     assert "kvd" not in run("systemd-analyze", "verify", unit)
+
+
+def test_reload_sends_the_daemon_a_hangup():
+    (line,) = re.findall("^ExecReload=(.*)", (SYSTEMD / "kvd.service").read_text(), re.M)
+    with subprocess.Popen(["env", "--default-signal=HUP", "cat"], stdin=subprocess.PIPE) as main:
+        subprocess.run(shlex.split(line.replace("${MAINPID}", str(main.pid))), check=True)
+        assert main.wait(60) == -signal.SIGHUP
 
 
 def test_exposure_is_2_5_or_better(unit):

@@ -23,6 +23,8 @@ _DEFAULTS = {
     # Shared-memory transports write straight into the reader's process, and destroying its agent
     # would not stop them.
     "UCX_TLS": "^sm",
+    # As it loads, UCX would take SIGHUP from the daemon, to turn its debug log on.
+    "UCX_DEBUG_SIGNO": "0",
     # The progress thread and the polling one share a lock, and spinning on it doubles a send's CPU.
     "UCX_USE_MT_MUTEX": "y",
     # One unreachable peer would block the whole agent for two minutes.

@@ -73,6 +73,11 @@ class Dialer:
                 channel.users -= 1
                 self._close_if_done(address, channel)
 
+    def start_afresh(self) -> None:
+        """Have later calls make new connections. Those under way finish on the old ones."""
+        while self._channels:
+            self._close_if_done(*self._channels.popitem())
+
     async def stop(self) -> None:
         self._stopped = True
         await asyncio.gather(*self._closing, *(c.channel.close() for c in self._channels.values()))
