@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections import defaultdict
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
 
@@ -17,7 +19,7 @@ from kvd.geometry.piece import Shape
 log = logging.getLogger(__name__)
 
 _FLIGHTS = 5  # on each drive: one is being hashed, and the others keep its threads busy
-_AHEAD_PAGES = (512 << 20) // PAGE  # on each drive: enough to write during a commit
+_AHEAD_PAGES = (2 << 30) // PAGE  # on each drive: enough to write during a commit
 _AHEAD_SHARE = 8  # and at most this fraction of it
 _WINDOW_SHARE = 64  # of a drive: what is cleared when its holes are all too narrow
 
@@ -28,6 +30,8 @@ class Writer:
     def __init__(self, blocks: Blocks, backlog: Backlog, changed: Signal, tasks: Tasks) -> None:
         self._blocks, self._backlog, self._changed = blocks, backlog, changed
         self._tasks = tasks
+        # One thread keeps up with a drive, and more would take cores from puts and gets.
+        self._hashers: dict[int, Executor] = defaultdict(lambda: ThreadPoolExecutor(1, "disk-hash"))
 
     async def run(self) -> None:
         backlog = self._backlog
@@ -95,9 +99,10 @@ class Writer:
     def _evict_ahead(self, volumes: list[Volume], wanted: int) -> None:
         """Make room for what waits, since pages are free only a commit after their eviction."""
         most = sum(min(volume.pages.size // _AHEAD_SHARE, _AHEAD_PAGES) for volume in volumes)
-        lacking = min(wanted, most) - sum(v.pages.free + v.freeing for v in volumes)
-        if lacking > 0 and (wanted < most or lacking > most // 4):
-            self._blocks.evict(lacking)
+        room = sum(volume.pages.free + volume.freeing for volume in volumes)
+        # Each commit costs two syncs, so it frees a large step.
+        if room < min(wanted, most // 4):
+            self._blocks.evict(min(max(wanted, most // 4), most) - room)
             self._commit_freed(volumes)
 
     def _commit_freed(self, volumes: list[Volume]) -> None:
@@ -160,7 +165,11 @@ class Writer:
         seeds = seeds_of(entry_of(flight.shape).digest, keys, stripes)
         addresses = flight.addresses[:, stripes.pieces] + stripes.within
         sizes = np.broadcast_to(stripes.sizes, addresses.shape)
-        hashed = await asyncio.to_thread(checksums, addresses.ravel(), sizes.ravel(), seeds.ravel())
+        hashed = await asyncio.wrap_future(
+            self._hashers[volume.number].submit(
+                checksums, addresses.ravel(), sizes.ravel(), seeds.ravel()
+            )
+        )
         tables, count = hashed.reshape(addresses.shape), len(stripes.sizes)
         columns = [pages[:, None] * PAGE + stripes.offsets, addresses, sizes, seeds]
         if stripes.table:

@@ -9,10 +9,13 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from kvd.disk.drive import kernel
-from kvd.disk.drive.kernel import ADDRESS, ALIGN, CHECKSUM, OFFSET, SEED, SIZE
+from kvd.disk.drive.kernel import ADDRESS, ALIGN, CHECKSUM, OFFSET, READ_GAP, SEED, SIZE
 
-CHUNK = 4 << 20
-"""What a thread moves at a time. It needs the GIL once for each chunk."""
+CHUNK = (4 << 20) - (32 << 10)
+"""What a thread moves at a time. It needs the GIL once for each chunk.
+
+A chunk may pass this by a row, and Linux splits a request of over 4 MiB.
+"""
 
 _ROW_COST = 128 << 10  # a call costs about as much as this many bytes
 _KEPT_BOUNCE = 4 * CHUNK
@@ -66,7 +69,9 @@ def chunk_bounds(rows: np.ndarray, write: bool) -> np.ndarray:
         return np.zeros(1, np.int64)
     costs = rows[:, SIZE].copy()
     gaps = rows[1:, OFFSET] - rows[:-1, OFFSET] - costs[:-1]
-    np.maximum(costs[:-1], _ROW_COST, out=costs[:-1], where=(gaps < 0) | (gaps >= ALIGN))
+    ends_call = (gaps < 0) | (gaps >= ALIGN + (0 if write else READ_GAP))
+    np.maximum(costs[:-1], _ROW_COST, out=costs[:-1], where=ends_call)
+    costs[:-1] += np.where(ends_call, 0, gaps)
     before = np.cumsum(costs) - costs
     # A small batch is cut finer, so that it too keeps several requests on the drive.
     step = min(max(int(costs.sum()) // 8, CHUNK // 8), CHUNK)
@@ -78,7 +83,7 @@ def move(
     fd: int, rows: np.ndarray, write: bool, memory: int, sector: int, hashed: bool = True
 ) -> int:
     """Move and hash one chunk on this thread. Returns 0 or an errno."""
-    size = sum(rows[:, SIZE].tolist()) + (len(rows) + 1) * max(ALIGN, sector)
+    size = sum(rows[:, SIZE].tolist()) + (len(rows) + 1) * (max(ALIGN, sector) + READ_GAP)
     if size > _KEPT_BOUNCE:
         bounce = aligned(size)
     elif (bounce := getattr(_per_thread, "bounce", None)) is None:  # type: ignore[assignment]

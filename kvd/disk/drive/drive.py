@@ -31,7 +31,7 @@ class Drive:
     """
 
     def __init__(
-        self, path: "str | os.PathLike[str]", deadline: float = 10.0, threads: int = 8
+        self, path: "str | os.PathLike[str]", deadline: float = 10.0, threads: int = 16
     ) -> None:
         self.path = Path(path).absolute()
         self.fault: str | None = None

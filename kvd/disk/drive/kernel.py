@@ -18,6 +18,9 @@ from kvd.system.native import compiled, i64, intrinsic
 ALIGN = 4096
 """Writes start and end at multiples of this, so no two share a sector on any drive."""
 
+READ_GAP = ALIGN
+"""A read goes on across so many bytes, such as a block's table: larger requests are faster."""
+
 OFFSET, ADDRESS, SIZE, SEED, CHECKSUM = range(5)  # a row's columns
 PREADV, PWRITEV, ERRNO, MEMCPY, MEMSET, XXH3 = range(6)
 END_OF_FILE = errno.ENODATA
@@ -172,7 +175,8 @@ def move_rows(
     start, failure = i64(0), i64(0)
     for stop in range(1, len(rows) + 1):
         end = rows[stop - 1, OFFSET] + rows[stop - 1, SIZE]
-        if stop == len(rows) or not end <= rows[stop, OFFSET] <= end + -end % ALIGN:
+        reach = end + -end % ALIGN + (0 if write else READ_GAP)
+        if stop == len(rows) or not end <= rows[stop, OFFSET] <= reach:
             code = _move_run(
                 functions, fd, rows[start:stop], write, memory, sector, bounce, vectors
             )
