@@ -6,11 +6,11 @@ from pathlib import Path
 
 from kvd.bench.disk import hits, speeds, start
 from kvd.bench.local_daemon import disk_folder
-from kvd.bench.report import Judged
+from kvd.bench.report import Judged, Result
 from kvd.errors import InvalidRequest
 
 
-def run(path: str) -> Iterator[Judged]:
+def run(path: str) -> Iterator[Judged | Result]:
     """Measure the drive that `path` is on."""
     if not shutil.which("fio"):
         raise InvalidRequest("the disk is measured against fio; install it (Debian: fio)")

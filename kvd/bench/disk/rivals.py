@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from kvd.errors import Unavailable
@@ -21,6 +23,18 @@ def fio(file: Path, mode: str, setup: str, offset: int, size: int) -> float:
     command += [f"--offset={offset}", f"--size={size}", "--end_fsync=1", "--output-format=json"]
     output = _output_of([*command, *FIO_SETUPS[setup]], file.parent)
     return float(json.loads(output[output.index("{") :])["jobs"][0][mode]["bw_bytes"])
+
+
+@contextmanager
+def fio_writing(file: Path, size: int) -> Iterator[None]:
+    """Keep the drive busy with direct writes of a file that `fio` has made."""
+    command = ["fio", "--name=kvd", f"--filename={file.name}", "--rw=write", "--direct=1"]
+    command += [f"--size={size}", "--time_based", "--runtime=600", *FIO_SETUPS["large blocks"]]
+    with subprocess.Popen(command, cwd=file.parent, stdout=subprocess.DEVNULL) as process:
+        try:
+            yield
+        finally:
+            process.terminate()
 
 
 def lmcache(folder: Path, size: int, rounds: int) -> float | None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import kvd
-from kvd.bench.disk.rivals import FIO_SETUPS, fio, lmcache
+from kvd.bench.disk.rivals import FIO_SETUPS, fio, fio_writing, lmcache
 from kvd.bench.engines import BLOCK_BYTES, LLAMA, Engine, fresh_keys
 from kvd.bench.local_daemon import LocalDaemon, free_address, local_daemon
 from kvd.bench.report import Judged, Result
@@ -62,7 +62,7 @@ def restores_and_writes(folder: Path) -> Iterator[Judged]:
     )
 
 
-def copies(folder: Path) -> Iterator[Judged]:
+def copies(folder: Path) -> Iterator[Judged | Result]:
     """One core is left to the disk's threads, with and without a disk."""
     blocks, threads = _BLOCKS // 2, min(max(len(os.sched_getaffinity(0)) - 1, 1), 8)
     flags = {"pool_size": _POOL * 3 // 2, "copy_threads": threads}
@@ -80,9 +80,16 @@ def copies(folder: Path) -> Iterator[Judged]:
             own = _busy_put_and_get(engine)
             daemon.flush()
             rounds.append((*own, *_busy_put_and_get(rival)))
+        # A virtual drive's writes slow the machine's memory, whoever makes them.
+        fio(folder / "fio", "write", "libaio", 0, _SETS * _SIZE)
+        with fio_writing(folder / "fio", _SETS * _SIZE):
+            beside_fio = [_busy_put_and_get(rival) for _ in range(4 * _ROUNDS)][2 * _ROUNDS :]
     speeds = blocks * BLOCK_BYTES / np.median(rounds[1:], axis=0)
     for op, own_speed, without in zip(("put", "get"), speeds[:2], speeds[2:], strict=True):
         yield Judged(_speed(f"{op}, while it writes behind", own_speed, "no disk", without), 0.9)
+    disturbed = blocks * BLOCK_BYTES / np.median(beside_fio, axis=0)
+    for op, speed, without in zip(("put", "get"), disturbed, speeds[2:], strict=True):
+        yield _speed(f"{op} with no disk, while fio writes", speed, "an idle drive", without)
 
 
 def _busy_put_and_get(engine: Engine) -> tuple[float, float]:
