@@ -1,7 +1,6 @@
 """The disk as a pull's source. A whole piece goes straight to its slot, and a part by a buffer."""
 
 import asyncio
-import ctypes
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -10,6 +9,7 @@ import numpy as np
 from kvd.disk.blocks import Blocks, groups
 from kvd.disk.drive import Drive, DriveFailed, aligned
 from kvd.disk.format import PAGE, STRIPE, Stripes, folded, seeds_of, stripes_of
+from kvd.disk.runs import copy_runs
 from kvd.disk.shapes import Entry
 from kvd.disk.volume import Volume
 from kvd.errors import PullFailed
@@ -18,7 +18,6 @@ from kvd.fetch.source import Copy, Query, Source
 from kvd.geometry.model import Space
 from kvd.geometry.plan import runs_between
 from kvd.store import Use, kept, resumable
-from kvd.system.native import compiled
 
 _BUFFER_BYTES = 32 << 20
 
@@ -180,22 +179,3 @@ def _needed(stripes: Stripes, whole: list[int], parts: list[tuple[int, np.ndarra
         np.add.at(edges, first + runs[:, 0] // STRIPE, 1)
         np.add.at(edges, first + -(-(runs[:, 0] + runs[:, 2]) // STRIPE), -1)
     return np.flatnonzero((np.cumsum(edges[:-1]) > 0) | np.isin(stripes.pieces, whole))
-
-
-def copy_runs(runs: np.ndarray, sources: np.ndarray, targets: np.ndarray, keep: object) -> None:
-    """Copy rows of (source offset, target offset, bytes) between each pair of addresses."""
-    ends = (runs[:, :2] + runs[:, 2:]).max(axis=0, initial=0).tolist()
-    for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
-        _copy(runs, _memory(source, ends[0]), _memory(target, ends[1]))
-
-
-def _memory(address: int, size: int) -> np.ndarray:
-    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
-
-
-@compiled
-def _copy(runs: np.ndarray, source: np.ndarray, target: np.ndarray) -> None:
-    for run in runs:
-        old, new = source[run[0] : run[0] + run[2]], target[run[1] : run[1] + run[2]]
-        for i in range(len(old)):
-            new[i] = old[i]

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvd.disk.blocks import Blocks
 from kvd.disk.drive import batch, checksums
-from kvd.disk.reader import copy_runs
+from kvd.disk.runs import copy_runs
 from kvd.disk.shapes import Shapes
 from kvd.geometry.model import Model, space_of
 from kvd.store import Use, pack_keys
