@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Daemons and engines start several times faster with their bytecode cached.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-vllm test-gpu test-systemd lint stubs bench soak
+.PHONY: demo test test-vllm test-sglang test-gpu test-systemd lint stubs bench soak
 
 demo: .venv/ready
 	$(BIN)/kvd demo
@@ -14,6 +14,11 @@ test: .venv/ready
 test-vllm:
 	scripts/build-vllm.sh
 	.venv-vllm/bin/python -m pytest -q tests/connectors/vllm
+
+test-sglang:
+	scripts/build-sglang.sh
+	scripts/build-vllm.sh
+	.venv-sglang/bin/python -m pytest -q tests/connectors/sglang
 
 test-gpu:
 	scripts/test-gpu.sh

@@ -1,0 +1,1 @@
+"""Benchmarks of the SGLang connector, with the real engine."""

@@ -1,0 +1,73 @@
+"""Lets the scheduler drive the cache, through SGLang's plug-in hooks.
+
+SGLang polls only the caches that it knows by name. These hooks are set only where kvd is chosen.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from kvd.connectors.sglang.cache import KvdRadixCache
+from kvd.connectors.sglang.settings import refuse
+
+SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+COMPONENTS = "sglang.srt.managers.scheduler_components"
+UPDATER = f"{COMPONENTS}.weight_updater.SchedulerWeightUpdaterManager"
+STREAMER = f"{COMPONENTS}.output_streamer.SchedulerOutputStreamer"
+WEIGHT_UPDATES = [
+    "begin_weight_update",
+    "end_weight_update",
+    "plugin_weight_update",
+    "update_weights_from_disk",
+    "update_weights_from_distributed",
+    "update_weights_from_ipc",
+    "update_weights_from_tensor",
+]
+
+
+def install(tree: KvdRadixCache) -> None:
+    def after(action: Callable[[], None]) -> Callable:
+        """A hook that runs the method after `action`."""
+
+        def hook(method: Callable, *args: Any, **kwargs: Any) -> Any:
+            action()
+            return method(*args, **kwargs)
+
+        return hook
+
+    def adopt(method: Callable, scheduler: Any) -> None:
+        # The scheduler's switch for a tree with a store of its own. It loads nothing of LMCache.
+        scheduler.enable_lmcache = True
+        method(scheduler)
+
+    def load_adapter(method: Callable, scheduler: Any, request: Any) -> Any:
+        began = time.time_ns()
+        if (result := method(scheduler, request)).success:
+            tree.keys.add_adapter(request, began)
+        return result
+
+    def decode(method: Callable, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """SGLang aborts a last request that finds no slot, though a copy is about to free some."""
+        is_alone = len(batch.reqs) == 1 and not batch.reqs[0].finished()
+        if is_alone and tree.transfers_in_flight() and not batch.check_decode_mem():
+            return None
+        return method(scheduler, batch, *args, **kwargs)
+
+    hooks = {
+        f"{SCHEDULER}.init_running_status": adopt,
+        f"{SCHEDULER}.increment_scheduler_iterations": after(tree.step),
+        f"{SCHEDULER}._prefetch_kvcache": lambda _method, _scheduler, req: tree.arrive(req),
+        f"{SCHEDULER}.update_running_batch": decode,
+        f"{SCHEDULER}.flush_cache": after(tree.drain),
+        f"{SCHEDULER}.load_lora_adapter": load_adapter,
+        f"{UPDATER}.release_memory_occupation": after(tree.drain),
+        f"{STREAMER}._get_storage_backend_type": lambda _method, _streamer: "kvd",
+    } | {f"{UPDATER}.{name}": after(tree.weights_change) for name in WEIGHT_UPDATES}
+    for target, hook in hooks.items():
+        HookRegistry.register(target, hook, HookType.AROUND)
+    HookRegistry.apply_hooks()
+    # SGLang only logs a hook that fails, and a missed update of weights would give wrong answers.
+    if missing := sorted(hooks.keys() - HookRegistry._patched):
+        refuse(f"this release of SGLang, which lacks {missing}", "upgrade kvd")

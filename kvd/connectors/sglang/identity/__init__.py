@@ -1,0 +1,1 @@
+"""Names an SGLang engine's model and its requests' blocks."""

@@ -1,0 +1,128 @@
+"""The slots that a load fills. They are nobody's until every rank has filled them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.mem_cache.base_prefix_cache import InsertParams, MatchPrefixParams
+from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
+from sglang.srt.mem_cache.kv.plan import TREE_WINDOW
+
+import kvd
+from kvd.connectors.sglang.copies import Blocks
+
+# A load leaves room for each running request to decode this many tokens, and for its states.
+SPARE_TOKENS = 64
+SPARE_STATES = 4
+
+
+def match(tree: Any, key: Any) -> tuple[int, Any]:
+    """How many tokens of `key` the tree can resume after, and the node at which they end."""
+    found = tree.match_prefix(MatchPrefixParams(key=key))
+    return found.device_prefix_len, found.last_device_node
+
+
+def window_start(model: kvd.Model, count: int) -> int:
+    """The first block whose sliding window is needed to resume after `count`."""
+    sliding = (name for name, group in model.groups.items() if group.window)
+    return min((model.needed(count, name).start for name in sliding), default=count)
+
+
+class Slots(NamedTuple):
+    """Slots for the tokens of `key` from `start`. `lock` keeps the tree's, up to `held`."""
+
+    tree: Any
+    key: Any
+    lock: Any
+    held: int
+    start: int
+    full: torch.Tensor
+    window_from: int  # the first token that has a window slot
+    window: torch.Tensor | None
+    state: torch.Tensor | None
+
+    @classmethod
+    def take(cls, tree: Any, model: kvd.Model, key: Any, held: int, node: Any) -> "Slots | None":
+        """None if the engine has no room to spare."""
+        size, allocator = model.block_tokens, tree.token_to_kv_pool_allocator
+        start = held // size * size
+        window_from = max(window_start(model, len(key) // size) * size, start)
+        tokens, window_tokens = len(key) - start, len(key) - window_from
+        lock = tree.lock(node)
+        if not _make_room(tree, tokens, window_tokens):
+            tree.unlock(lock)
+            return None
+        window = state = None
+        if tree.is_swa_enabled:
+            full = allocator.full_attn_allocator.alloc(tokens)
+            window = allocator.swa_attn_allocator.alloc(window_tokens)
+            allocator.set_full_to_swa_mapping(full[-window_tokens:], window)
+        else:
+            full = allocator.alloc(tokens)
+        if tree.is_mamba_enabled:
+            state = allocator.state_slots.alloc(1)
+        return cls(tree, key, lock, held, start, full, window_from, window, state)
+
+    def blocks(self, keys: list[bytes]) -> list[Blocks]:
+        size = len(self.key) // len(keys)
+        blocks = [Blocks("full", keys[self.start // size :], self.full)]
+        if self.window is not None:
+            blocks.append(Blocks("window", keys[self.window_from // size :], self.window))
+        if self.state is not None:
+            blocks.append(Blocks("state", keys[-1:], self.state))
+        return blocks
+
+    def publish(self, priority: int) -> None:
+        """Gives the slots to the tree, which frees those that it has gained meanwhile."""
+        tree = self.tree
+        self._free_tokens(self.held)
+        own = tree.path_device_indices(self.lock.node)[: self.held]
+        params = InsertParams(
+            key=self.key,
+            value=torch.cat([own, self.full[self.held - self.start :].to(torch.int64)]),
+            mamba_value=self.state,
+            prev_prefix_len=self.held,
+            inserted_len=len(self.key),  # the request's own insert counts the hit
+            priority=priority,
+        )
+        if self.window is not None:
+            params.set_evicted_seqlen(tree.slot_id(TREE_WINDOW), self.window_from)
+        if tree.insert(params).mamba_exist and self.state is not None:
+            tree.token_to_kv_pool_allocator.state_slots.free(self.state)
+        tree.unlock(self.lock)
+
+    def free(self) -> None:
+        self._free_tokens(len(self.key))
+        if self.state is not None:
+            self.tree.token_to_kv_pool_allocator.state_slots.free(self.state)
+
+    def _free_tokens(self, end: int) -> None:
+        allocator, slots = self.tree.token_to_kv_pool_allocator, self.full[: end - self.start]
+        if self.window is not None:
+            allocator.free_full(slots[: self.window_from - self.start])
+            slots = slots[self.window_from - self.start :]
+        allocator.free(slots)
+
+
+def _make_room(tree: Any, tokens: int, window_tokens: int) -> bool:
+    allocator, rows = tree.token_to_kv_pool_allocator, tree.req_to_token_pool
+    spare = (rows.size - rows.available_size()) * max(SPARE_TOKENS, tree.page_size)
+    windows = {name: window_tokens for name, _ in tree.window_sub_pools()}
+    states = int(tree.is_mamba_enabled)
+
+    def lacks(more: bool) -> bool:
+        """With `more`, what could be evicted counts as free, and the spare room as needed."""
+        free = [allocator.owner_available_size() + more * (tree.full_evictable_size() - spare)]
+        free += [
+            allocator.window_available_size(name)
+            + more * (tree.window_evictable_size(name) - spare)
+            for name in windows
+        ]
+        if states:
+            slack = more * (tree.mamba_evictable_size() - SPARE_STATES)
+            free.append(allocator.state_slots.available_size() + slack)
+        return any(map(int.__lt__, map(int, free), [tokens, *windows.values(), states]))
+
+    if lacks(True):
+        return False
+    tree.evict_for_alloc(KVDemand(full_tokens=tokens, window_tokens=windows, state_slots=states))
+    return not lacks(False)

@@ -1,0 +1,106 @@
+"""Hits in real engines. transformers gives the tokens that they must arrive at."""
+
+from functools import partial
+
+import pytest
+
+from tests.connectors.vllm.models import greedy
+
+
+def check_both_ways(one, other, prompt, expected=greedy, **fields):
+    for writer, reader in (one, other), (other, one):
+        tokens = prompt()
+        assert writer.run(tokens, **fields) == (expected(tokens), 0, 0)
+        assert reader.run(tokens, **fields) == (expected(tokens), 512, 512)
+
+
+def test_a_hit_goes_straight_to_the_pool(plain, prompt):
+    check_both_ways(plain, plain, prompt)
+    assert "kvd: attached (shared)" in plain.log.read_text()
+
+
+@pytest.mark.parametrize(("length", "loaded"), [(127, 0), (128, 127), (129, 128), (256, 255)])
+def test_prompts_that_end_near_a_block(plain, prompt, length, loaded):
+    tokens = prompt(length)
+    plain.run(tokens, count=1)
+    assert plain.run(tokens) == (greedy(tokens), loaded, loaded)
+
+
+def test_a_load_goes_on_from_the_engines_own_prefix(plain, prompt):
+    tokens = prompt()
+    plain.run(tokens)
+    plain.run_warm(tokens[:200], count=1)
+    assert plain.run_warm(tokens) == (greedy(tokens), 312, 512)
+
+
+def test_an_answer_is_saved_for_the_next_turn(plain, prompt):
+    tokens = prompt(250)
+    tokens += plain.run(tokens, count=12).tokens + prompt(20)
+    assert plain.run(tokens) == (greedy(tokens), 256, 256)
+
+
+def test_requests_with_one_prefix_load_it_once(plain, prompt):
+    shared = prompt(768)
+    plain.run(shared)
+    prompts = [shared + prompt(9) for _ in range(8)]
+    results = plain.run_all(prompts, count=2)
+    assert [result.tokens for result in results] == [greedy(tokens, 2) for tokens in prompts]
+    assert sum(result.loaded for result in results) == 768
+    assert min(result.cached for result in results) == 768
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"tp_size": 3, "page_size": 16, "chunked_prefill_size": 208},
+        {"pp_size": 2, "page_size": 64, "sleep_on_idle": False},
+    ],
+    ids=["tp", "pp"],
+)
+def test_other_splits_and_pages_share(start_engine, plain, prompt, args):
+    with start_engine(**args) as other:
+        check_both_ways(plain, other, prompt)
+        prompts = [prompt(300) for _ in range(6)]
+        plain.run_all(prompts[::2], count=1)
+        plain.forget()
+        results = other.run_all(prompts, count=3)
+        assert [result.tokens for result in results] == [greedy(tokens, 3) for tokens in prompts]
+        assert [result.loaded for result in results] == [256, 0] * 3
+        other.forget()
+
+
+def test_data_parallel_attention(start_engine, prompt):
+    with start_engine("qwen3", tp_size=2, attn_dp_size=2) as engine:
+        for writer, reader in (0, 1), (1, 0):
+            tokens = prompt()
+            expected = greedy(tokens, family="qwen3")
+            assert engine.run(tokens, routed_dp_rank=writer) == (expected, 0, 0)
+            assert engine.run(tokens, routed_dp_rank=reader) == (expected, 512, 512)
+
+
+def test_latents(start_engine, prompt):
+    with start_engine("mla") as one, start_engine("mla", tp_size=2, page_size=16) as other:
+        check_both_ways(one, other, prompt, partial(greedy, family="mla"))
+        assert "latent-1x1x576-float32" in one.log.read_text()
+
+
+def test_sliding_windows(start_engine, prompt):
+    expected = partial(greedy, family="window")
+    chunked = {"page_size": 16, "chunked_prefill_size": 208}
+    with start_engine("window") as one, start_engine("window", **chunked) as other:
+        check_both_ways(one, other, prompt, expected)
+        assert "-w160" in one.log.read_text()
+        for writer, reader in (one, other), (other, one):
+            tokens = prompt(900)
+            writer.run(tokens)
+            branch = tokens[:400] + prompt(30)
+            assert reader.run(branch) == (expected(branch), 384, 384)
+            for own in 208, 800:  # the engine's own prefix ends before the window, and inside it
+                reader.run_warm(tokens[:own], count=1)
+                assert reader.run_warm(tokens) == (expected(tokens), 896 - own, 896)
+                reader.forget()
+
+
+def test_recurrent_state(start_engine, prompt):
+    with start_engine("mamba", chunked_prefill_size=256) as engine:
+        check_both_ways(engine, engine, prompt, partial(greedy, family="mamba"))
