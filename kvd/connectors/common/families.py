@@ -1,6 +1,7 @@
 """The models whose KV a test shows to be the same in every engine that takes the shared name.
 
-These lists hold only what tests/connectors/vllm/test_releases.py runs.
+These lists hold only what tests/connectors/vllm/test_releases.py and
+tests/connectors/sglang/test_across_engines.py run.
 """
 
 from collections.abc import Iterable, Mapping

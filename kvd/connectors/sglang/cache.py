@@ -132,7 +132,7 @@ class KvdRadixCache(UnifiedRadixCache):
         if handle not in self._prefixes:
             req.refresh_fill_ids()
             chain = None if self._is_stale else self.keys.chain(req)
-            self._prefixes[handle] = chain and Prefix(req, chain)
+            self._prefixes[handle] = Prefix(req, chain) if chain else None
         return self._prefixes[handle]
 
     def _forget(self, handle: Any) -> None:

@@ -30,6 +30,7 @@ class Settings:
     verify: float = 0.0
     cuda_vmm: bool = False
     share_across_releases: bool | None = None  # None: where a test shows the same KV
+    share_across_engines: bool = False  # even where none does
 
     @classmethod
     def of(cls, kv_transfer_config: Any) -> "Settings":
@@ -52,6 +53,10 @@ class Settings:
             refuse(f"verify={self.verify!r}", "give a share of hits from 0 to 1, such as 0.01")
         if type(self.cuda_vmm) is not bool:
             refuse(f"cuda_vmm={self.cuda_vmm!r}", "give true or false")
+        if type(self.share_across_engines) is not bool:
+            refuse(f"share_across_engines={self.share_across_engines!r}", "give true or false")
+        if self.share_across_engines and self.share_across_releases is False:
+            refuse("share_across_engines without share_across_releases", "leave out one of them")
         if (shares := self.share_across_releases) is not None and type(shares) is not bool:
             refuse(f"share_across_releases={shares!r}", "give true or false, or leave it out")
 

@@ -129,6 +129,8 @@ class Driver:
 def _serve(pipe, args, env, log, prepare):
     os.setsid()
     os.environ.update(env)
+    # Several ranks need this, though only SGLang's compiled kernels would bind a thread.
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0|0"
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from tests.connectors.sglang import mamba
 from tests.connectors.vllm.models import greedy
 
 
@@ -102,5 +103,13 @@ def test_sliding_windows(start_engine, prompt):
 
 
 def test_recurrent_state(start_engine, prompt):
-    with start_engine("mamba", chunked_prefill_size=256) as engine:
-        check_both_ways(engine, engine, prompt, partial(greedy, family="mamba"))
+    expected = partial(greedy, family="mamba")
+    args = {"chunked_prefill_size": 256, "max_mamba_cache_size": 64, "prepare": mamba.run_on_cpu}
+    with start_engine("mamba", env={"SGLANG_MAMBA_CONV_DTYPE": "float32"}, **args) as engine:
+        check_both_ways(engine, engine, prompt, expected)
+        engine.run(tokens := prompt())
+        branch = tokens[:450] + prompt(30)  # the last state before it parts is at 256
+        assert engine.run(branch) == (expected(branch), 256, 256)
+        engine.run_warm(tokens[:100], count=1)
+        assert engine.run_warm(tokens) == (expected(tokens), 412, 512)
+        engine.forget()

@@ -74,7 +74,7 @@ class Keys:
             self._bypass("new weights, until the cache is flushed")
         self._updates += 1
 
-    def _private(self, lora_id: str) -> list[str]:
+    def _private(self, lora_id: str) -> list[Any]:
         return [lora_id, self._launch]
 
     def _bypass(self, cause: str) -> Any:

@@ -72,7 +72,10 @@ def name_parts(
         shape, untested = _written_config(model), [str(what), *untested]
         own |= _given(_config_changes(model))
     engine = {"name": "vLLM", **own} if untested else None
-    if _keeps_release(settings, untested):
+    if settings.share_across_engines:
+        log.warning("kvd: the model's name leaves out the engine, as share_across_engines is true")
+        engine = own or None
+    elif _keeps_release(settings, untested):
         engine = {"name": release(), **own}
     return NameParts(model.architecture, weights, shape, dtype_name(model.dtype), files, engine)
 

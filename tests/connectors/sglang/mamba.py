@@ -1,0 +1,36 @@
+"""Mamba2 in plain torch, since SGLang's kernels for it need a GPU. The states are SGLang's own."""
+
+import torch
+from torch.nn.functional import conv1d, silu, softplus
+
+
+def run_on_cpu():
+    from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
+
+    MambaMixer2.forward = _forward
+
+
+def _forward(mixer, *, hidden_states, output, layer_cache, metadata, **_):
+    inner, heads, shared = mixer.intermediate_size, mixer.num_heads, mixer.groups_ssm_state_size
+    gate, mixed, steps = mixer.in_proj(hidden_states)[0].split([inner, mixer.conv_dim, heads], -1)
+    steps = softplus(steps + mixer.dt_bias)
+    starts, rows = metadata.query_start_loc.tolist(), []
+    for number, slot in enumerate(metadata.mamba_cache_indices.tolist()):
+        conv, state = layer_cache.conv[0][slot], layer_cache.temporal[slot]
+        if number < metadata.num_prefills and not _resumes(metadata, number):
+            conv.zero_(), state.zero_()
+        span = slice(starts[number], starts[number + 1])
+        seen = torch.cat([conv.to(mixed.dtype), mixed[span].T], 1)
+        conv.copy_(seen[:, -conv.shape[1] :])
+        out = silu(conv1d(seen, mixer.conv1d.weight, mixer.conv1d.bias, groups=len(seen))).T
+        for x, b, c, step in zip(*out.split([inner, shared, shared], -1), steps[span], strict=True):
+            x, step = x.view(heads, -1), step[:, None, None]
+            state.mul_((step * mixer.A[:, None, None]).exp()).add_(step * x[..., None] * b)
+            rows.append((state @ c + mixer.D[:, None] * x).flatten())
+    output.copy_(mixer.out_proj(mixer.norm.forward_native(torch.stack(rows), gate))[0])
+    return output, None, None
+
+
+def _resumes(metadata, number):
+    known = metadata.mixed_metadata.has_initial_states
+    return known is not None and bool(known[number])

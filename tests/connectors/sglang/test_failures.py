@@ -1,0 +1,131 @@
+"""Faults under a live engine. `forget` waits for all copies, and SGLang then looks for leaks."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+
+from tests.connectors.vllm.models import greedy
+from tests.daemons import Daemon, wait_until
+
+
+def faults_in(folder):
+    """Lets a test harm the last rank's next load, by a file that names the harm."""
+
+    def prepare():
+        import torch.distributed as dist
+
+        import kvd
+
+        get = kvd.Cache.get
+
+        def harmed(cache, keys, pages):
+            if dist.get_rank() == dist.get_world_size() - 1 and (folder / "fault").exists():
+                harm, pid = (folder / "fault").read_text().split()
+                (folder / "fault").unlink()
+                if harm == "miss":
+                    keys = [*keys[:-1], b"absent"]
+                else:
+                    os.kill(int(pid), signal.Signals[harm])
+            return get(cache, keys, pages)
+
+        kvd.Cache.get = harmed
+
+    return prepare
+
+
+@pytest.fixture(scope="module")
+def own_daemon():
+    with Daemon(pool_size="128MiB") as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="module", params=[{}, {"pp_size": 2}], ids=["one rank", "two ranks"])
+def engine(start_engine, own_daemon, request):
+    settings, prepare = {"socket": own_daemon.socket, "timeout": 4}, faults_in(own_daemon.folder)
+    args = {"max_total_tokens": 1536, "sleep_on_idle": not request.param} | request.param
+    with start_engine(settings=settings, prepare=prepare, **args) as running:
+        yield running
+
+
+def harm_next_load(daemon, harm):
+    (daemon.folder / "fault").write_text(f"{harm} {daemon.process.pid}")
+
+
+def saved(engine, prompt, length=600):
+    """A prompt that the engine hits on. After a fault, that may take a few tries."""
+    tokens = prompt(length)
+    wait_until(lambda: engine.run(tokens, count=1).loaded == length // 128 * 128, "a hit")
+    return tokens
+
+
+@pytest.mark.parametrize("harm", ["miss", "SIGKILL"])
+def test_a_failed_load_is_computed(engine, own_daemon, prompt, harm):
+    tokens = saved(engine, prompt)
+    harm_next_load(own_daemon, harm)
+    assert engine.run(tokens) == (greedy(tokens), 0, 0)
+    if harm == "SIGKILL":
+        assert engine.run(tokens) == (greedy(tokens), 0, 0)
+        own_daemon.restart()
+    tokens = saved(engine, prompt)
+    assert engine.run(tokens) == (greedy(tokens), 512, 512)
+
+
+def test_a_daemon_that_pauses_in_a_load_spoils_nothing_when_it_wakes(engine, own_daemon, prompt):
+    tokens, other = saved(engine, prompt, 300), prompt(300)
+    harm_next_load(own_daemon, "SIGSTOP")
+    try:
+        assert engine.run_warm(tokens) == (greedy(tokens), 0, 0)
+        assert engine.run_warm(other) == (greedy(other), 0, 0)
+    finally:
+        own_daemon.resume()
+    assert engine.run_warm(other) == (greedy(other), 0, 299)
+    assert engine.run(other).tokens == greedy(other)
+
+
+def test_a_paused_daemon_cannot_take_the_pool(engine, own_daemon, prompt):
+    saved(engine, prompt)
+    prompts = [prompt(400) for _ in range(6)]
+    own_daemon.pause()
+    try:
+        results = [engine.run_warm(tokens, count=2) for tokens in prompts]
+    finally:
+        own_daemon.resume()
+    assert [result.tokens for result in results] == [greedy(tokens, 2) for tokens in prompts]
+    # Its saves were late, and other requests went through the pool meanwhile.
+    saved(engine, prompt)
+    assert engine.run(prompts[0]) == (greedy(prompts[0]), 384, 384)
+
+
+def test_an_abort_during_a_load(engine, own_daemon, prompt):
+    tokens, fault = saved(engine, prompt), own_daemon.folder / "fault"
+    harm_next_load(own_daemon, "SIGSTOP")
+
+    def abort(driver):
+        async def once_it_loads():
+            while fault.exists():
+                await asyncio.sleep(0.01)
+            driver.engine.tokenizer_manager.abort_request("doomed")
+
+        return driver.wait(driver.generate(tokens, 900, rid="doomed"), once_it_loads())[0]
+
+    try:
+        assert len(engine.call(abort).tokens) < 900
+    finally:
+        own_daemon.resume()
+    saved(engine, prompt)
+    assert engine.run(tokens) == (greedy(tokens), 512, 512)
+
+
+def test_retracted_requests_go_on(start_engine, prompt):
+    env = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
+    prompts = [prompt(250 + 40 * number) for number in range(6)]
+    expected = [greedy(tokens, 12) for tokens in prompts]
+    with start_engine(env=env, max_total_tokens=1200, page_size=4) as engine:
+        for _ in range(2):
+            results = engine.run_all(prompts, count=12)
+            assert [result.tokens for result in results] == expected
+            engine.forget()
+        assert all(result.cached for result in results)
+        assert "#retracted_reqs" in engine.log.read_text()

@@ -1,0 +1,155 @@
+"""Which requests and engines share blocks, and which must not."""
+
+import inspect
+import json
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from sglang.srt.managers.req import Req
+from sglang.srt.server_args import ServerArgs
+
+import kvd
+from kvd.connectors.sglang.identity import classified
+from kvd.connectors.sglang.identity.keys import Keys
+from kvd.connectors.sglang.identity.model_name import changed_settings
+from kvd.connectors.sglang.settings import LIMITED_FLAGS, REFUSED_FLAGS, Settings, check_engine
+from tests.connectors.vllm.models import greedy
+
+
+def test_every_setting_and_request_field_has_one_verdict():
+    lists = classified.READ, classified.SHAPING, classified.ADAPTER, classified.HARMLESS
+    names = [name for one in lists for name in one]
+    assert len(names) == len(set(names))
+    assert set(ServerArgs.__struct_fields__) <= set(names)
+    assert {*REFUSED_FLAGS, *LIMITED_FLAGS} <= classified.READ
+    fields = [*classified.REQUEST_KEYED, *classified.REQUEST_BYPASSING]
+    assert sorted([*fields, *classified.REQUEST_HARMLESS]) == sorted(
+        inspect.signature(Req).parameters
+    )
+
+
+def test_shaping_and_unknown_settings_join_the_name(monkeypatch):
+    defaults = {"port": 1, "training_free_loop": None, "brand_new": 0, "also_new": 0}
+    args = SimpleNamespace(port=2, training_free_loop="x", brand_new={3, 1}, also_new=0)
+    monkeypatch.setenv("SGLANG_BRAND_NEW", "1")
+    monkeypatch.setenv("SGLANG_LOG_MS", "1")
+    found = changed_settings(args, defaults)
+    assert found == {"training_free_loop": "x", "brand_new": [1, 3], "SGLANG_BRAND_NEW": "1"}
+
+
+@pytest.mark.parametrize("field", [*sorted(classified.REQUEST_BYPASSING), "multimodal_inputs"])
+def test_requests_in_doubt_bypass(field):
+    model = kvd.Model("m", block_tokens=2, layers=1, kv_heads=1, head_dim=1, dtype="float32")
+    keys = Keys(model, SimpleNamespace(**dict.fromkeys(classified.ADAPTER)), "launch")
+    req = SimpleNamespace(lora_id=None, extra_key=None, _user_cache_salt=None)
+    req.full_untruncated_fill_ids = [1, 2, 3, 4]
+    assert keys.chain(req).keys(4) == model.keys([1, 2, 3, 4])
+    # SGLang keeps the field under this name.
+    assert f"self.{field}" in "".join(inspect.getsource(base) for base in Req.__mro__[:-1])
+    setattr(req, field, 0)
+    assert keys.chain(req) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [('{"soket": "x"}', "soket"), ("{socket: x}", "JSON"), ('{"timeout": 0}', "timeout")],
+)
+def test_bad_settings_are_named(monkeypatch, text, said):
+    monkeypatch.setenv("KVD_SGLANG", text)
+    with pytest.raises(kvd.InvalidRequest, match=f"KVD_SGLANG.*{said}"):
+        Settings.from_environment()
+
+
+@pytest.mark.parametrize(
+    "given", [{"enable_hierarchical_cache": True}, {"speculative_algorithm": "EAGLE"}]
+)
+def test_engines_out_of_reach_are_refused_by_name(given):
+    args = SimpleNamespace(**msgspec.structs.asdict(ServerArgs(model_path="m")) | given)
+    with pytest.raises(kvd.InvalidRequest, match=next(iter(given)).replace("_", "-")):
+        check_engine(args, None)
+
+
+def test_salts(plain, prompt):
+    tokens = prompt()
+    salts = [{"cache_salt": "a"}, {"cache_salt": "b"}, {"extra_key": "a"}, {}]
+    assert [plain.run(tokens, count=1, **salt).loaded for salt in salts * 2] == [0] * 4 + [512] * 4
+
+
+def test_fp8_and_other_weights_stay_apart(start_engine, plain, weights, prompt, tmp_path):
+    plain.run(tokens := prompt())
+    changed = retrained(weights("gqa"), tmp_path)
+    with start_engine(kv_cache_dtype="fp8_e4m3") as fp8, start_engine(model=changed) as other:
+        assert other.run(tokens).loaded == 0
+        assert [fp8.run(tokens).loaded for _ in range(2)] == [0, 512]
+        assert "float8_e4m3fn" in fp8.log.read_text()
+        assert "shares blocks only within SGLang" in fp8.log.read_text()
+
+
+def retrained(source, folder):
+    tensors = load_file(source / "model.safetensors")
+    tensors["model.embed_tokens.weight"] *= -1
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text((source / "config.json").read_text())
+    return folder
+
+
+def update(driver, folder, flush):
+    from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqInput
+
+    request = UpdateWeightFromDiskReqInput(model_path=str(folder), flush_cache=flush)
+    (reply,) = driver.wait(driver.engine.tokenizer_manager.update_weights_from_disk(request, None))
+    assert reply[0], reply
+
+
+def test_new_weights_get_no_old_block(start_engine, plain, weights, prompt, tmp_path):
+    changed, old, new = retrained(weights("gqa"), tmp_path), prompt(), prompt()
+    with start_engine() as engine:
+        engine.run_warm(old, count=1)  # its save may be in flight
+        engine.call(update, changed, flush=True)
+        computed = engine.run(old)
+        assert computed.loaded == 0 and computed.tokens != greedy(old)
+        assert engine.run(old) == (computed.tokens, 512, 512)
+        engine.run_warm(new)
+        assert plain.run(new) == (greedy(new), 0, 0)
+        # Without a flush, the engine itself goes on with old KV. That must not be saved.
+        engine.call(update, weights("gqa"), flush=False)
+        assert engine.run_warm(new).cached == 599
+        assert engine.run(new) == (greedy(new), 0, 0)
+
+
+def write_adapter(folder, seed):
+    torch.manual_seed(seed)
+    stem = "base_model.model.model.layers.0.self_attn.o_proj"
+    tensors = {
+        f"{stem}.lora_A.weight": torch.randn(8, 384) / 8,
+        f"{stem}.lora_B.weight": torch.randn(384, 8),
+    }
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"], "peft_type": "LORA"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def reload(driver, folder):
+    assert driver.engine.unload_lora_adapter("a").success
+    assert driver.engine.load_lora_adapter("a", str(folder)).success
+
+
+def test_adapters_go_by_their_contents(start_engine, prompt, tmp_path):
+    write_adapter(tmp_path, 1)
+    tokens, args = prompt(), {"enable_lora": True, "lora_backend": "torch_native"}
+    with start_engine(lora_paths=[f"a={tmp_path}"], **args) as engine:
+        assert engine.run(tokens) == (greedy(tokens), 0, 0)
+        assert engine.run(tokens, cache_salt="a").loaded == 0
+        first = engine.run(tokens, lora_path="a")
+        assert first.loaded == 0 and first.tokens != greedy(tokens)
+        write_adapter(tmp_path, 2)
+        assert engine.run(tokens, lora_path="a") == (first.tokens, 512, 512)
+        engine.call(reload, tmp_path)
+        second = engine.run(tokens, lora_path="a")
+        assert second.loaded == 0 and second.tokens != first.tokens
+        write_adapter(tmp_path, 1)
+        engine.call(reload, tmp_path)
+        assert engine.run(tokens, lora_path="a") == (first.tokens, 512, 512)
