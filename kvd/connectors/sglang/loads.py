@@ -21,7 +21,6 @@ from kvd.geometry.key_chain import KeyChain
 
 # Requests further back in the queue look up once SGLang first tries to run them.
 EARLY_LOOKUPS = 32
-_GIVEN_UP, _FAILED, _LOADED = range(3)
 
 
 class Phase(enum.Enum):
@@ -57,6 +56,7 @@ class Loads:
         self._lookups, self._copier = lookups, copier
         self._found: dict[Prefix, None] = {}
         self._filling: set[tuple] = set()  # the first block of each load that may yet succeed
+        self._unclaimed: dict[Prefix, Slots] = {}  # loaded, for requests that have yet to run
         self.in_flight = 0
 
     def arrive(self, prefix: Prefix) -> None:
@@ -75,6 +75,7 @@ class Loads:
         """The request has no more use for a load. One under way ends by itself."""
         prefix.phase = Phase.DONE
         self._found.pop(prefix, None)
+        self._unclaimed.pop(prefix, None)
         if prefix.lease is not None:
             self._lookups.release(prefix.lease)
             prefix.lease = None
@@ -113,11 +114,12 @@ class Loads:
             return self.end(prefix)
         keys = prefix.chain.keys(len(key))
         first = req.extra_key, keys[held // size]
+        earlier = [slots for other, slots in self._unclaimed.items() if not other.req.kv.holds_kv]
         if first in self._filling:  # that load serves this request too
             prefix.phase = Phase.FOUND
-        elif not (slots := Slots.take(self._tree, self._model, key, held, node)):
-            # What other loads hold will soon be free, or else they are given up.
-            prefix.phase = Phase.FOUND if self._filling else Phase.CRAMPED
+        elif not (slots := Slots.take(self._tree, self._model, key, held, node, earlier)):
+            # The requests of other loads go first, and then there may be room.
+            prefix.phase = Phase.FOUND if self._filling or earlier else Phase.CRAMPED
         else:
             prefix.phase = Phase.LOADING
             del self._found[prefix]
@@ -128,14 +130,19 @@ class Loads:
             self._agreement.ask(vote, partial(self._finish, prefix, first, slots, copy))
 
     def _vote(self, copy: Copy, deadline: float) -> int | None:
-        if (worked := copy.outcome()) is not None:
-            return _LOADED if worked else _FAILED
-        return _GIVEN_UP if self._lookups.is_stalled() or time.monotonic() > deadline else None
+        # A node's leader speaks for its other ranks too, so it asks even if its own copy is done.
+        if self._lookups.is_stalled():
+            return False
+        worked = copy.outcome()
+        return False if worked is None and time.monotonic() > deadline else worked
 
-    def _finish(self, prefix: Prefix, first: tuple, slots: Slots, copy: Copy, how: int) -> None:
+    def _finish(self, prefix: Prefix, first: tuple, slots: Slots, copy: Copy, worked: int) -> None:
         tree, handle = self._tree, prefix.req.cache_request_handle
         self._filling.remove(first)
-        if how == _LOADED and prefix.phase is Phase.LOADING:
+        is_awaited = prefix.phase is Phase.LOADING
+        self.end(prefix)
+        if worked and is_awaited:
+            self._unclaimed[prefix] = slots
             slots.publish(prefix.req.priority or 0)
             self.in_flight -= 1
             tree.prefetch_loaded_tokens_by_reqid[handle] = len(slots.key) - slots.held
@@ -143,9 +150,8 @@ class Loads:
         else:
             prefix.stored = slots.start // self._model.block_tokens
             tree.unlock(slots.lock)
-            # A daemon that was given up on may wake, and write to these slots.
+            # Another rank, or a daemon that wakes, may still write to these slots.
             self._agreement.ask(copy.ended, partial(self._free, slots))
-        self.end(prefix)
 
     def _free(self, slots: Slots, _: int) -> None:
         slots.free()

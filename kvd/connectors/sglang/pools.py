@@ -37,6 +37,11 @@ def read_pools(tree: Any, runner: Any, tp: tuple[int, int]) -> list[Part]:
     pool = tree.token_to_kv_pool_allocator.get_kvcache()
     tables: list[tuple[Table, Any, list[int]]]
     if type(pool) is SWAKVPool and len(tree.window_slots()) == 1:
+        if type(runner.attn_backend).__name__ == "TorchNativeAttnBackend":
+            refuse(
+                "torch_native on a pool of sliding windows, which it reads at the wrong slots",
+                "add --disable-hybrid-swa-memory",
+            )
         layers = pool.layers_mapping
         tables = [
             ("full", pool.full_kv_pool, [n for n in layers if not layers[n][1]]),

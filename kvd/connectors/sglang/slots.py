@@ -1,5 +1,6 @@
 """The slots that a load fills. They are nobody's until every rank has filled them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -41,14 +42,16 @@ class Slots(NamedTuple):
     state: torch.Tensor | None
 
     @classmethod
-    def take(cls, tree: Any, model: kvd.Model, key: Any, held: int, node: Any) -> "Slots | None":
-        """None if the engine has no room to spare."""
+    def take(
+        cls, tree: Any, model: kvd.Model, key: Any, held: int, node: Any, earlier: list["Slots"]
+    ) -> "Slots | None":
+        """None if the engine has no room to spare. No lock keeps `earlier` loads, so this must."""
         size, allocator = model.block_tokens, tree.token_to_kv_pool_allocator
         start = held // size * size
         window_from = max(window_start(model, len(key) // size) * size, start)
         tokens, window_tokens = len(key) - start, len(key) - window_from
         lock = tree.lock(node)
-        if not _make_room(tree, tokens, window_tokens):
+        if not _make_room(tree, tokens, window_tokens, earlier):
             tree.unlock(lock)
             return None
         window = state = None
@@ -103,26 +106,27 @@ class Slots(NamedTuple):
         allocator.free(slots)
 
 
-def _make_room(tree: Any, tokens: int, window_tokens: int) -> bool:
+def _make_room(tree: Any, tokens: int, window_tokens: int, earlier: list[Slots]) -> bool:
     allocator, rows = tree.token_to_kv_pool_allocator, tree.req_to_token_pool
     spare = (rows.size - rows.available_size()) * max(SPARE_TOKENS, tree.page_size)
     windows = {name: window_tokens for name, _ in tree.window_sub_pools()}
     states = int(tree.is_mamba_enabled)
 
-    def lacks(more: bool) -> bool:
-        """With `more`, what could be evicted counts as free, and the spare room as needed."""
-        free = [allocator.owner_available_size() + more * (tree.full_evictable_size() - spare)]
-        free += [
-            allocator.window_available_size(name)
-            + more * (tree.window_evictable_size(name) - spare)
-            for name in windows
-        ]
-        if states:
-            slack = more * (tree.mamba_evictable_size() - SPARE_STATES)
-            free.append(allocator.state_slots.available_size() + slack)
-        return any(map(int.__lt__, map(int, free), [tokens, *windows.values(), states]))
+    def is_short(full: int, window: Callable[[str], int], state: int) -> bool:
+        """Whether any pool is, if it had so many more free slots."""
+        return (
+            allocator.owner_available_size() + full < tokens
+            or any(allocator.window_available_size(w) + window(w) < window_tokens for w in windows)
+            or bool(states and allocator.state_slots.available_size() + state < states)
+        )
 
-    if lacks(True):
+    kept = spare + sum(len(slots.key) for slots in earlier)
+    kept_window = spare + sum(len(slots.key) - slots.window_from for slots in earlier)
+    if is_short(
+        tree.full_evictable_size() - kept,
+        lambda name: tree.window_evictable_size(name) - kept_window,
+        states and tree.mamba_evictable_size() - SPARE_STATES - len(earlier),
+    ):
         return False
     tree.evict_for_alloc(KVDemand(full_tokens=tokens, window_tokens=windows, state_slots=states))
-    return not lacks(False)
+    return not is_short(0, lambda _: 0, 0)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from kvd.bench.sglang.servers import CPU_ENVIRONMENT
+from tests.connectors.sglang import cpu_layers
 from tests.connectors.sglang.engines import Engine
 from tests.connectors.vllm import models
 
@@ -18,6 +19,7 @@ os.environ["SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK"] = "1"
 _paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
+LAYERS = {"window": cpu_layers.windows, "mamba": cpu_layers.mamba}
 _seeds = itertools.count()
 
 
@@ -46,6 +48,7 @@ def start_engine(weights, daemon, tmp_path_factory):
     def start(family="gqa", settings=(), **args):
         log = tmp_path_factory.mktemp("engine") / "log"
         settings = None if settings is None else {"socket": daemon.socket} | dict(settings)
+        args.setdefault("prepare", LAYERS.get(family))
         return Engine(args.pop("model", None) or weights(family), settings, log, **args)
 
     return start

@@ -118,14 +118,19 @@ def test_an_abort_during_a_load(engine, own_daemon, prompt):
     assert engine.run(tokens) == (greedy(tokens), 512, 512)
 
 
-def test_retracted_requests_go_on(start_engine, prompt):
-    env = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
+def test_a_small_pool_with_retractions(start_engine, prompt):
+    def retract_often():
+        from sglang.srt.managers import scheduler
+
+        scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, 5
+
     prompts = [prompt(250 + 40 * number) for number in range(6)]
     expected = [greedy(tokens, 12) for tokens in prompts]
-    with start_engine(env=env, max_total_tokens=1200, page_size=4) as engine:
+    with start_engine(prepare=retract_often, max_total_tokens=1200, page_size=4) as engine:
         for _ in range(2):
             results = engine.run_all(prompts, count=12)
             assert [result.tokens for result in results] == expected
             engine.forget()
-        assert all(result.cached for result in results)
+        # Not all of them fit at once, and no load may evict the one before it.
+        assert [result.loaded for result in results] == [len(p) // 128 * 128 for p in prompts]
         assert "#retracted_reqs" in engine.log.read_text()

@@ -16,6 +16,7 @@ from kvd.connectors.sglang.identity import classified
 from kvd.connectors.sglang.identity.keys import Keys
 from kvd.connectors.sglang.identity.model_name import changed_settings
 from kvd.connectors.sglang.settings import LIMITED_FLAGS, REFUSED_FLAGS, Settings, check_engine
+from tests.connectors.sglang import cpu_layers
 from tests.connectors.vllm.models import greedy
 
 
@@ -81,10 +82,10 @@ def test_salts(plain, prompt):
 def test_fp8_and_other_weights_stay_apart(start_engine, plain, weights, prompt, tmp_path):
     plain.run(tokens := prompt())
     changed = retrained(weights("gqa"), tmp_path)
-    with start_engine(kv_cache_dtype="fp8_e4m3") as fp8, start_engine(model=changed) as other:
+    with start_engine(kv_cache_dtype="fp8_e5m2") as fp8, start_engine(model=changed) as other:
         assert other.run(tokens).loaded == 0
         assert [fp8.run(tokens).loaded for _ in range(2)] == [0, 512]
-        assert "float8_e4m3fn" in fp8.log.read_text()
+        assert "float8_e5m2" in fp8.log.read_text()
         assert "shares blocks only within SGLang" in fp8.log.read_text()
 
 
@@ -140,7 +141,7 @@ def reload(driver, folder):
 def test_adapters_go_by_their_contents(start_engine, prompt, tmp_path):
     write_adapter(tmp_path, 1)
     tokens, args = prompt(), {"enable_lora": True, "lora_backend": "torch_native"}
-    with start_engine(lora_paths=[f"a={tmp_path}"], **args) as engine:
+    with start_engine(lora_paths=[f"a={tmp_path}"], prepare=cpu_layers.adapters, **args) as engine:
         assert engine.run(tokens) == (greedy(tokens), 0, 0)
         assert engine.run(tokens, cache_salt="a").loaded == 0
         first = engine.run(tokens, lora_path="a")

@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 
-from tests.connectors.sglang import mamba
 from tests.connectors.vllm.models import greedy
 
 
@@ -102,9 +101,16 @@ def test_sliding_windows(start_engine, prompt):
                 reader.forget()
 
 
+def test_a_back_end_that_misreads_windows_is_refused(start_engine):
+    with start_engine("window", prepare=None) as engine:
+        with pytest.raises(RuntimeError):
+            engine.forget()
+        assert "add --disable-hybrid-swa-memory" in engine.log.read_text()
+
+
 def test_recurrent_state(start_engine, prompt):
     expected = partial(greedy, family="mamba")
-    args = {"chunked_prefill_size": 256, "max_mamba_cache_size": 64, "prepare": mamba.run_on_cpu}
+    args = {"chunked_prefill_size": 256, "max_mamba_cache_size": 64}
     with start_engine("mamba", env={"SGLANG_MAMBA_CONV_DTYPE": "float32"}, **args) as engine:
         check_both_ways(engine, engine, prompt, expected)
         engine.run(tokens := prompt())

@@ -34,6 +34,7 @@ SHAPING = _words("""
     model_config_parser modelopt_checkpoint_restore_path modelopt_quant
     prefill_kv_cache_dequant_dtype qsa_indexer_dtype quantization_param_path quantize_and_serve
     rl_quant_profile training_free_loop uno_lora_path weight_cache_mode
+    uocr_doc_page_window uocr_doc_split uocr_max_page_tokens
 """)
 # Those of them that do so by the contents of a file.
 SHAPING_FILES = _words("""

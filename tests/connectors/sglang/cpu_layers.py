@@ -1,10 +1,45 @@
-"""Mamba2 in plain torch, since SGLang's kernels for it need a GPU. The states are SGLang's own."""
+"""Layers that SGLang runs rightly only on a GPU, in plain torch. The pools are SGLang's own."""
 
 import torch
 from torch.nn.functional import conv1d, silu, softplus
 
 
-def run_on_cpu():
+def windows():
+    """SGLang's torch_native writes a window's rows at their own slots, and reads them at others."""
+    from sglang.srt.layers.attention import torch_native_backend as module
+
+    def translating(run):
+        def attend(backend, query, output, keys, values, slots, *args, **kwargs):
+            if kwargs["sliding_window_size"]:
+                slots = backend.pool.full_to_swa_index_mapping[slots]
+            return run(backend, query, output, keys, values, slots, *args, **kwargs)
+
+        return attend
+
+    base = module.TorchNativeAttnBackend
+
+    class Translating(base):
+        _run_sdpa_forward_extend = translating(base._run_sdpa_forward_extend)
+        _run_sdpa_forward_decode = translating(base._run_sdpa_forward_decode)
+
+        def __init__(self, runner):
+            super().__init__(runner)
+            self.pool = runner.token_to_kv_pool
+
+    module.TorchNativeAttnBackend = Translating
+
+
+def adapters():
+    """SGLang's adapters pin their tables, which takes a GPU."""
+
+    def unpinned(make):
+        return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
+def mamba():
     from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
 
     MambaMixer2.forward = _forward
