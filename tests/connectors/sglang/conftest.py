@@ -19,7 +19,7 @@ os.environ["SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK"] = "1"
 _paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
-LAYERS = {"window": cpu_layers.windows, "mamba": cpu_layers.mamba}
+LAYERS = {"window": cpu_layers.windows, "mamba": cpu_layers.mamba, "mla": cpu_layers.latents}
 _seeds = itertools.count()
 
 

@@ -39,6 +39,21 @@ def adapters():
     torch.Tensor.pin_memory = lambda tensor: tensor
 
 
+def data_parallel():
+    """It pads batches with a length that SGLang's torch_native does not name."""
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
+
+
+def latents():
+    """On a CPU, SGLang has only DeepSeek's own RoPE for these models."""
+    from sglang.srt.layers.rotary_embedding import get_rope
+    from sglang.srt.models import deepseek_v2
+
+    deepseek_v2.get_rope_wrapper = lambda *args, device, **kwargs: get_rope(*args, **kwargs)
+
+
 def mamba():
     from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from tests.connectors.sglang import cpu_layers
 from tests.connectors.vllm.models import greedy
 
 
@@ -70,7 +71,9 @@ def test_other_splits_and_pages_share(start_engine, plain, prompt, args):
 
 
 def test_data_parallel_attention(start_engine, prompt):
-    with start_engine("qwen3", tp_size=2, attn_dp_size=2) as engine:
+    with start_engine(
+        "qwen3", tp_size=2, attn_dp_size=2, prepare=cpu_layers.data_parallel
+    ) as engine:
         for writer, reader in (0, 1), (1, 0):
             tokens = prompt()
             expected = greedy(tokens, family="qwen3")
@@ -111,6 +114,7 @@ def test_a_back_end_that_misreads_windows_is_refused(start_engine):
 def test_recurrent_state(start_engine, prompt):
     expected = partial(greedy, family="mamba")
     args = {"chunked_prefill_size": 256, "max_mamba_cache_size": 64}
+    args |= {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
     with start_engine("mamba", env={"SGLANG_MAMBA_CONV_DTYPE": "float32"}, **args) as engine:
         check_both_ways(engine, engine, prompt, expected)
         engine.run(tokens := prompt())
