@@ -16,11 +16,13 @@ from kvd.connectors.common.leases import PULL_LIMIT
 from kvd.connectors.sglang.agreement import Agreement
 from kvd.connectors.sglang.copies import Copier, Copy
 from kvd.connectors.sglang.lookups import Lookups
-from kvd.connectors.sglang.slots import Slots, match
+from kvd.connectors.sglang.slots import Slots, has_room, match
 from kvd.geometry.key_chain import KeyChain
 
 # Requests further back in the queue look up once SGLang first tries to run them.
 EARLY_LOOKUPS = 32
+# So often, a request waits one more step because room for its load seems to have come since.
+RETRIES = 3
 
 
 class Phase(enum.Enum):
@@ -41,6 +43,7 @@ class Prefix:
     phase: Phase = Phase.NEW
     lease: int | None = None
     stored: int = 0  # leading blocks that the daemon has, or is being sent
+    retries: int = 0
     is_wanted: bool = False  # SGLang has tried to run it
     is_local: bool = False  # the engine has all that the daemon could
 
@@ -69,6 +72,10 @@ class Loads:
             self._look_up(prefix)
         if prefix.phase is Phase.ASKING:
             return prefix.is_local
+        if prefix.phase is Phase.CRAMPED and prefix.retries < RETRIES:
+            tokens = prefix.stored * self._model.block_tokens
+            if has_room(self._tree, self._model, tokens, 0, []):
+                prefix.phase, prefix.retries = Phase.FOUND, prefix.retries + 1
         return prefix.phase in (Phase.CRAMPED, Phase.DONE)
 
     def end(self, prefix: Prefix) -> None:

@@ -1,6 +1,5 @@
 """The slots that a load fills. They are nobody's until every rank has filled them."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -46,12 +45,17 @@ class Slots(NamedTuple):
         cls, tree: Any, model: kvd.Model, key: Any, held: int, node: Any, earlier: list["Slots"]
     ) -> "Slots | None":
         """None if the engine has no room to spare. No lock keeps `earlier` loads, so this must."""
-        size, allocator = model.block_tokens, tree.token_to_kv_pool_allocator
-        start = held // size * size
-        window_from = max(window_start(model, len(key) // size) * size, start)
+        allocator = tree.token_to_kv_pool_allocator
+        start, window_from = _starts(model, len(key), held)
         tokens, window_tokens = len(key) - start, len(key) - window_from
         lock = tree.lock(node)
-        if not _make_room(tree, tokens, window_tokens, earlier):
+        if fits := has_room(tree, model, len(key), held, earlier):
+            windows = {name: window_tokens for name, _ in tree.window_sub_pools()}
+            states = int(tree.is_mamba_enabled)
+            tree.evict_for_alloc(
+                KVDemand(full_tokens=tokens, window_tokens=windows, state_slots=states)
+            )
+        if not fits or _is_short(tree, tokens, window_tokens, states):
             tree.unlock(lock)
             return None
         window = state = None
@@ -106,27 +110,33 @@ class Slots(NamedTuple):
         allocator.free(slots)
 
 
-def _make_room(tree: Any, tokens: int, window_tokens: int, earlier: list[Slots]) -> bool:
-    allocator, rows = tree.token_to_kv_pool_allocator, tree.req_to_token_pool
+def has_room(tree: Any, model: kvd.Model, end: int, held: int, earlier: list[Slots]) -> bool:
+    """Whether eviction could make room for a load, and leave enough for others."""
+    start, window_from = _starts(model, end, held)
+    rows = tree.req_to_token_pool
     spare = (rows.size - rows.available_size()) * max(SPARE_TOKENS, tree.page_size)
-    windows = {name: window_tokens for name, _ in tree.window_sub_pools()}
-    states = int(tree.is_mamba_enabled)
+    tokens = end - start + spare + sum(len(slots.key) for slots in earlier)
+    window = end - window_from + spare + sum(len(one.key) - one.window_from for one in earlier)
+    states = 1 + SPARE_STATES + len(earlier)
+    return not _is_short(
+        tree,
+        tokens - tree.full_evictable_size(),
+        window - sum(tree.window_evictable_size(name) for name, _ in tree.window_sub_pools()),
+        states - tree.mamba_evictable_size() if tree.is_mamba_enabled else 0,
+    )
 
-    def is_short(full: int, window: Callable[[str], int], state: int) -> bool:
-        """Whether any pool is, if it had so many more free slots."""
-        return (
-            allocator.owner_available_size() + full < tokens
-            or any(allocator.window_available_size(w) + window(w) < window_tokens for w in windows)
-            or bool(states and allocator.state_slots.available_size() + state < states)
-        )
 
-    kept = spare + sum(len(slots.key) for slots in earlier)
-    kept_window = spare + sum(len(slots.key) - slots.window_from for slots in earlier)
-    if is_short(
-        tree.full_evictable_size() - kept,
-        lambda name: tree.window_evictable_size(name) - kept_window,
-        states and tree.mamba_evictable_size() - SPARE_STATES - len(earlier),
-    ):
-        return False
-    tree.evict_for_alloc(KVDemand(full_tokens=tokens, window_tokens=windows, state_slots=states))
-    return not is_short(0, lambda _: 0, 0)
+def _starts(model: kvd.Model, end: int, held: int) -> tuple[int, int]:
+    """The first token that a load brings, and the first whose window it brings."""
+    size = model.block_tokens
+    start = held // size * size
+    return start, max(window_start(model, end // size) * size, start)
+
+
+def _is_short(tree: Any, tokens: int, window: int, states: int) -> bool:
+    allocator = tree.token_to_kv_pool_allocator
+    return (
+        allocator.owner_available_size() < tokens
+        or any(allocator.window_available_size(w) < window for w, _ in tree.window_sub_pools())
+        or (states > 0 and allocator.state_slots.available_size() < states)
+    )

@@ -1,7 +1,11 @@
 """Layers that SGLang runs rightly only on a GPU, in plain torch. The pools are SGLang's own."""
 
+import sys
+from unittest import mock
+
 import torch
 from torch.nn.functional import conv1d, silu, softplus
+from transformers import DeepseekV2Config
 
 
 def windows():
@@ -27,6 +31,24 @@ def windows():
             self.pool = runner.token_to_kv_pool
 
     module.TorchNativeAttnBackend = Translating
+    _untie_gemma()
+
+
+def _untie_gemma():
+    """SGLang takes Gemma's embeddings as its head. Random ones would only repeat one token."""
+    from sglang.srt.models.gemma3_causal import Gemma3ForCausalLM
+
+    load = Gemma3ForCausalLM.load_weights
+
+    def load_weights(model, weights):
+        weights = dict(weights)
+        model.lm_head.weight.data.copy_(weights["lm_head.weight"])
+        model.logits_processor.register_forward_pre_hook(
+            lambda _, args: (*args[:2], model.lm_head, *args[3:])
+        )
+        return load(model, weights.items())
+
+    Gemma3ForCausalLM.load_weights = load_weights
 
 
 def adapters():
@@ -52,9 +74,25 @@ def latents():
     from sglang.srt.models import deepseek_v2
 
     deepseek_v2.get_rope_wrapper = lambda *args, device, **kwargs: get_rope(*args, **kwargs)
+    # torch_native attends to what the pool holds, which is the latent.
+    absorbed = deepseek_v2.AttnForwardMethod.MLA
+    deepseek_v2.DeepseekV2AttentionMLA.dispatch_attn_forward_method = lambda *_: absorbed
+    DeepseekV2Config.moe_layer_freq = 1  # DeepSeek's own config.json has it
+
+
+def fp8():
+    """SGLang's CPU kernels lack this type, but torch_native casts it."""
+    from sglang.srt.mem_cache import kv_cache_dtype
+
+    kv_cache_dtype.current_platform = mock.Mock(wraps=kv_cache_dtype.current_platform)
+    kv_cache_dtype.current_platform.is_cpu.return_value = False
 
 
 def mamba():
+    import sgl_kernel
+
+    # SGLang takes these by name, for other kinds of recurrent layers.
+    sys.modules["sgl_kernel.mamba"] = torch.ops.sgl_kernel = sgl_kernel
     from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
 
     MambaMixer2.forward = _forward

@@ -79,13 +79,18 @@ def test_salts(plain, prompt):
     assert [plain.run(tokens, count=1, **salt).loaded for salt in salts * 2] == [0] * 4 + [512] * 4
 
 
-def test_fp8_and_other_weights_stay_apart(start_engine, plain, weights, prompt, tmp_path):
+def test_other_weights_stay_apart(start_engine, plain, weights, prompt, tmp_path):
     plain.run(tokens := prompt())
-    changed = retrained(weights("gqa"), tmp_path)
-    with start_engine(kv_cache_dtype="fp8_e5m2") as fp8, start_engine(model=changed) as other:
+    with start_engine(model=retrained(weights("gqa"), tmp_path)) as other:
         assert other.run(tokens).loaded == 0
-        assert [fp8.run(tokens).loaded for _ in range(2)] == [0, 512]
-        assert "float8_e5m2" in fp8.log.read_text()
+
+
+def test_fp8_stays_within_the_engine(start_engine, plain, prompt):
+    with start_engine(kv_cache_dtype="fp8_e5m2", prepare=cpu_layers.fp8) as fp8:
+        plain.run(tokens := prompt())
+        first, second = fp8.run(tokens), fp8.run(tokens)
+        assert (first.loaded, second) == (0, (first.tokens, 512, 512))
+        assert "kv-3x2x64-float8_e5m2" in fp8.log.read_text()
         assert "shares blocks only within SGLang" in fp8.log.read_text()
 
 
