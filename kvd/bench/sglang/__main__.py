@@ -19,15 +19,6 @@ from kvd.bench.report import Result
 from kvd.bench.sglang.servers import KVD, Server, kvd_environment
 from kvd.bench.vllm.setup import expect
 
-HICACHE = "HiCache, file"
-HICACHE_FLAGS = [
-    "--enable-hierarchical-cache",
-    "--hicache-storage-backend=file",
-    "--hicache-storage-prefetch-policy=wait_complete",
-    "--hicache-io-backend=direct",
-    "--hicache-mem-layout=layer_first",
-    "--page-size=64",
-]
 _seeds = itertools.count()
 
 
@@ -43,32 +34,27 @@ def first_token(server: Server, prompt: list[int]) -> tuple[float, dict[str, Any
 
 
 def hit(servers: dict[str, Server], tokens: int, rounds: int) -> list[Result]:
-    """The time to the first token of a new prompt, and of the same once only the store has it.
+    """The time to the first token of a new prompt, and of the same once only kvd has it.
 
     The engine's own hit on as many tokens is the best that any store could do.
     """
-    times: dict[str, list[float]] = {name: [] for name in ("cold", "own", *servers)}
-    stored = (tokens - 1) // 128 * 128
+    plain, ours, stored = servers["plain"], servers["kvd"], (tokens - 1) // 128 * 128
+    times = []
     for _ in range(1 + rounds):  # the first warms up
         prompt = new_prompt(tokens)
-        for name, server in servers.items():
-            took, first = first_token(server, prompt)
-            if name == "plain":
-                times["cold"].append(took)
-                own = prompt[:stored] + [99] * (tokens - stored)
-                times["own"].append(first_token(server, own)[0])
-                continue
-            time.sleep(0.5)  # for the save
-            server.forget()
-            took, second = first_token(server, prompt)
-            times[name].append(took)
-            expect(f"{name}'s token", second["output_ids"], first["output_ids"])
-            expect(f"{name}'s hit", second["meta_info"]["cached_tokens"] >= stored, True)
-    ms = {name: median(taken[1:]) for name, taken in times.items() if taken}
+        cold, computed = first_token(plain, prompt)
+        own = first_token(plain, prompt[:stored] + [99] * (tokens - stored))[0]
+        ours.complete(prompt, 1)
+        ours.forget()
+        warm, loaded = first_token(ours, prompt)
+        expect("the token after a hit", loaded["output_ids"], computed["output_ids"])
+        expect("the hit", loaded["meta_info"]["cached_tokens"] >= stored, True)
+        times.append((cold, own, warm))
+    cold, own, warm = map(median, zip(*times[1:], strict=True))
     title = f"SGLang first token, {tokens} tokens"
-    rivals = {"the engine's own hit": ms["own"]} | {n: ms[n] for n in ms if n == HICACHE}
-    return [Result(f"{title}, computed", ms["cold"], "a hit", ms["kvd"], "ms")] + [
-        Result(f"{title}, a hit", ms["kvd"], name, took, "ms") for name, took in rivals.items()
+    return [
+        Result(f"{title}, computed", cold, "a hit", warm, "ms"),
+        Result(f"{title}, a hit", warm, "the engine's own hit", own, "ms"),
     ]
 
 
@@ -86,8 +72,8 @@ def miss(servers: dict[str, Server], tokens: int, rounds: int) -> list[Result]:
     servers["kvd"].forget()
     saved = servers["kvd"].complete(prompts[0], 1)["meta_info"]["cached_tokens"]
     expect("saving", saved >= (length - 1) // 128 * 128, True)
-    ours, title = median(rates.pop("kvd")[1:]), "SGLang throughput, all misses"
-    return [Result(title, ours, name, median(rate[1:]), "tok/s") for name, rate in rates.items()]
+    ours, theirs = (median(rates[name][1:]) for name in ("kvd", "plain"))
+    return [Result("SGLang throughput, all misses", ours, "without kvd", theirs, "tok/s")]
 
 
 BENCHMARKS = {"hit": hit, "miss": miss}
@@ -99,7 +85,6 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=2000, help="in each prompt")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--hicache", action="store_true", help="compare with HiCache on files")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if unknown := set(args.names) - set(BENCHMARKS):
@@ -112,9 +97,6 @@ def main() -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvd-")))
         daemon = stack.enter_context(local_daemon(pool_size="1GiB"))
         kinds = {"plain": ([], {}), "kvd": ([KVD], kvd_environment(daemon.socket))}
-        if args.hicache:
-            files = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder / "files")}
-            kinds[HICACHE] = HICACHE_FLAGS, files
         size = f"--max-total-tokens={4 * args.tokens + 1024}"
         servers = {
             name: stack.enter_context(Server(args.model, folder / name, [size, *flags], env))

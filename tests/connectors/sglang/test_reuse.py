@@ -115,6 +115,7 @@ def test_recurrent_state(start_engine, prompt):
     expected = partial(greedy, family="mamba")
     args = {"chunked_prefill_size": 256, "max_mamba_cache_size": 64}
     args |= {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
+    args |= {"hybrid_cache_checkpoints_level": 3}  # a state after every chunk
     with start_engine("mamba", env={"SGLANG_MAMBA_CONV_DTYPE": "float32"}, **args) as engine:
         check_both_ways(engine, engine, prompt, expected)
         engine.run(tokens := prompt())
