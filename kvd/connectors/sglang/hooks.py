@@ -7,8 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.managers.io_struct import ClearHiCacheReqOutput
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from kvd.connectors.common.logs import log
 from kvd.connectors.sglang.cache import KvdRadixCache
 from kvd.connectors.sglang.settings import refuse
 
@@ -16,6 +18,7 @@ SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 COMPONENTS = "sglang.srt.managers.scheduler_components"
 UPDATER = f"{COMPONENTS}.weight_updater.SchedulerWeightUpdaterManager"
 STREAMER = f"{COMPONENTS}.output_streamer.SchedulerOutputStreamer"
+CHECKPOINTS = f"{COMPONENTS}.checkpoint_manager.SchedulerCheckpointManager"
 WEIGHT_UPDATES = [
     "begin_weight_update",
     "end_weight_update",
@@ -25,9 +28,17 @@ WEIGHT_UPDATES = [
     "update_weights_from_ipc",
     "update_weights_from_tensor",
 ]
+# Any other action of `check_weights` may write them, as `reset_tensors` does.
+READING_CHECKS = {"checksum", "compare", "raw_checksum", "snapshot"}
 
 
-def install(tree: KvdRadixCache) -> None:
+def loses_weights(engine: Any, tags: list[str] | None) -> bool:
+    """Whether the weights come back as garbage after this memory is released. No tags mean all."""
+    is_dropped = engine.enable_memory_saver and not engine.enable_weights_cpu_backup
+    return is_dropped and (not tags or "weights" in tags)
+
+
+def install(tree: KvdRadixCache, engine: Any) -> None:
     def after(action: Callable[[], None]) -> Callable:
         """A hook that runs the method after `action`."""
 
@@ -55,6 +66,21 @@ def install(tree: KvdRadixCache) -> None:
             return None
         return method(scheduler, batch, *args, **kwargs)
 
+    def check_weights(method: Callable, updater: Any, request: Any) -> Any:
+        if request.action not in READING_CHECKS:
+            tree.weights_change()
+        return method(updater, request)
+
+    def release_memory(method: Callable, updater: Any, request: Any) -> Any:
+        tree.drain()
+        if loses_weights(engine, request.tags):
+            tree.weights_change()
+        return method(updater, request)
+
+    def clear_storage(*_: Any) -> Any:
+        log.warning("kvd: other engines use these blocks too, so only `kvd clear` drops them")
+        return ClearHiCacheReqOutput(success=False)
+
     hooks = {
         f"{SCHEDULER}.init_running_status": adopt,
         f"{SCHEDULER}.increment_scheduler_iterations": after(tree.step),
@@ -62,7 +88,10 @@ def install(tree: KvdRadixCache) -> None:
         f"{SCHEDULER}.update_running_batch": decode,
         f"{SCHEDULER}.flush_cache": after(tree.drain),
         f"{SCHEDULER}.load_lora_adapter": load_adapter,
-        f"{UPDATER}.release_memory_occupation": after(tree.drain),
+        f"{SCHEDULER}.clear_hicache_storage_wrapped": clear_storage,
+        f"{UPDATER}.check_weights": check_weights,
+        f"{UPDATER}.release_memory_occupation": release_memory,
+        f"{CHECKPOINTS}._release": after(tree.keys.expect_clones),
         f"{STREAMER}._get_storage_backend_type": lambda _method, _streamer: "kvd",
     } | {f"{UPDATER}.{name}": after(tree.weights_change) for name in WEIGHT_UPDATES}
     for target, hook in hooks.items():

@@ -29,12 +29,17 @@ REFUSED_FLAGS = [
     "enable_unified_cache_external_linker",
     "enable_unified_memory",
     "prefill_only_disable_kv_cache",
+    # These keep facts by KV slot. A loaded slot would have those of its last owner.
+    "enable_prefill_weight_versions",
+    "enable_return_indexer_topk",
+    "enable_return_routed_experts",
 ]
 # And each of these may have only the values given.
 LIMITED_FLAGS = {
     "attn_cp_size": (1,),
     "dcp_size": (1,),
     "disaggregation_mode": ("null",),
+    "kv_canary": ("none",),  # it would take each loaded slot for a corrupt one
     "speculative_algorithm": (None, "NGRAM"),  # the others have a draft's KV too
 }
 

@@ -42,6 +42,13 @@ def build_cache(context: Any, started_ns: int) -> KvdRadixCache:
         refuse("a pool of sliding-window layers alone", "add --disable-hybrid-swa-memory")
     tree = create_unified_radix_cache(context, cache_class=KvdRadixCache)
     runner, parallel = context.tp_worker.model_runner, get_parallel()
+    if runner.prefill_aware_swa:
+        refuse("a model whose KV depends on where the prompt ends")
+    if args.strip_thinking_cache and tree.is_mamba_enabled and not tree.enable_mamba_extra_buffer:
+        refuse(
+            "--strip-thinking-cache, which files an answer's recurrent state under its prompt",
+            "leave it out, or choose --mamba-radix-cache-strategy extra_buffer",
+        )
     parts = read_pools(tree, runner, (parallel.attn_tp_rank, parallel.attn_tp_size))
 
     launch = _from_all(secrets.token_hex(16))[0]
@@ -60,7 +67,7 @@ def build_cache(context: Any, started_ns: int) -> KvdRadixCache:
     agreement = Agreement(_group(everyone) if len(ranks) > 1 else None, lag)
     leases, copier = _leases(me, ranks, model, settings), Copier(settings, model, parts, runner)
     tree.connect(model, keys, agreement, leases, copier, settings.timeout)
-    hooks.install(tree)
+    hooks.install(tree, args)
     return tree
 
 

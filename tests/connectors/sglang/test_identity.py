@@ -12,12 +12,15 @@ from sglang.srt.managers.req import Req
 from sglang.srt.server_args import ServerArgs
 
 import kvd
+from kvd.connectors.sglang.hooks import loses_weights
 from kvd.connectors.sglang.identity import classified
 from kvd.connectors.sglang.identity.keys import Keys
 from kvd.connectors.sglang.identity.model_name import changed_settings
 from kvd.connectors.sglang.settings import LIMITED_FLAGS, REFUSED_FLAGS, Settings, check_engine
 from tests.connectors.sglang import cpu_layers
 from tests.connectors.vllm.models import greedy
+
+MODEL = kvd.Model("m", block_tokens=2, layers=1, kv_heads=1, head_dim=1, dtype="float32")
 
 
 def test_every_setting_and_request_field_has_one_verdict():
@@ -41,13 +44,48 @@ def test_shaping_and_unknown_settings_join_the_name(monkeypatch):
     assert found == {"training_free_loop": "x", "brand_new": [1, 3], "SGLANG_BRAND_NEW": "1"}
 
 
+@pytest.fixture
+def keys():
+    return Keys(MODEL, SimpleNamespace(**dict.fromkeys(classified.ADAPTER)), "launch")
+
+
+def request(**fields):
+    plain = {"lora_id": None, "extra_key": None, "_user_cache_salt": None}
+    return SimpleNamespace(full_untruncated_fill_ids=[1, 2, 3, 4], **plain | fields)
+
+
+def test_an_extra_key_cannot_pose_as_an_adapter(keys):
+    adapted = keys.chain(request(lora_id="id", extra_key="id")).keys(4)
+    posing = request(extra_key="id")
+    assert keys.chain(posing) is None and posing.skip_radix_cache_insert
+    assert keys.chain(request(lora_id="id", extra_key="id")).keys(4) == adapted
+
+
+def test_clones_of_a_process_share_no_new_weights(keys):
+    keys.expect_clones()
+    assert keys.chain(request()).keys(4) == MODEL.keys([1, 2, 3, 4])
+    keys.new_epoch(is_stale=False)
+    assert keys.chain(request()) is None
+
+
+@pytest.mark.parametrize(
+    ("backup", "tags", "lost"),
+    [
+        (False, None, True),
+        (False, ["weights"], True),
+        (False, ["kv_cache"], False),
+        (True, None, False),
+    ],
+)
+def test_weights_that_are_released_without_a_backup_count_as_new(backup, tags, lost):
+    engine = SimpleNamespace(enable_memory_saver=True, enable_weights_cpu_backup=backup)
+    assert loses_weights(engine, tags) is lost
+
+
 @pytest.mark.parametrize("field", [*sorted(classified.REQUEST_BYPASSING), "multimodal_inputs"])
-def test_requests_in_doubt_bypass(field):
-    model = kvd.Model("m", block_tokens=2, layers=1, kv_heads=1, head_dim=1, dtype="float32")
-    keys = Keys(model, SimpleNamespace(**dict.fromkeys(classified.ADAPTER)), "launch")
-    req = SimpleNamespace(lora_id=None, extra_key=None, _user_cache_salt=None)
-    req.full_untruncated_fill_ids = [1, 2, 3, 4]
-    assert keys.chain(req).keys(4) == model.keys([1, 2, 3, 4])
+def test_requests_in_doubt_bypass(keys, field):
+    req = request()
+    assert keys.chain(req).keys(4) == MODEL.keys([1, 2, 3, 4])
     # SGLang keeps the field under this name.
     assert f"self.{field}" in "".join(inspect.getsource(base) for base in Req.__mro__[:-1])
     setattr(req, field, 0)
@@ -65,7 +103,14 @@ def test_bad_settings_are_named(monkeypatch, text, said):
 
 
 @pytest.mark.parametrize(
-    "given", [{"enable_hierarchical_cache": True}, {"speculative_algorithm": "EAGLE"}]
+    "given",
+    [
+        {"enable_hierarchical_cache": True},
+        {"speculative_algorithm": "EAGLE"},
+        {"enable_return_routed_experts": True},
+        {"enable_prefill_weight_versions": True},
+        {"kv_canary": "log"},
+    ],
 )
 def test_engines_out_of_reach_are_refused_by_name(given):
     args = SimpleNamespace(**msgspec.structs.asdict(ServerArgs(model_path="m")) | given)
@@ -85,6 +130,28 @@ def test_other_weights_stay_apart(start_engine, plain, weights, prompt, tmp_path
         assert other.run(tokens).loaded == 0
 
 
+def test_random_weights_do_not_take_a_revisions_name(start_engine, prompt):
+    named = {"revision": "v1"}
+    with start_engine(settings=named, load_format="dummy") as dummy:
+        dummy.run(tokens := prompt())
+    with start_engine(settings=named) as real:
+        assert real.run(tokens) == (greedy(tokens), 0, 0)
+
+
+def test_scrambled_weights_reach_no_other_engine(start_engine, plain, prompt):
+    def check(driver, action):
+        from sglang.srt.managers.io_struct import CheckWeightsReqInput
+
+        manager = driver.engine.tokenizer_manager
+        assert driver.wait(manager.check_weights(CheckWeightsReqInput(action=action), None))[0][0]
+
+    with start_engine() as engine:
+        for action, shared in ("snapshot", 512), ("reset_tensors", 0):
+            engine.call(check, action)
+            engine.run(tokens := prompt(), count=1)
+            assert plain.run(tokens) == (greedy(tokens), shared, shared)
+
+
 def test_fp8_stays_within_the_engine(start_engine, plain, prompt):
     with start_engine(kv_cache_dtype="fp8_e5m2", prepare=cpu_layers.fp8) as fp8:
         plain.run(tokens := prompt())
@@ -92,6 +159,19 @@ def test_fp8_stays_within_the_engine(start_engine, plain, prompt):
         assert (first.loaded, second) == (0, (first.tokens, 512, 512))
         assert "kv-3x2x64-float8_e5m2" in fp8.log.read_text()
         assert "shares blocks only within SGLang" in fp8.log.read_text()
+
+
+def test_back_ends_that_scale_differently_stay_apart(start_engine, prompt):
+    def as_triton():
+        from kvd.connectors.sglang.identity import model_name
+
+        cpu_layers.fp8()
+        model_name._back_ends = lambda _: {"triton"}
+
+    with start_engine(kv_cache_dtype="fp8_e5m2", prepare=cpu_layers.fp8) as native:
+        native.run(tokens := prompt(), count=1)
+    with start_engine(kv_cache_dtype="fp8_e5m2", prepare=as_triton) as triton:
+        assert [triton.run(tokens, count=1).loaded for _ in range(2)] == [0, 512]
 
 
 def retrained(source, folder):

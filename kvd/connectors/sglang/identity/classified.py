@@ -17,8 +17,9 @@ READ = _words("""
     enable_decoder_swa_bounded_replay enable_dsa_cache_layer_split enable_encoder_swa_bounded_replay
     enable_flexkv enable_hierarchical_cache enable_hisparse enable_kv_cache_sharding
     enable_linear_replayssm enable_linear_replayssm_spec enable_lmcache enable_page_major_kv_layout
-    enable_pd_role_switch enable_prefill_cp enable_unified_cache_external_linker
-    enable_unified_memory is_embedding json_model_override_args kv_cache_dtype load_format
+    enable_pd_role_switch enable_prefill_cp enable_prefill_weight_versions
+    enable_return_indexer_topk enable_return_routed_experts enable_unified_cache_external_linker
+    enable_unified_memory is_embedding json_model_override_args kv_cache_dtype kv_canary load_format
     lora_paths model_impl model_path prefill_attention_backend prefill_only_disable_kv_cache
     quantization revision speculative_algorithm trust_remote_code
 """)
@@ -30,11 +31,10 @@ SHAPING = _words("""
     enable_mamba_cache_stochastic_rounding enable_mis enable_quant_communications
     enable_w4a4_mxfp4_megamoe encoder_only engram_config flashinfer_mxfp4_moe_precision
     forward_hooks indexer_kv_cache_dtype inkling2_loop_num_passes inkling2_loop_share_cache
-    kt_max_deferred_experts_per_token kt_weight_path kv_canary language_model_only
-    model_config_parser modelopt_checkpoint_restore_path modelopt_quant
-    prefill_kv_cache_dequant_dtype qsa_indexer_dtype quantization_param_path quantize_and_serve
-    rl_quant_profile training_free_loop uno_lora_path weight_cache_mode
-    uocr_doc_page_window uocr_doc_split uocr_max_page_tokens
+    kt_max_deferred_experts_per_token kt_weight_path language_model_only model_config_parser
+    modelopt_checkpoint_restore_path modelopt_quant prefill_kv_cache_dequant_dtype qsa_indexer_dtype
+    quantization_param_path quantize_and_serve rl_quant_profile training_free_loop uno_lora_path
+    weight_cache_mode uocr_doc_page_window uocr_doc_split uocr_max_page_tokens
 """)
 # Those of them that do so by the contents of a file.
 SHAPING_FILES = _words("""
@@ -99,10 +99,9 @@ HARMLESS = _words("""
     enable_metrics_for_all_schedulers enable_mfu_metrics enable_mixed_chunk enable_mm_global_cache
     enable_mscclpp enable_multi_layer_eagle enable_multimodal enable_nccl_nvls
     enable_nvidia_megakernel enable_p2p_check enable_paged_experts
-    enable_precise_embedding_interpolation enable_prefill_delayer enable_prefill_weight_versions
-    enable_prefix_mm_cache enable_priority_scheduling enable_profile_cuda_graph
-    enable_request_time_stats_logging enable_response_store enable_return_aux_hidden_states
-    enable_return_hidden_states enable_return_indexer_topk enable_return_routed_experts
+    enable_precise_embedding_interpolation enable_prefill_delayer enable_prefix_mm_cache
+    enable_priority_scheduling enable_profile_cuda_graph enable_request_time_stats_logging
+    enable_response_store enable_return_aux_hidden_states enable_return_hidden_states
     enable_scattered_sconv enable_session_radix_cache enable_shared_experts_attn_tp
     enable_single_batch_overlap enable_ssl_refresh enable_streaming_session enable_strict_thinking
     enable_symm_mem enable_tf32_matmul enable_token_space_processor enable_tokenizer_batch_encode

@@ -23,6 +23,7 @@ class Keys:
     def __init__(self, model: kvd.Model, args: Any, launch: str) -> None:
         self._model, self._launch = model, launch
         self._updates = 0
+        self._has_clones = self._is_nameless = False
         self._adapters: dict[str, Any] = {}  # by SGLang's id
         self._adapter_settings = {name: plain(getattr(args, name)) for name in classified.ADAPTER}
         self._logged: set[str] = set()
@@ -34,14 +35,16 @@ class Keys:
         }
 
     def chain(self, req: Any) -> KeyChain | None:
+        if req.lora_id is None and (req.extra_key or "").endswith(tuple(self._adapters)):
+            # SGLang appends an adapter's id to this key, so its tree would mix the two requests.
+            req.skip_radix_cache_insert = True
+            return self._bypass("an extra_key that ends with an adapter's id")
+        if self._is_nameless:
+            return self._bypass("new weights in a process that may have clones")
         for name, default in self._defaults.items():
             value = getattr(req, name, default)
             if value is not default and not (isinstance(value, int | str) and value == default):
                 return self._bypass(name)
-        if req.lora_id is None and req.extra_key:
-            # SGLang appends an adapter's id to this key, so its tree would mix the two requests.
-            for posed in filter(req.extra_key.endswith, self._adapters):
-                self._adapters[posed] = self._private(posed)
         adapter = req.lora_id and self._adapters.setdefault(req.lora_id, self._private(req.lora_id))
         extra_key = (req.extra_key or "").removesuffix(req.lora_id or "")
         salt = request_salt(
@@ -73,6 +76,11 @@ class Keys:
         if is_stale:
             self._bypass("new weights, until the cache is flushed")
         self._updates += 1
+        self._is_nameless = self._has_clones
+
+    def expect_clones(self) -> None:
+        """Processes restored from a checkpoint share `launch`, so it names no later weights."""
+        self._has_clones = True
 
     def _private(self, lora_id: str) -> list[Any]:
         return [lora_id, self._launch]

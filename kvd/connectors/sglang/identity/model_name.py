@@ -74,7 +74,9 @@ def model_name(args: Any, runner: Any, settings: Settings, started_ns: int, laun
         own |= _given({"overrides": overrides, "model_impl": impl, "context": context})
     engine = own or None
     if _keeps_engine(settings, untested):
-        back_ends = sorted(_back_ends(args) - PLAIN_BACK_ENDS)
+        # Even plain back ends differ in whether they divide by a checkpoint's KV scales.
+        alike = set() if own.keys() & {"fp8", "quantization"} else PLAIN_BACK_ENDS
+        back_ends = sorted(_back_ends(args) - alike)
         engine = {"name": release(), "back_ends": back_ends, **own}
     dtype = dtype_name(model.dtype)
     return NameParts(architecture, weights or launch, shape, dtype, files, engine).name
@@ -132,6 +134,7 @@ def _engine_settings(args: Any, runner: Any, written: Any, files: Any) -> dict[s
         "kv_dtype": kv_dtype != dtype_name(runner.model_config.dtype)
         and (args.kv_cache_dtype if args.kv_cache_dtype != "auto" else kv_dtype),
         "fp8": is_fp8 and kv_dtype,
+        "dummy": args.load_format == "dummy",  # a `revision` does not name random weights
         "remote_code": has_code and args.trust_remote_code,
         "model_class": is_foreign and digest_cache().digests([Path(inspect.getfile(model))]),
         "settings": changed_settings(args, defaults),
