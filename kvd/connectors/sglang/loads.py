@@ -57,7 +57,8 @@ class Loads:
     ) -> None:
         self._tree, self._model, self._agreement = tree, model, agreement
         self._lookups, self._copier = lookups, copier
-        self._found: dict[Prefix, None] = {}
+        self._found: dict[Prefix, None] = {}  # in the order in which SGLang would run them
+        self._tried: list[Prefix] = []  # since the last step
         self._filling: set[tuple] = set()  # the first block of each load that may yet succeed
         self._unclaimed: dict[Prefix, Slots] = {}  # loaded, for requests that have yet to run
         self.in_flight = 0
@@ -68,6 +69,7 @@ class Loads:
 
     def may_run(self, prefix: Prefix) -> bool:
         prefix.is_wanted = True
+        self._tried.append(prefix)
         if prefix.phase is Phase.NEW:
             self._look_up(prefix)
         if prefix.phase is Phase.ASKING:
@@ -88,8 +90,12 @@ class Loads:
             prefix.lease = None
 
     def step(self) -> None:
+        """Starts loads until one finds no room. If shorter ones passed it, it might never run."""
+        self._found = {one: None for one in self._tried if one in self._found} | self._found
+        self._tried.clear()
         for prefix in [prefix for prefix in self._found if prefix.is_wanted]:
-            self._load(prefix)
+            if not self._load(prefix):
+                break
 
     def _look_up(self, prefix: Prefix) -> None:
         req, size = prefix.req, self._model.block_tokens
@@ -113,12 +119,14 @@ class Loads:
         else:
             self.end(prefix)
 
-    def _load(self, prefix: Prefix) -> None:
+    def _load(self, prefix: Prefix) -> bool:
+        """False if there is no room for it."""
         req, size = prefix.req, self._model.block_tokens
         key = prefix.key(prefix.stored * size)
         held, node = match(self._tree, key)
         if held == len(key) or req.kv.holds_kv:
-            return self.end(prefix)
+            self.end(prefix)
+            return True
         keys = prefix.chain.keys(len(key))
         first = req.extra_key, keys[held // size]
         earlier = [slots for other, slots in self._unclaimed.items() if not other.req.kv.holds_kv]
@@ -127,6 +135,7 @@ class Loads:
         elif not (slots := Slots.take(self._tree, self._model, key, held, node, earlier)):
             # The requests of other loads go first, and then there may be room.
             prefix.phase = Phase.FOUND if self._filling or earlier else Phase.CRAMPED
+            return False
         else:
             prefix.phase = Phase.LOADING
             del self._found[prefix]
@@ -135,6 +144,7 @@ class Loads:
             copy = self._copier.start("get", slots.blocks(keys))
             vote = partial(self._vote, copy, time.monotonic() + PULL_LIMIT)
             self._agreement.ask(vote, partial(self._finish, prefix, first, slots, copy))
+        return True
 
     def _vote(self, copy: Copy, deadline: float) -> int | None:
         # A node's leader speaks for its other ranks too, so it asks even if its own copy is done.
