@@ -40,11 +40,12 @@ def test_engines_share_by_default(start_engine, vllm, weights, daemon, prompt, f
         assert "kvd: the model has its shared name" in engine.log.read_text()
 
 
-def test_engines_agree_in_bfloat16(start_engine, vllm, weights, daemon, prompt):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_engines_agree_in_16_bits(start_engine, vllm, weights, daemon, prompt, dtype):
     """Rounding may change greedy tokens here, so only the blocks are compared."""
-    specified, tokens = specified_model(weights("llama3"), "bfloat16"), prompt()
-    vllm.start(weights("llama3"), daemon.socket, dtype="bfloat16")
-    with start_engine("llama3", dtype="bfloat16") as engine:
+    specified, tokens = specified_model(weights("llama3"), dtype), prompt()
+    vllm.start(weights("llama3"), daemon.socket, dtype=dtype)
+    with start_engine("llama3", dtype=dtype) as engine:
         for writer, reader in (engine, vllm), (vllm, engine):
             assert (writer.run(tokens)[1], reader.run(tokens)[1]) == (0, 512)
             found, expected = stored(daemon, specified, tokens), computed("llama3", tokens)
