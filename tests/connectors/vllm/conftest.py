@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,13 @@ _seeds = itertools.count()
 def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.fixture(autouse=True)
+def variables_are_read_anew():
+    """An engine core in this process has vLLM remember its variables, for later tests too."""
+    if envs := sys.modules.get("vllm.envs"):
+        envs.disable_envs_cache()
 
 
 @pytest.fixture(scope="session")
