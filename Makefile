@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Under a lock, since two targets that may run at once need it.
+BUILD_VLLM := flock scripts/build-vllm.sh scripts/build-vllm.sh
 # Daemons and engines start several times faster with their bytecode cached.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -12,12 +14,12 @@ test: .venv/ready
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 test-vllm:
-	scripts/build-vllm.sh
+	$(BUILD_VLLM)
 	.venv-vllm/bin/python -m pytest -q tests/connectors/vllm
 
 test-sglang:
 	scripts/build-sglang.sh
-	scripts/build-vllm.sh
+	$(BUILD_VLLM)
 	.venv-sglang/bin/python -m pytest -q tests/connectors/sglang
 
 test-gpu:
