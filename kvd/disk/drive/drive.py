@@ -192,14 +192,14 @@ class Drive:
 
     def _record(self, cause: str, told: bool) -> None:
         """Count and log a fault, unless it goes on. `told` is whether `open` reports it."""
-        if not self.fault:
+        earlier, self.fault = self.fault, cause  # first: who sees the count must see the cause
+        if not earlier:
             self.faults += 1
             now, (logged, when) = time.monotonic(), self._logged
             self._recovery_is_news = cause != logged or now - when > _RELAPSE
             self._logged = cause, now
             if self._recovery_is_news and not told:
                 log.error("the drive at %s is not used until it recovers: %s", self.path, cause)
-        self.fault = cause
 
     def _error(self, cause: str, refused: bool = False) -> DriveFailed:
         return (DriveRefused if refused else DriveFailed)(f"cannot use {self.path}: {cause}")
