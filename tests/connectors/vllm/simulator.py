@@ -10,7 +10,7 @@ import random
 import time
 import zlib
 from collections import Counter, deque
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import torch
 from vllm import SamplingParams
@@ -148,7 +148,7 @@ class Server:
         self.model = core.model_executor.driver_worker.worker
         self.model.adopt(self.scheduler)
         self.requests, self.tokens, self.ended = {}, {}, {}  # `ended` is in order
-        self.counts, self.most_pages = Counter(), 0
+        self.counts, self.most_pages, self.hears_copies = Counter(), 0, True
 
     @classmethod
     def run(cls, driver, function, *args):
@@ -156,7 +156,7 @@ class Server:
         if not hasattr(driver, "server"):
             driver.server = cls(driver)
         server = driver.server
-        server.hears_lookups = True
+        server.hears_lookups = server.hears_copies = True
         server.model.delay = server.model.fails = lambda: 0
         server.forget()
         server.states.transitions.clear()
@@ -205,9 +205,17 @@ class Server:
         while (fanout.collect() or fanout._open) and (polls := polls - 1) >= 0:
             time.sleep(0.001)
 
+    def hear_copies(self):
+        """The same for loads and saves, until one takes so long that the daemon must be paused."""
+        worker = get_kv_transfer_group()._worker
+        for job in [*worker._loads.values(), *worker._saves.values()] if worker else ():
+            if self.hears_copies and job.done() and not job.exception():
+                self.hears_copies = not wait(job.result(), 2).not_done
+
     def step(self):
         if self.hears_lookups and self.scheduler.connector:
             self.hear_lookups()
+            self.hear_copies()
         if self.core.has_work():
             self.core._process_engine_step()
         else:
