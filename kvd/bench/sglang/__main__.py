@@ -1,6 +1,5 @@
 """Measures the connector through HTTP, with real `sglang serve` processes on this machine's CPU."""
 
-import argparse
 import itertools
 import json
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from kvd.bench.engine_arguments import parse_arguments
 from kvd.bench.local_daemon import local_daemon
 from kvd.bench.report import Result
 from kvd.bench.sglang.servers import KVD, Server, kvd_environment
@@ -80,17 +80,7 @@ BENCHMARKS = {"hit": hit, "miss": miss}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m kvd.bench.sglang", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; default: all")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=2000, help="in each prompt")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_args()
-    if unknown := set(args.names) - set(BENCHMARKS):
-        parser.error(f"there is no benchmark {unknown.pop()!r}; choose from {list(BENCHMARKS)}")
-    if args.tokens <= 128 or args.rounds < 1:
-        parser.error("give more than 128 --tokens, which is one block, and at least one round")
+    args = parse_arguments("sglang", __doc__, BENCHMARKS)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # SGLang starts far sooner with its bytecode
     results = []
     with ExitStack() as stack:

@@ -1,12 +1,12 @@
 """Measures the connector through HTTP, with real `vllm serve` processes on this machine's CPU."""
 
-import argparse
 import json
 import os
 import sys
 import tempfile
 from pathlib import Path
 
+from kvd.bench.engine_arguments import parse_arguments
 from kvd.bench.vllm import handoff, reuse, start
 from kvd.bench.vllm.servers import CPU_ENVIRONMENT
 from kvd.bench.vllm.setup import Setup
@@ -20,17 +20,7 @@ BENCHMARKS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m kvd.bench.vllm", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; default: all")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=2000, help="in each prompt")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_args()
-    if unknown := set(args.names) - set(BENCHMARKS):
-        parser.error(f"there is no benchmark {unknown.pop()!r}; choose from {list(BENCHMARKS)}")
-    if args.tokens <= 128 or args.rounds < 1:
-        parser.error("give more than 128 --tokens, which is one block, and at least one round")
+    args = parse_arguments("vllm", __doc__, BENCHMARKS)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # vLLM starts twice as fast with its bytecode
     os.environ.update(CPU_ENVIRONMENT | dict(os.environ))
     results = []
