@@ -16,3 +16,18 @@ def bytes_hashed(request, monkeypatch):
     counts, read = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: counts.append(n := read(*args)) or n)
     return counts
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    """The directory of a family's small model."""
+    from tests.connectors.vllm import models  # it loads transformers, which few tests need
+
+    root = tmp_path_factory.mktemp("models")
+
+    def of(family):
+        if not (root / family).exists():
+            models.build(family).save_pretrained(root / family)
+        return root / family
+
+    return of

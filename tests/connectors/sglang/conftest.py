@@ -29,19 +29,6 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def weights(tmp_path_factory):
-    """The directory of a family's small model."""
-    root = tmp_path_factory.mktemp("models")
-
-    def of(family):
-        if not (root / family).exists():
-            models.build(family).save_pretrained(root / family)
-        return root / family
-
-    return of
-
-
-@pytest.fixture(scope="session")
 def start_engine(weights, daemon, tmp_path_factory):
     """An engine starts in the background. Its first call waits for it."""
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import cloudpickle
 
 from kvd.bench.sglang.servers import kvd_environment
+from tests.connectors.calls import answer_calls
 
 # Importing SGLang takes far longer than starting a small engine, so one process does it for all.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -146,9 +147,4 @@ def _serve(pipe, args, env, log, prepare):
     except Exception:
         pipe.send((traceback.format_exc(), None))
         return
-    while True:
-        function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
-        try:
-            pipe.send((None, function(driver, *args, **kwargs)))
-        except Exception:
-            pipe.send((traceback.format_exc(), None))
+    answer_calls(pipe, driver)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import cloudpickle
 
+from tests.connectors.calls import answer_calls
+
 # Importing vLLM takes longer than starting a small engine, so one process does it for all.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -236,9 +238,4 @@ def _serve(pipe, args, env, log, tree):
     except Exception:
         pipe.send((traceback.format_exc(), None))
         return
-    while True:
-        function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
-        try:
-            pipe.send((None, function(driver, *args, **kwargs)))
-        except Exception:
-            pipe.send((traceback.format_exc(), None))
+    answer_calls(pipe, driver)
