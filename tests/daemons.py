@@ -12,7 +12,7 @@ from pathlib import Path
 
 import grpc
 
-from kvd.bench.local_daemon import free_port
+from kvd.bench.ports import free_port
 from kvd.bench.scrape import scrape
 from kvd.v1 import kvd_pb2, kvd_pb2_grpc
 

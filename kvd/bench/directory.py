@@ -15,7 +15,8 @@ import kvd
 from kvd.bench.directory_server import LocalDirectory, local_directory, wait_for
 from kvd.bench.engines import fresh_keys
 from kvd.bench.latency import small_cache
-from kvd.bench.local_daemon import free_address, local_daemon
+from kvd.bench.local_daemon import local_daemon
+from kvd.bench.ports import free_address
 from kvd.bench.report import Result
 from kvd.bench.timing import medians, timed
 from kvd.peer.directory.hints import Member, changes_of, read_hints

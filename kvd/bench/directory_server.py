@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import redis
 
-from kvd.bench.local_daemon import free_address
+from kvd.bench.ports import free_port
 from kvd.errors import Unavailable
 
 
@@ -44,7 +44,7 @@ def local_directory(primaries: int = 1) -> Iterator[LocalDirectory]:
     program = shutil.which("valkey-server") or shutil.which("redis-server")
     if not program:
         raise Unavailable("neither valkey-server nor redis-server is on PATH; install one")
-    ports = [(_free_port(), _free_port()) for _ in range(primaries)]
+    ports = [(free_port(), free_port()) for _ in range(primaries)]
     directory = LocalDirectory(f"redis://127.0.0.1:{ports[0][0]}", [], [])
     with ExitStack() as stack:
         for port, bus in ports:
@@ -62,10 +62,6 @@ def local_directory(primaries: int = 1) -> Iterator[LocalDirectory]:
         if primaries > 1:
             _join(directory.clients, ports)
         yield directory
-
-
-def _free_port() -> int:
-    return int(free_address().rpartition(":")[2])
 
 
 def _join(clients: list[Any], ports: list[tuple[int, int]]) -> None:

@@ -18,7 +18,8 @@ import torch
 
 from kvd.bench import stand_in
 from kvd.bench.engines import fresh_keys
-from kvd.bench.local_daemon import free_address, local_daemon, wait_until_pinned
+from kvd.bench.local_daemon import local_daemon, wait_until_pinned
+from kvd.bench.ports import free_address
 from kvd.bench.report import Result
 from kvd.bench.scrape import scrape
 from kvd.bench.timing import medians

@@ -14,7 +14,8 @@ import torch
 import kvd
 from kvd.bench import trace
 from kvd.bench.directory_server import local_directory
-from kvd.bench.local_daemon import free_address, local_daemon
+from kvd.bench.local_daemon import local_daemon
+from kvd.bench.ports import free_address
 from kvd.bench.scrape import scrape
 from kvd.geometry.limits import whole_number
 from kvd.protocol.connection import Connection

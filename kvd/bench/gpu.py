@@ -16,7 +16,8 @@ import torch
 import kvd
 from kvd.bench.engines import fresh_keys
 from kvd.bench.gpu_load import Load
-from kvd.bench.local_daemon import LocalDaemon, free_address, local_daemon, wait_until_pinned
+from kvd.bench.local_daemon import LocalDaemon, local_daemon, wait_until_pinned
+from kvd.bench.ports import free_address
 from kvd.bench.report import Result
 from kvd.bench.scrape import scrape
 from kvd.bench.timing import medians

@@ -1,14 +1,12 @@
 """A daemon of the benchmark's own, so that it disturbs no real one."""
 
 import os
-import secrets
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,18 +56,6 @@ def disk_folder(path: str) -> "tempfile.TemporaryDirectory[str]":
         raise InvalidRequest(
             f"cannot make a folder in {path}: {error.strerror}; give another --disk-path"
         ) from None
-
-
-def free_port() -> int:
-    """A port below Linux's ephemeral ones, which any connection might take before it is used."""
-    while True:
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port := 10_000 + secrets.randbelow(20_000)))
-            return port
-
-
-def free_address() -> str:
-    return f"127.0.0.1:{free_port()}"
 
 
 def wait_until_pinned(metrics: str, size: int) -> None:

@@ -17,7 +17,8 @@ import torch
 
 import kvd
 from kvd.bench.engines import BLOCK_BYTES, LLAMA, Engine, fresh_keys
-from kvd.bench.local_daemon import free_address, local_daemon
+from kvd.bench.local_daemon import local_daemon
+from kvd.bench.ports import free_address
 from kvd.bench.report import Result
 from kvd.bench.timing import timed
 from kvd.protocol.connection import Connection

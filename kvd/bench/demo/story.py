@@ -9,7 +9,8 @@ import torch
 
 from kvd.bench.demo import workers
 from kvd.bench.demo.llm import NAME
-from kvd.bench.local_daemon import free_address, local_daemon
+from kvd.bench.local_daemon import local_daemon
+from kvd.bench.ports import free_address
 from kvd.bench.scrape import scrape
 
 

@@ -14,7 +14,8 @@ import torch
 import kvd
 from kvd.bench.disk.rivals import FIO_SETUPS, fio, fio_writing, lmcache
 from kvd.bench.engines import BLOCK_BYTES, LLAMA, Engine, fresh_keys
-from kvd.bench.local_daemon import LocalDaemon, free_address, local_daemon
+from kvd.bench.local_daemon import LocalDaemon, local_daemon
+from kvd.bench.ports import free_address
 from kvd.bench.report import Judged, Result
 from kvd.bench.scrape import scrape
 from kvd.bench.timing import timed

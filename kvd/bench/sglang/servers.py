@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kvd.bench.local_daemon import free_port
+from kvd.bench.ports import free_port
 from kvd.bench.vllm.servers import Process, post, send
 
 # What SGLang needs to run on a CPU without its compiled kernels, and to stay on loopback.

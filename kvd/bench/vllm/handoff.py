@@ -8,7 +8,8 @@ from contextlib import ExitStack, closing
 from statistics import median
 from typing import NamedTuple
 
-from kvd.bench.local_daemon import free_address, local_daemon
+from kvd.bench.local_daemon import local_daemon
+from kvd.bench.ports import free_address
 from kvd.bench.report import Result
 from kvd.bench.vllm.servers import Server
 from kvd.bench.vllm.setup import LOADED, POOL, Setup, expect, first_token, kvd_connector

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kvd.bench.local_daemon import free_port
+from kvd.bench.ports import free_port
 from kvd.bench.scrape import scrape
 
 # What vLLM needs to run on a CPU without binding cores, and to stay on loopback.

@@ -1,6 +1,6 @@
 """Hits from the daemon's disk, and from another node."""
 
-from kvd.bench.local_daemon import free_port
+from kvd.bench.ports import free_port
 from kvd.v1 import kvd_pb2 as pb
 from tests.connectors.vllm.models import greedy
 from tests.daemons import Daemon, wait_until

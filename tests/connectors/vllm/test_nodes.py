@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from kvd.bench.local_daemon import free_port
+from kvd.bench.ports import free_port
 from kvd.bench.vllm.servers import Server
 from tests.connectors.vllm.engines import kvd_config, multi_config
 from tests.connectors.vllm.models import greedy

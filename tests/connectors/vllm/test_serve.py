@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from kvd.bench.local_daemon import free_port
+from kvd.bench.ports import free_port
 from kvd.bench.vllm.servers import Process, Server, completion, post, send
 from tests.connectors.vllm.engines import kvd_config
 from tests.connectors.vllm.models import greedy

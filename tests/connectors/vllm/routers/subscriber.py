@@ -7,7 +7,7 @@ import threading
 import msgspec
 import zmq
 
-from kvd.bench.local_daemon import free_port
+from kvd.bench.ports import free_port
 from tests.connectors.vllm.routers.listener import Prompt, Router
 
 
