@@ -18,6 +18,7 @@ from kvd.geometry.region import Region, bits, span
 # Raise this with any change to how keys or identities are made, or to what they cover.
 KEY_SCHEME = 1
 DEFAULT_GROUP = "default"
+OPERATOR = ""  # the tenant of the main socket
 
 ITEM_SIZES = {
     "float64": 8,
@@ -106,13 +107,14 @@ class Group:
 
 @dataclass(frozen=True)
 class Space:
-    """One group of one model: the namespace in which a key names a block."""
+    """One group of one model of one tenant: the namespace in which a key names a block."""
 
     identity: bytes
     model_name: str = field(compare=False)
     group_name: str = field(compare=False)
     block_tokens: int = field(compare=False)
     group: Group = field(compare=False)
+    tenant: str = field(default=OPERATOR, compare=False)  # the identity covers it
 
     @cached_property
     def whole(self) -> Region:
@@ -156,10 +158,12 @@ class Model:
         self.groups = MappingProxyType(_checked_groups(groups, group))
         self._identify(KEY_SCHEME)
 
-    def _identify(self, key_scheme: int) -> None:
-        self._key_scheme = key_scheme
+    def _identify(self, key_scheme: int, tenant: str = OPERATOR) -> None:
+        self._key_scheme, self._tenant = key_scheme, tenant
         groups = {name: group._fields() for name, group in self.groups.items()}
-        self._identity = hash_json([key_scheme, self.name, self.block_tokens, groups])
+        fields = [key_scheme, self.name, self.block_tokens, groups]
+        # A tenant is an item of its own, so no choice of the other fields can imitate one.
+        self._identity = hash_json([*fields, tenant] if tenant else fields)
         self._spaces = {
             name: Space(
                 hashlib.sha256(self._identity + name.encode()).digest(),
@@ -167,6 +171,7 @@ class Model:
                 name,
                 self.block_tokens,
                 group,
+                tenant,
             )
             for name, group in self.groups.items()
         }
@@ -191,17 +196,25 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Engines send a model to their worker processes, and a mapping proxy cannot travel.
-        return model_under, (self._key_scheme, self.name, self.block_tokens, dict(self.groups))
+        fields = self.name, self.block_tokens, dict(self.groups)
+        return model_under, (self._key_scheme, *fields, self._tenant)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, block_tokens={self.block_tokens}, groups={dict(self.groups)})"
 
 
-def model_under(key_scheme: int, name: str, block_tokens: int, groups: dict[str, Group]) -> Model:
-    """The model of a program whose key scheme may be another than this release's."""
+def model_under(
+    key_scheme: int, name: str, block_tokens: int, groups: dict[str, Group], tenant: str = OPERATOR
+) -> Model:
+    """A tenant's model, from a program whose key scheme may be another than this release's."""
     model = Model(name, block_tokens=block_tokens, groups=groups)
-    model._identify(key_scheme)
+    model._identify(key_scheme, tenant)
     return model
+
+
+def tenant_of(model: Model) -> str:
+    """Whose model it is. Only the daemon knows, from the socket on which the model came."""
+    return model._tenant
 
 
 def spaces_of(model: Model) -> list[Space]:

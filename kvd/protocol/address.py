@@ -9,6 +9,7 @@ from kvd.errors import InvalidRequest
 
 SYSTEM_SOCKET = "/run/kvd/kvd.sock"
 FD_SOCKET_SUFFIX = ".side"  # the fd socket is at the gRPC socket's path plus this
+SOCKET_SUFFIXES = ("", FD_SOCKET_SUFFIX, ".new", ".lock")  # of all that a daemon makes for a socket
 _MAX_PATH = 107
 
 

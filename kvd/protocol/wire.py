@@ -6,7 +6,7 @@ import grpc
 
 from kvd import errors
 from kvd.geometry import limits
-from kvd.geometry.model import DEFAULT_GROUP, Group, Model, dtype_name, model_under
+from kvd.geometry.model import DEFAULT_GROUP, OPERATOR, Group, Model, dtype_name, model_under
 from kvd.geometry.shard import Shard
 from kvd.v1 import kvd_pb2 as pb
 
@@ -58,12 +58,12 @@ def model_message(model: Model) -> pb.Model:
     )
 
 
-def model_from(message: pb.Model) -> Model:
-    return _parse_model(message.SerializeToString())
+def model_from(message: pb.Model, tenant: str = OPERATOR) -> Model:
+    return _parse_model(message.SerializeToString(), tenant)
 
 
 @lru_cache(256)
-def _parse_model(data: bytes) -> Model:
+def _parse_model(data: bytes, tenant: str) -> Model:
     message = pb.Model.FromString(data)
     limits.at_most(len(message.groups), limits.MAX_GROUPS, "groups")
     limits.at_most(
@@ -84,7 +84,7 @@ def _parse_model(data: bytes) -> Model:
     }
     if len(groups) < len(message.groups):
         raise errors.InvalidRequest("two groups have the same name; give each its own")
-    return model_under(message.key_scheme or 1, message.name, message.block_tokens, groups)
+    return model_under(message.key_scheme or 1, message.name, message.block_tokens, groups, tenant)
 
 
 def shard_message(shard: Shard) -> pb.Shard:

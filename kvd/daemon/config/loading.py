@@ -12,6 +12,7 @@ import webencodings
 from pydantic import ValidationError
 
 from kvd.daemon.config.settings import Settings
+from kvd.daemon.config.tenants import check_tenants
 from kvd.errors import InvalidRequest
 from kvd.system.units import nearest
 
@@ -22,7 +23,8 @@ else:
 
 log = logging.getLogger(__name__)
 
-_FIELDS = Settings.model_fields
+_TABLES = "tenants"  # the one setting that only the file can give
+_FIELDS = {name: field for name, field in Settings.model_fields.items() if name != _TABLES}
 _MAX_FILE = 1 << 20
 _UNQUOTED = re.compile(r"""^[^"'\n]*""", re.MULTILINE)
 # By the type of pydantic's error. Any other keeps pydantic's own words.
@@ -66,12 +68,16 @@ def load(arguments: argparse.Namespace, environment: Mapping[str, str] = os.envi
         except ValidationError as error:
             fault = error.errors()[0]
             cure = _CURES.get(fault["type"], "{msg}").format(**fault, **fault.get("ctx", {}))
+            if name == _TABLES:
+                raise InvalidRequest(f"{origin}: {cure}") from None
             is_flag = origin == _flag(name)
             typed = ",".join(value) if is_flag and isinstance(value, list) else value
             shown = f" is {typed!r}" if _FIELDS[name].repr else ""  # else it may be a secret
             raise InvalidRequest(f"{origin}{shown}: {cure}. {_FIELDS[name].description}") from None
         values[name] = value
-    return Settings(**values)
+    settings = Settings(**values)
+    check_tenants(settings.tenants, settings.socket, settings.pool_size)
+    return settings
 
 
 def _flag(name: str) -> str:
@@ -93,11 +99,16 @@ def _in_environment(environment: Mapping[str, str]) -> Iterator[_Given]:
 
 def _in_file(path: str | None) -> Iterator[_Given]:
     for key, value in (_read(path) if path else {}).items():
+        if key == _TABLES:
+            yield key, value, f"{key} in {path}"
+            continue
+        if nearest(key.lower(), [_TABLES], 0.8):
+            raise InvalidRequest(f"{path} has {key!r}; write [{_TABLES}.NAME] for each tenant")
         if isinstance(value, dict):
             inner = next(iter(value), "")
             meant = inner if inner in _FIELDS else nearest(f"{key}_{inner}", _FIELDS)
             raise InvalidRequest(
-                f"{path} has a table [{key}], and kvd's settings have none; "
+                f"{path} has a table [{key}], and only tenants have tables; "
                 f"write each at the top level, as in {meant} = ..."
             )
         if key not in _FIELDS:

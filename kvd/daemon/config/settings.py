@@ -18,6 +18,7 @@ from pydantic import (
 
 from kvd.copy.cuda.settings import CudaSettings
 from kvd.daemon.config.disk import DiskSettings
+from kvd.daemon.config.tenants import TenantSettings
 from kvd.peer.directory.settings import DirectorySettings
 from kvd.peer.settings import PeerSettings
 from kvd.protocol.address import own_socket
@@ -103,6 +104,7 @@ class _DaemonSettings(BaseModel, frozen=True, extra="forbid", use_attribute_docs
 
 
 class Settings(
+    TenantSettings,
     DirectorySettings,
     PeerSettings,
     DiskSettings,
@@ -117,8 +119,8 @@ class Settings(
         """Read a value as people type it: padded, in any case, and a list with commas."""
         field = cls.model_fields[info.field_name]
         kind = field.annotation
-        if value is None and field.default is None:
-            return None
+        if info.field_name in TenantSettings.model_fields or value is field.default is None:
+            return value
         if kind == tuple[str, ...]:
             if isinstance(value, bool):
                 raise ValueError("give some text or a list; in the file, in quotes")
