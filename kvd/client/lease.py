@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from kvd.errors import Unavailable
 from kvd.protocol.connection import Connection
+from kvd.protocol.hits import Explanation
 from kvd.v1 import kvd_pb2 as pb
 
 
@@ -19,6 +20,7 @@ class Lease:
         self.count: int = reply.count
         self.ticket: str = reply.ticket
         self.crowded: bool = reply.crowded
+        self._explanation = reply.explanation if reply.HasField("explanation") else None
 
     def renew(self) -> None:
         """Start the lease's time again. Raises `Miss` if it has ended."""
@@ -37,3 +39,9 @@ class Lease:
 
     def __repr__(self) -> str:
         return f"Lease(count={self.count})"
+
+
+def explanation_of(lease: Lease) -> Explanation | None:
+    """What the daemon has said of a pull without tickets. Older daemons say nothing."""
+    told = lease._explanation  # noqa: SLF001
+    return None if told is None else Explanation(told.tiers, told.lost, told.cause)

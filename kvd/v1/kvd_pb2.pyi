@@ -293,14 +293,26 @@ class LeaseRequest(_message.Message):
     def __init__(self, blocks: _Optional[_Union[Blocks, _Mapping]] = ..., ttl: _Optional[float] = ..., pending: bool = ...) -> None: ...
 
 class LeaseReply(_message.Message):
-    __slots__ = ("count", "ticket", "crowded")
+    __slots__ = ("count", "ticket", "crowded", "explanation")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     CROWDED_FIELD_NUMBER: _ClassVar[int]
+    EXPLANATION_FIELD_NUMBER: _ClassVar[int]
     count: int
     ticket: str
     crowded: bool
-    def __init__(self, count: _Optional[int] = ..., ticket: _Optional[str] = ..., crowded: bool = ...) -> None: ...
+    explanation: Explanation
+    def __init__(self, count: _Optional[int] = ..., ticket: _Optional[str] = ..., crowded: bool = ..., explanation: _Optional[_Union[Explanation, _Mapping]] = ...) -> None: ...
+
+class Explanation(_message.Message):
+    __slots__ = ("tiers", "lost", "cause")
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    tiers: bytes
+    lost: int
+    cause: str
+    def __init__(self, tiers: _Optional[bytes] = ..., lost: _Optional[int] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class RenewRequest(_message.Message):
     __slots__ = ("ticket",)
@@ -441,12 +453,95 @@ class UnretainReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Part(_message.Message):
+    __slots__ = ("name", "value")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    value: str
+    def __init__(self, name: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("model", "title", "parts")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TITLE_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    title: str
+    parts: _containers.RepeatedCompositeFieldContainer[Part]
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., title: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ...) -> None: ...
+
+class DescribeReply(_message.Message):
+    __slots__ = ("near_matches",)
+    NEAR_MATCHES_FIELD_NUMBER: _ClassVar[int]
+    near_matches: _containers.RepeatedCompositeFieldContainer[NearMatch]
+    def __init__(self, near_matches: _Optional[_Iterable[_Union[NearMatch, _Mapping]]] = ...) -> None: ...
+
+class NearMatch(_message.Message):
+    __slots__ = ("model", "title", "blocks", "differences")
+    class Difference(_message.Message):
+        __slots__ = ("part", "own", "stored")
+        PART_FIELD_NUMBER: _ClassVar[int]
+        OWN_FIELD_NUMBER: _ClassVar[int]
+        STORED_FIELD_NUMBER: _ClassVar[int]
+        part: str
+        own: str
+        stored: str
+        def __init__(self, part: _Optional[str] = ..., own: _Optional[str] = ..., stored: _Optional[str] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TITLE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DIFFERENCES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    title: str
+    blocks: int
+    differences: _containers.RepeatedCompositeFieldContainer[NearMatch.Difference]
+    def __init__(self, model: _Optional[str] = ..., title: _Optional[str] = ..., blocks: _Optional[int] = ..., differences: _Optional[_Iterable[_Union[NearMatch.Difference, _Mapping]]] = ...) -> None: ...
+
+class Tokens(_message.Message):
+    __slots__ = ("hit", "handed_off", "missed")
+    class HitEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class MissedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    HIT_FIELD_NUMBER: _ClassVar[int]
+    HANDED_OFF_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    hit: _containers.ScalarMap[str, int]
+    handed_off: int
+    missed: _containers.ScalarMap[str, int]
+    def __init__(self, hit: _Optional[_Mapping[str, int]] = ..., handed_off: _Optional[int] = ..., missed: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class ReportRequest(_message.Message):
+    __slots__ = ("model", "tokens")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    tokens: Tokens
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ...) -> None: ...
+
+class ReportReply(_message.Message):
+    __slots__ = ("described",)
+    DESCRIBED_FIELD_NUMBER: _ClassVar[int]
+    described: bool
+    def __init__(self, described: bool = ...) -> None: ...
+
 class StatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("version", "uptime_seconds", "pool", "models", "workers", "leases", "drives", "disk_models", "disk_loading")
+    __slots__ = ("version", "uptime_seconds", "pool", "models", "workers", "leases", "drives", "disk_models", "disk_loading", "tokens", "described", "tiers", "tenant_tokens", "peers", "watchers", "retentions")
     class Pool(_message.Message):
         __slots__ = ("capacity_bytes", "free_bytes", "stored_bytes", "reserved_bytes", "quarantined_bytes", "leased_bytes", "blocks")
         CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -465,16 +560,20 @@ class StatusReply(_message.Message):
         blocks: int
         def __init__(self, capacity_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., quarantined_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., blocks: _Optional[int] = ...) -> None: ...
     class Stored(_message.Message):
-        __slots__ = ("model", "group", "blocks", "bytes")
+        __slots__ = ("model", "group", "blocks", "bytes", "block_tokens", "title")
         MODEL_FIELD_NUMBER: _ClassVar[int]
         GROUP_FIELD_NUMBER: _ClassVar[int]
         BLOCKS_FIELD_NUMBER: _ClassVar[int]
         BYTES_FIELD_NUMBER: _ClassVar[int]
+        BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        TITLE_FIELD_NUMBER: _ClassVar[int]
         model: str
         group: str
         blocks: int
         bytes: int
-        def __init__(self, model: _Optional[str] = ..., group: _Optional[str] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+        block_tokens: int
+        title: str
+        def __init__(self, model: _Optional[str] = ..., group: _Optional[str] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., block_tokens: _Optional[int] = ..., title: _Optional[str] = ...) -> None: ...
     class Worker(_message.Message):
         __slots__ = ("pid", "uid", "model", "group", "shard", "layout", "path")
         PID_FIELD_NUMBER: _ClassVar[int]
@@ -512,6 +611,50 @@ class StatusReply(_message.Message):
         used_bytes: int
         problem: str
         def __init__(self, path: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+    class Described(_message.Message):
+        __slots__ = ("model", "title", "tenant", "parts", "running", "tokens", "near_matches")
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        TITLE_FIELD_NUMBER: _ClassVar[int]
+        TENANT_FIELD_NUMBER: _ClassVar[int]
+        PARTS_FIELD_NUMBER: _ClassVar[int]
+        RUNNING_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_FIELD_NUMBER: _ClassVar[int]
+        NEAR_MATCHES_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        title: str
+        tenant: str
+        parts: _containers.RepeatedCompositeFieldContainer[Part]
+        running: bool
+        tokens: Tokens
+        near_matches: _containers.RepeatedCompositeFieldContainer[NearMatch]
+        def __init__(self, model: _Optional[str] = ..., title: _Optional[str] = ..., tenant: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., running: bool = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., near_matches: _Optional[_Iterable[_Union[NearMatch, _Mapping]]] = ...) -> None: ...
+    class TierUse(_message.Message):
+        __slots__ = ("tier", "capacity_bytes", "stored_bytes", "retained_bytes")
+        TIER_FIELD_NUMBER: _ClassVar[int]
+        CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+        STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        RETAINED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        tier: str
+        capacity_bytes: int
+        stored_bytes: int
+        retained_bytes: int
+        def __init__(self, tier: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., retained_bytes: _Optional[int] = ...) -> None: ...
+    class Peers(_message.Message):
+        __slots__ = ("address", "unhealthy", "directory")
+        ADDRESS_FIELD_NUMBER: _ClassVar[int]
+        UNHEALTHY_FIELD_NUMBER: _ClassVar[int]
+        DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+        address: str
+        unhealthy: _containers.RepeatedScalarFieldContainer[str]
+        directory: str
+        def __init__(self, address: _Optional[str] = ..., unhealthy: _Optional[_Iterable[str]] = ..., directory: _Optional[str] = ...) -> None: ...
+    class TenantTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tokens
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tokens, _Mapping]] = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
@@ -521,6 +664,13 @@ class StatusReply(_message.Message):
     DRIVES_FIELD_NUMBER: _ClassVar[int]
     DISK_MODELS_FIELD_NUMBER: _ClassVar[int]
     DISK_LOADING_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBED_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    TENANT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    WATCHERS_FIELD_NUMBER: _ClassVar[int]
+    RETENTIONS_FIELD_NUMBER: _ClassVar[int]
     version: str
     uptime_seconds: float
     pool: StatusReply.Pool
@@ -530,7 +680,14 @@ class StatusReply(_message.Message):
     drives: _containers.RepeatedCompositeFieldContainer[StatusReply.Drive]
     disk_models: _containers.RepeatedCompositeFieldContainer[StatusReply.Stored]
     disk_loading: bool
-    def __init__(self, version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., pool: _Optional[_Union[StatusReply.Pool, _Mapping]] = ..., models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[StatusReply.Worker, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[StatusReply.Leases, _Mapping]]] = ..., drives: _Optional[_Iterable[_Union[StatusReply.Drive, _Mapping]]] = ..., disk_models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., disk_loading: bool = ...) -> None: ...
+    tokens: Tokens
+    described: _containers.RepeatedCompositeFieldContainer[StatusReply.Described]
+    tiers: _containers.RepeatedCompositeFieldContainer[StatusReply.TierUse]
+    tenant_tokens: _containers.MessageMap[str, Tokens]
+    peers: StatusReply.Peers
+    watchers: int
+    retentions: int
+    def __init__(self, version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., pool: _Optional[_Union[StatusReply.Pool, _Mapping]] = ..., models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[StatusReply.Worker, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[StatusReply.Leases, _Mapping]]] = ..., drives: _Optional[_Iterable[_Union[StatusReply.Drive, _Mapping]]] = ..., disk_models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., disk_loading: bool = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., described: _Optional[_Iterable[_Union[StatusReply.Described, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[StatusReply.TierUse, _Mapping]]] = ..., tenant_tokens: _Optional[_Mapping[str, Tokens]] = ..., peers: _Optional[_Union[StatusReply.Peers, _Mapping]] = ..., watchers: _Optional[int] = ..., retentions: _Optional[int] = ...) -> None: ...
 
 class ClearRequest(_message.Message):
     __slots__ = ("model",)

@@ -89,6 +89,16 @@ class KvdStub(object):
                 request_serializer=kvd_dot_v1_dot_kvd__pb2.UnretainRequest.SerializeToString,
                 response_deserializer=kvd_dot_v1_dot_kvd__pb2.UnretainReply.FromString,
                 )
+        self.Describe = channel.unary_unary(
+                '/kvd.v1.Kvd/Describe',
+                request_serializer=kvd_dot_v1_dot_kvd__pb2.DescribeRequest.SerializeToString,
+                response_deserializer=kvd_dot_v1_dot_kvd__pb2.DescribeReply.FromString,
+                )
+        self.Report = channel.unary_unary(
+                '/kvd.v1.Kvd/Report',
+                request_serializer=kvd_dot_v1_dot_kvd__pb2.ReportRequest.SerializeToString,
+                response_deserializer=kvd_dot_v1_dot_kvd__pb2.ReportReply.FromString,
+                )
         self.Status = channel.unary_unary(
                 '/kvd.v1.Kvd/Status',
                 request_serializer=kvd_dot_v1_dot_kvd__pb2.StatusRequest.SerializeToString,
@@ -225,6 +235,22 @@ class KvdServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Describe(self, request, context):
+        """Says in clear what a model's name stands for, and tells which stored models nearly match it.
+        It changes nothing about blocks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Report(self, request, context):
+        """Adds to the count of the tokens that engines loaded and missed. Only an engine knows which of
+        a lookup's tokens it had itself.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -323,6 +349,16 @@ def add_KvdServicer_to_server(servicer, server):
                     servicer.Unretain,
                     request_deserializer=kvd_dot_v1_dot_kvd__pb2.UnretainRequest.FromString,
                     response_serializer=kvd_dot_v1_dot_kvd__pb2.UnretainReply.SerializeToString,
+            ),
+            'Describe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Describe,
+                    request_deserializer=kvd_dot_v1_dot_kvd__pb2.DescribeRequest.FromString,
+                    response_serializer=kvd_dot_v1_dot_kvd__pb2.DescribeReply.SerializeToString,
+            ),
+            'Report': grpc.unary_unary_rpc_method_handler(
+                    servicer.Report,
+                    request_deserializer=kvd_dot_v1_dot_kvd__pb2.ReportRequest.FromString,
+                    response_serializer=kvd_dot_v1_dot_kvd__pb2.ReportReply.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -601,6 +637,40 @@ class Kvd(object):
         return grpc.experimental.unary_unary(request, target, '/kvd.v1.Kvd/Unretain',
             kvd_dot_v1_dot_kvd__pb2.UnretainRequest.SerializeToString,
             kvd_dot_v1_dot_kvd__pb2.UnretainReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Describe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvd.v1.Kvd/Describe',
+            kvd_dot_v1_dot_kvd__pb2.DescribeRequest.SerializeToString,
+            kvd_dot_v1_dot_kvd__pb2.DescribeReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Report(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvd.v1.Kvd/Report',
+            kvd_dot_v1_dot_kvd__pb2.ReportRequest.SerializeToString,
+            kvd_dot_v1_dot_kvd__pb2.ReportReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -9,8 +9,11 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 import kvd
+from kvd.client.lease import explanation_of
 from kvd.connectors.common.background import BackgroundThread, Connection
 from kvd.connectors.common.logs import FailureLog, log
+from kvd.geometry.limits import MAX_KEYS
+from kvd.protocol.hits import Explanation
 
 TTL = 60.0
 RENEW_EVERY = TTL / 4
@@ -45,6 +48,11 @@ class LeaseAnswer(NamedTuple):
     blocks: int | None  # None: the daemon is absent or stalled
     ticket: str | None = None
     crowded: bool = False  # the disk has more, for which other leases left no room
+    explanation: Explanation | None = None  # of a lookup without tickets
+
+
+def _failed(number: int) -> LeaseAnswer:
+    return LeaseAnswer(number, 0, explanation=Explanation(b"", MAX_KEYS, "failed"))
 
 
 class Leases:
@@ -107,7 +115,7 @@ class Leases:
             stalled = self.stalled
             for number in [n for n, at in self._asked.items() if stalled or now - at > PULL_LIMIT]:
                 del self._asked[number]
-                answers.append(LeaseAnswer(number, None if stalled else 0))
+                answers.append(LeaseAnswer(number, None) if stalled else _failed(number))
                 self.submit(LeaseCall("release", number))
             if stalled:
                 self._failures.note(TimeoutError(f"the daemon is silent for {self._timeout} s"))
@@ -228,9 +236,12 @@ class Leases:
         if error is None:
             lease = future.result()
             ticket = lease.ticket if call.verb == "promise" else None
-            self._arrived.append(LeaseAnswer(call.number, lease.count, ticket, lease.crowded))
+            told = lease.crowded, explanation_of(lease)
+            self._arrived.append(LeaseAnswer(call.number, lease.count, ticket, *told))
+        elif self._was_absent:
+            self._arrived.append(LeaseAnswer(call.number, None))
         else:
-            self._arrived.append(LeaseAnswer(call.number, None if self._was_absent else 0))
+            self._arrived.append(_failed(call.number))
         if error and call.tickets:
             log.warning("kvd: a hand-off failed, so decode looks in its own cache: %s", error)
         else:
