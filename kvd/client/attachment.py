@@ -12,10 +12,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-import grpc
-
 from kvd import errors
-from kvd.client.outbox import Outbox
+from kvd.client.streams import GrpcStream, SocketStream, Stream
 from kvd.protocol import wire
 from kvd.protocol.connection import Connection, running_future
 from kvd.v1 import kvd_pb2 as pb
@@ -52,7 +50,6 @@ class _Session:
         _fd_sockets.add(self.fd_socket)
         # A channel of its own, so that it waits for no earlier failure's back-off.
         self.connection = Connection(parent.path, parent.timeout)
-        self.outbox = Outbox()
         try:
             self.id = self._greeting()
             with offer(self.connection) as (request, fds):
@@ -61,8 +58,12 @@ class _Session:
                     socket.send_fds(
                         self.fd_socket, [wire.FD_SOCKET_FDS], fds[start:][: wire.FDS_PER_MESSAGE]
                     )
-                self.connection.call("Attach", request, patient=True)
-            self.replies = self.connection.stub.Transfer(iter(self.outbox))
+                reply = self.connection.call("Attach", request, patient=True)
+            self.stream: Stream = (
+                SocketStream(self.fd_socket)
+                if reply.fd_socket_transfers
+                else GrpcStream(self.connection)
+            )
         except BaseException as error:
             self.fd_socket.close()
             self.connection.close()
@@ -75,11 +76,10 @@ class _Session:
 
         Only the fd socket's close proves that. Unless `patient`, the wait ends with the timeout.
         """
-        self.outbox.close()
-        if patient:
-            self.fd_socket.settimeout(None)
         with suppress(OSError):
             self.fd_socket.shutdown(socket.SHUT_WR)
+        self.stream.close()
+        self.fd_socket.settimeout(None if patient else self.connection.timeout)
         with suppress(ConnectionError, TimeoutError):
             while self.fd_socket.recv(64):
                 pass
@@ -153,11 +153,11 @@ class Attachment:
 
     def _post(self, session: _Session, message: pb.TransferRequest, future: "Future[None]") -> None:
         message.attachment, message.id = session.id, next(self._ids)
-        self._sent.setdefault(session.outbox.add(message), []).append(future)
+        self._sent.setdefault(session.stream.send(message, not self._sent), []).append(future)
 
     def _end_if_idle(self) -> None:
         if self._closing and self._session and not self._sent:
-            self._session.replies.cancel()
+            self._session.stream.cancel()
 
     def _run(self) -> None:
         while self._session:
@@ -176,16 +176,15 @@ class Attachment:
             self._attach_again()
 
     def _read(self, session: _Session) -> None:
-        with suppress(grpc.RpcError):
-            for reply in session.replies:
-                with self._lock:
-                    futures = self._sent.pop(reply.id)
-                    self._end_if_idle()
-                for future in futures:
-                    if error := wire.transfer_error(reply):
-                        future.set_exception(error)
-                    else:
-                        future.set_result(None)
+        for reply in session.stream.replies():
+            with self._lock:
+                futures = self._sent.pop(reply.id)
+                self._end_if_idle()
+            for future in futures:
+                if error := wire.transfer_error(reply):
+                    future.set_exception(error)
+                else:
+                    future.set_result(None)
 
     def _attach_again(self) -> None:
         if not self._closing:

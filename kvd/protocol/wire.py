@@ -12,7 +12,10 @@ from kvd.v1 import kvd_pb2 as pb
 
 FD_SOCKET_MAGIC = b"kvd"
 FD_SOCKET_VERSION = 1
-FD_SOCKET_FDS = b"F"
+# The first byte of each later packet: descriptors, a request's part, its last part, or a reply.
+FD_SOCKET_FDS, FD_SOCKET_PART, FD_SOCKET_REQUEST, FD_SOCKET_REPLY = b"F", b"P", b"T", b"R"
+FD_SOCKET_PACKET_BYTES = 32 << 10
+FD_SOCKET_PART_BYTES = FD_SOCKET_PACKET_BYTES - 1
 ATTACHMENT_ID_BYTES = 16
 FDS_PER_MESSAGE = 250  # the kernel takes 253
 
@@ -116,15 +119,15 @@ def shards_from(message: pb.Blocks) -> tuple[Shard, ...]:
     return tuple(shard_from(shard) for shard in message.shards)
 
 
-def transfer_reply(request_id: int, error: errors.Error | None) -> pb.TransferReply:
-    reply = pb.TransferReply(id=request_id, message=str(error or ""))
+def transfer_reply(request_id: int, error: errors.Error) -> pb.TransferReply:
+    reply = pb.TransferReply(id=request_id, message=status_text(error))
     if isinstance(error, errors.Miss):
         reply.result, reply.count = reply.MISS, error.loaded
     elif isinstance(error, errors.PoolFull):
         reply.result, reply.count = reply.POOL_FULL, error.stored
     elif isinstance(error, errors.InvalidRequest):
         reply.result = reply.INVALID
-    elif error:
+    else:
         reply.result = reply.UNAVAILABLE
     return reply
 

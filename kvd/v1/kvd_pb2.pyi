@@ -169,8 +169,10 @@ class Tensor(_message.Message):
     def __init__(self, memory: _Optional[int] = ..., offset: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class AttachReply(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("fd_socket_transfers",)
+    FD_SOCKET_TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    fd_socket_transfers: bool
+    def __init__(self, fd_socket_transfers: bool = ...) -> None: ...
 
 class TransferRequest(_message.Message):
     __slots__ = ("attachment", "id", "op", "keys", "pages", "layers", "tail", "more")

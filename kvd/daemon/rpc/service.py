@@ -14,9 +14,10 @@ from kvd import errors, store
 from kvd.daemon.disk import FLUSH_SECONDS, flush_disk
 from kvd.daemon.node import Node
 from kvd.daemon.observe import metrics
+from kvd.daemon.observe.failures import reported
 from kvd.daemon.rpc.inline import InlineCalls
 from kvd.daemon.rpc.status import status_of
-from kvd.daemon.workers.attachment import Attachment
+from kvd.daemon.workers.attachment import MAX_IN_FLIGHT, Attachment, refusal
 from kvd.daemon.workers.fd_socket import FdServer
 from kvd.geometry.model import Model, spaces_of
 from kvd.geometry.shard import Wants, wants_of
@@ -26,9 +27,6 @@ from kvd.v1.kvd_pb2_grpc import KvdServicer, add_KvdServicer_to_server
 
 log = logging.getLogger(__name__)
 
-# Past this, a stream is not read until some of its requests have ended.
-_MAX_IN_FLIGHT = 512
-
 
 def _in_grpc_terms(op: str, serve: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
     """Turn a handler's errors into gRPC's. Its last argument is the call's context."""
@@ -37,7 +35,7 @@ def _in_grpc_terms(op: str, serve: Callable[..., Awaitable[Any]]) -> Callable[..
         try:
             return await serve(*arguments)
         except Exception as error:
-            status = _status(_reported(op, error))
+            status = _status(reported(op, error))
         await arguments[-1].abort(*status, (wire.OWN_ERROR,))
 
     return handler
@@ -50,14 +48,6 @@ def _unary(method: Callable[[Any, Any], Awaitable[Any]]) -> Callable[..., Any]:
 def _status(error: errors.Error) -> tuple[grpc.StatusCode, str]:
     """An error's gRPC code and text. To keep the error itself would keep its request in memory."""
     return wire.STATUS_CODES[type(error)], wire.status_text(error)
-
-
-def _reported(op: str, error: Exception) -> errors.Error:
-    metrics.failed(op, error)
-    if type(error) in wire.STATUS_CODES and isinstance(error, errors.Error):
-        return error
-    log.error("%s failed", op, exc_info=error)
-    return errors.Unavailable(f"the daemon failed ({error!r}); see its log, and report this")
 
 
 def _blocks_from(message: pb.Blocks) -> tuple[Model, Wants, np.ndarray]:
@@ -97,7 +87,7 @@ class Service(KvdServicer):
         if task.cancelled():
             raise errors.Unavailable("the attachment closed before it was ready; attach again")
         task.result()
-        return pb.AttachReply()
+        return pb.AttachReply(fd_socket_transfers=True)
 
     @_unary
     async def GpuNeeds(self, request: pb.GpuNeedsRequest) -> pb.GpuNeedsReply:
@@ -107,32 +97,25 @@ class Service(KvdServicer):
         writing = asyncio.Lock()
         replies: set[asyncio.Task[None]] = set()
 
-        async def reply(message: pb.TransferRequest, error: Exception | None) -> None:
-            op = "put" if message.op == message.PUT else "get"
-            answer = wire.transfer_reply(message.id, _reported(op, error) if error else None)
+        async def reply(answer: pb.TransferReply) -> None:
             # If the stream has broken, the worker learns the outcome from the fd socket.
             with suppress(Exception):
                 async with writing:
                     await context.write(answer)
 
         async def serve(attachment: Attachment, message: pb.TransferRequest) -> None:
-            try:
-                await attachment.transfer(message)
-            except Exception as error:
-                await reply(message, error)
-            else:
-                await reply(message, None)
+            await reply(await attachment.answer(message))
 
         while (message := await context.read()) is not grpc.aio.EOF:
             try:
                 attachment = self._fd_server.find(message.attachment)
                 task = attachment.spawn(serve(attachment, message))
             except errors.Unavailable as error:
-                await reply(message, error)
+                await reply(refusal(message, error))
                 continue
             replies.add(task)
             task.add_done_callback(replies.discard)
-            if len(replies) >= _MAX_IN_FLIGHT:
+            if len(replies) >= MAX_IN_FLIGHT:
                 await asyncio.wait(replies, return_when=asyncio.FIRST_COMPLETED)
         if replies:
             await asyncio.wait(replies)

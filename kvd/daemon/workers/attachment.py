@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvd.copy import drained
+from kvd.daemon.observe.failures import reported
 from kvd.daemon.workers.memory import Memories, WorkerMemory
 from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.errors import InvalidRequest, Unavailable
@@ -21,6 +22,8 @@ from kvd.store import Hold, pack_keys
 from kvd.v1 import kvd_pb2 as pb
 
 log = logging.getLogger(__name__)
+
+MAX_IN_FLIGHT = 512  # past this, a stream is not read until some of its requests have ended
 
 
 class Attachment:
@@ -65,7 +68,14 @@ class Attachment:
         )
         log.info("worker %d attached %r (%s)", self.status.pid, space.model_name, self.status.path)
 
-    async def transfer(self, message: pb.TransferRequest) -> None:
+    async def answer(self, message: pb.TransferRequest) -> pb.TransferReply:
+        try:
+            await self._transfer(message)
+        except Exception as error:
+            return refusal(message, error)
+        return pb.TransferReply(id=message.id)
+
+    async def _transfer(self, message: pb.TransferRequest) -> None:
         to_pool = message.op == message.PUT
         if not self.endpoint:
             raise InvalidRequest("this attachment has no tensors; call Attach first")
@@ -125,6 +135,11 @@ class Attachment:
     def _close_fds(self) -> None:
         while self.fds:
             os.close(self.fds.pop())
+
+
+def refusal(message: pb.TransferRequest, error: Exception) -> pb.TransferReply:
+    op = "put" if message.op == message.PUT else "get"
+    return wire.transfer_reply(message.id, reported(op, error))
 
 
 def _layout(request: pb.AttachRequest, space: Space, memory: WorkerMemory) -> Layout:

@@ -1,4 +1,4 @@
-"""The fd socket. It brings a worker's descriptors, and tells each end of the other's death."""
+"""The fd socket. It brings descriptors and requests, and tells each end of the other's death."""
 
 import asyncio
 import logging
@@ -8,8 +8,11 @@ import socket
 import stat
 import struct
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from kvd.daemon.workers.attachment import Attachment
+from kvd.daemon.workers.socket_requests import SocketRequests
 from kvd.errors import Unavailable
 from kvd.geometry.limits import MAX_TENSORS
 from kvd.protocol import wire
@@ -21,6 +24,12 @@ _CREDENTIALS = struct.Struct("iII")
 _MEMORY_KINDS = (stat.S_IFREG, stat.S_IFCHR)  # NVIDIA's descriptors are of /dev/nvidiactl
 
 
+class _Worker(NamedTuple):
+    connection: socket.socket
+    attachment: Attachment
+    requests: SocketRequests
+
+
 class FdServer:
     def __init__(
         self, listener: socket.socket, new_attachment: Callable[[int, int], Attachment]
@@ -28,14 +37,14 @@ class FdServer:
         self._listener = listener
         self._new_attachment = new_attachment
         self._loop = asyncio.get_running_loop()
-        self._open: dict[bytes, tuple[socket.socket, Attachment]] = {}
+        self._open: dict[bytes, _Worker] = {}
         self._closing: set[asyncio.Task[None]] = set()
         listener.setblocking(False)
         self._accepting = asyncio.create_task(self._accept())
 
     @property
     def attachments(self) -> list[Attachment]:
-        return [attachment for _, attachment in self._open.values() if attachment.endpoint]
+        return [worker.attachment for worker in self._open.values() if worker.attachment.endpoint]
 
     def find(self, attachment_id: bytes) -> Attachment:
         if attachment_id not in self._open:
@@ -43,15 +52,18 @@ class FdServer:
                 "the daemon does not know this attachment; it has closed, or was made with an "
                 "earlier daemon, so attach again"
             )
-        return self._open[attachment_id][1]
+        return self._open[attachment_id].attachment
 
     def receive(self, attachment_id: bytes) -> None:
-        """Take in what the worker has sent so far."""
+        """Take in the descriptors that the worker has sent so far, and one other packet."""
         while attachment_id in self._open:
-            connection, attachment = self._open[attachment_id]
+            connection, attachment, requests = self._open[attachment_id]
             try:
                 data, fds, flags, _ = socket.recv_fds(
-                    connection, 16, wire.FDS_PER_MESSAGE, socket.MSG_CMSG_CLOEXEC
+                    connection,
+                    wire.FD_SOCKET_PACKET_BYTES,
+                    wire.FDS_PER_MESSAGE,
+                    socket.MSG_CMSG_CLOEXEC,
                 )
             except BlockingIOError:
                 return
@@ -65,8 +77,10 @@ class FdServer:
             too_many = flags & socket.MSG_CTRUNC or len(attachment.fds) > MAX_TENSORS
             # A worker that sent its own end of this socket would never be seen to die.
             files = all(stat.S_IFMT(os.fstat(fd).st_mode) in _MEMORY_KINDS for fd in fds)
-            if data != wire.FD_SOCKET_FDS or too_many or not files:
+            if too_many or not files or flags & socket.MSG_TRUNC:
                 self._detach(attachment_id)
+            elif data != wire.FD_SOCKET_FDS:
+                return None if requests.take(data) else self._detach(attachment_id)
 
     async def stop(self, patience: float) -> None:
         self._accepting.cancel()
@@ -94,12 +108,21 @@ class FdServer:
         except OSError:
             return connection.close()
         pid, uid, _ = _CREDENTIALS.unpack(peer)
-        self._open[attachment_id] = connection, self._new_attachment(pid, uid)
-        self._loop.add_reader(connection.fileno(), self.receive, attachment_id)
+        attachment = self._new_attachment(pid, uid)
+        requests = SocketRequests(connection, attachment, partial(self._read, attachment_id))
+        self._open[attachment_id] = _Worker(connection, attachment, requests)
+        self._read(attachment_id, True)
+
+    def _read(self, attachment_id: bytes, wanted: bool) -> None:
+        if worker := self._open.get(attachment_id):
+            if wanted:
+                self._loop.add_reader(worker.connection.fileno(), self.receive, attachment_id)
+            else:
+                self._loop.remove_reader(worker.connection.fileno())
 
     def _detach(self, attachment_id: bytes, patience: float = 0.0) -> None:
-        connection, attachment = self._open.pop(attachment_id)
-        self._loop.remove_reader(connection.fileno())
+        self._read(attachment_id, False)
+        connection, attachment, _ = self._open.pop(attachment_id)
         task = asyncio.create_task(_close(connection, attachment, patience))
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)

@@ -148,7 +148,7 @@ def test_the_watchdog_sees_a_close_that_hangs(gpu, start_daemon, name):
         cache = filled(name)[0].attach(client)
         daemon.steer("hold-closing")
         # As if the client's timeout had passed.
-        cache._path._attachment._session.fd_socket.settimeout(0.1)
+        cache._path._attachment._session.connection.timeout = 0.1
         with ThreadPoolExecutor() as threads:
             closed = threads.submit(cache.close)
             try:

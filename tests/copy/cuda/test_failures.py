@@ -128,5 +128,4 @@ def test_a_dead_workers_memory_is_let_go_once_its_copies_have_run(cuda_daemon, c
         cuda_daemon.let_go("hold")
     wait_until(lambda: cuda_daemon.count("close") >= opened, "the memory to be closed")
     assert cuda_client.lookup(worker.model, keys) == 0
-    cache._path._attachment._session.replies.cancel()
     assert isinstance(put.exception(60), kvd.Unavailable)

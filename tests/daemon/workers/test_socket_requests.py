@@ -1,0 +1,65 @@
+"""Requests on the fd socket, from a worker that follows the protocol's page alone."""
+
+import socket
+import threading
+
+import pytest
+
+from kvd.v1 import kvd_pb2 as pb
+from kvd.v1.kvd_pb2_grpc import KvdStub
+from tests.raw import RawWorker
+
+
+@pytest.fixture
+def worker(daemon, name):
+    with daemon.channel() as channel, RawWorker(daemon.socket) as raw:
+        assert KvdStub(channel).Attach(raw.attach_request(name)).fd_socket_transfers
+        raw.fd_socket.settimeout(60)
+        yield raw
+
+
+def request(**fields):
+    return pb.TransferRequest(**fields).SerializeToString()
+
+
+def reply_to(worker):
+    packet = worker.fd_socket.recv(1 << 15)
+    assert packet[:1] == b"R"
+    return pb.TransferReply.FromString(packet[1:])
+
+
+def test_a_request_may_come_in_parts(worker):
+    block = bytes(range(256)) * 4
+    worker.memory[:1024] = block
+    put = request(id=7, op="PUT", keys=[b"k"], pages=[0])
+    for packet in (b"P" + put[:3], b"P" + put[3:5], b"T" + put[5:]):
+        worker.fd_socket.send(packet)
+    assert reply_to(worker) == pb.TransferReply(id=7)
+    worker.fd_socket.send(b"T" + request(id=8, op="GET", keys=[b"k", b"j"], pages=[2, 3]))
+    reply = reply_to(worker)
+    assert (reply.id, reply.result, reply.count) == (8, reply.MISS, 1)
+    assert worker.memory[2048:4096] == block + bytes(1024)
+
+
+def test_a_worker_that_reads_no_replies_is_made_to_wait_and_loses_none(worker):
+    packets = [b"T" + request(id=n, op="GET", keys=[b"k"], pages=[0]) for n in range(3000)]
+    worker.fd_socket.settimeout(0.3)
+    with pytest.raises(TimeoutError):
+        while packets:
+            worker.fd_socket.send(packets[0])
+            del packets[0]
+    worker.fd_socket.settimeout(60)
+    threading.Thread(target=lambda: list(map(worker.fd_socket.send, packets))).start()
+    assert sorted(reply_to(worker).id for _ in range(3000)) == list(range(3000))
+
+
+@pytest.mark.parametrize("packet", [b"X", b"T\xff", b"R", b"P" * 40000], ids=len)
+def test_any_other_packet_ends_the_attachment(worker, packet):
+    worker.fd_socket.send(packet)
+    assert worker.fd_socket.recv(1) == b""
+
+
+def test_a_request_without_an_end_is_cut_off(worker):
+    with pytest.raises(ConnectionError):
+        for _ in range(1400):
+            worker.fd_socket.send(b"P" * (1 << 15), socket.MSG_NOSIGNAL)
