@@ -81,13 +81,13 @@ async def start_disk(disk: Disk) -> None:
         await asyncio.wait_for(disk.loaded(), _LOAD_SECONDS)
 
 
-async def flush_disk(disk: Disk | None, timeout: float) -> int:
-    """Returns how many of the pool's whole blocks are not on disk."""
+async def flush_disk(disk: Disk | None, timeout: float, tenant: str | None) -> int:
+    """Returns how many of the pool's whole blocks, or a tenant's, are not on disk."""
     if not disk:
         raise InvalidRequest("the daemon has no disk; start it with disk_path and disk_size")
     if not 0 <= timeout <= MAX_SECONDS:
         raise InvalidRequest(f"a flush's timeout is {timeout}; give 0 to {MAX_SECONDS} seconds")
-    return await disk.flush(timeout)
+    return await disk.flush(timeout, tenant)
 
 
 async def stop_disk(disk: Disk) -> None:

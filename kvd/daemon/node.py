@@ -25,6 +25,7 @@ class Node:
     def __init__(self, settings: Settings, store: Store, placement: Placement) -> None:
         self.started = time.monotonic()
         self.store = store
+        self.tenants = settings.tenants
         self.writers = Writers(store)
         self.lease_limit = int(store.pool.capacity * settings.lease_limit)
         self.leases = Leases(store, self.lease_limit)
@@ -43,5 +44,5 @@ class Node:
         self.pulls = Pulls(store, self.leases, fetcher, room, self.cluster, disk)
         self.removals = Removals(store, disk, self.pulls)
 
-    def new_attachment(self, pid: int, uid: int) -> Attachment:
-        return Attachment(pid, uid, self.memories, self.transfers)
+    def new_attachment(self, pid: int, uid: int, tenant: str) -> Attachment:
+        return Attachment(pid, uid, tenant, self.memories, self.transfers)

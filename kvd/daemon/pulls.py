@@ -19,7 +19,7 @@ from kvd.fetch.removal import Removal
 from kvd.fetch.room import Room
 from kvd.fetch.selection import joined
 from kvd.fetch.source import LocalTier, Source
-from kvd.geometry.model import Model, Space
+from kvd.geometry.model import Model, Space, tenant_of
 from kvd.geometry.shard import Wants
 from kvd.peer.cluster import Cluster
 from kvd.store import Lease, Leases, Store, Use, kept, resumable
@@ -62,7 +62,8 @@ class Pulls:
         self, model: Model, wants: Wants, keys: np.ndarray, tickets: Sequence[str]
     ) -> Lease:
         """Pull from the tickets' nodes. A source that fails is an error."""
-        async with self._pull(model, wants, keys, self._cluster.sources_behind(tickets)) as pull:
+        sources = self._cluster.sources_behind(tickets, tenant_of(model))
+        async with self._pull(model, wants, keys, sources) as pull:
             await pull.wait_for_all_offers()
             await self._fetch(pull)
             return self._leases.grant(model, wants, keys, kind=Use.HANDOFF)

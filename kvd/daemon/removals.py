@@ -30,9 +30,9 @@ class Removals:
         """Drop these keys' blocks. Returns how many there were, in either tier."""
         return await self._to_the_end(self._remove(spaces, keys))
 
-    async def clear(self, model_name: str | None) -> tuple[int, int]:
-        """Drop a model's blocks, or all. Returns how many the pool had, and the disk."""
-        return await self._to_the_end(self._clear(model_name))
+    async def clear(self, model_name: str | None, tenant: str | None) -> tuple[int, int]:
+        """Drop the blocks of a model and a tenant, where None is any. Counts them in each tier."""
+        return await self._to_the_end(self._clear(model_name, tenant))
 
     async def _to_the_end(self, work: Coroutine[Any, Any, _T]) -> _T:
         """A caller that gives up must not leave on disk what has gone from the pool."""
@@ -53,11 +53,12 @@ class Removals:
             # A drive that was still loading has more than it showed.
             return max(count, await self._disk.remove(spaces, keys))
 
-    async def _clear(self, model_name: str | None) -> tuple[int, int]:
+    async def _clear(self, model_name: str | None, tenant: str | None) -> tuple[int, int]:
         if not self._disk:
-            return await self._store.clear(model_name), 0
-        with self._pulls.removing(Removal(model_name)):
-            return await self._store.clear(model_name), await self._disk.clear(model_name)
+            return await self._store.clear(model_name, tenant), 0
+        with self._pulls.removing(Removal(model_name, tenant=tenant)):
+            in_pool = await self._store.clear(model_name, tenant)
+            return in_pool, await self._disk.clear(model_name, tenant)
 
     async def _count(self, disk: Disk, spaces: Sequence[Space], keys: np.ndarray) -> int:
         """How many of these blocks are in either tier."""

@@ -12,7 +12,7 @@ from prometheus_client import Counter, Gauge
 
 from kvd.daemon.tiers import Tier, Tiers
 from kvd.geometry.limits import MAX_KEYS
-from kvd.geometry.model import Model, Space, spaces_of
+from kvd.geometry.model import Model, Space, spaces_of, tenant_of
 from kvd.protocol.retention import checked_id, checked_ttl
 from kvd.store import GRANULE, RetainedKeys, first_occurrences, kept
 
@@ -135,10 +135,10 @@ class Retentions:
             for share, keys in retention.keys.items():
                 share.remove(keys)
 
-    async def clear(self, model_name: str | None) -> None:
-        """End the retentions of a model, or all."""
+    async def clear(self, model_name: str | None, tenant: str | None = None) -> None:
+        """End the retentions of a model and a tenant, where None is any."""
         for model, id in list(self._live):
-            if model_name in (None, model.name):
+            if model_name in (None, model.name) and tenant in (None, tenant_of(model)):
                 self.end(model, id)
                 await asyncio.sleep(0)
 

@@ -6,10 +6,6 @@ import logging
 import signal
 from collections.abc import Callable
 
-import grpc
-from grpc_health.v1 import health_pb2_grpc
-from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
-from grpc_reflection.v1alpha import reflection
 from prometheus_client import REGISTRY
 
 from kvd.daemon import pool_file, startup
@@ -19,14 +15,14 @@ from kvd.daemon.node import Node
 from kvd.daemon.numa import Placement
 from kvd.daemon.observe import exporter
 from kvd.daemon.observe.collector import NodeCollector
-from kvd.daemon.observe.health import SERVICE, Health, exit_in
+from kvd.daemon.observe.health import Health, exit_in
 from kvd.daemon.reload import reload_on
-from kvd.daemon.rpc.service import Service
-from kvd.daemon.rpc.sockets import SocketPath
+from kvd.daemon.rpc.servers import Servers
+from kvd.daemon.rpc.sockets import claim_sockets
 from kvd.daemon.rpc.status import VERSION
 from kvd.daemon.warmup import warm_up
 from kvd.daemon.workers.fd_socket import FdServer
-from kvd.protocol import wire
+from kvd.geometry.model import OPERATOR
 from kvd.system import limits, systemd
 from kvd.system.units import format_size
 
@@ -35,32 +31,23 @@ log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 10.0
 _REPLY_SECONDS = 1.0
 _STOP_SECONDS = 25.0
-_OPTIONS = [
-    *wire.CHANNEL_OPTIONS,
-    # What gRPC takes in of a call that is not read yet. By default it grows with the traffic.
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 1 << 20),
-]
 
 
 async def serve(settings: Settings, load: Callable[[], Settings], hangup: asyncio.Event) -> None:
     """Serve until told to stop. SIGHUP sets `hangup`, and then `load` gives the settings anew."""
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
     limits.raise_limits()
-    path = SocketPath(settings.socket)
+    paths = claim_sockets(settings)
     health = Health(settings.stall_timeout)
     with systemd.starting():
         node = await _prepare(settings, health)
         if node.disk:
             await start_disk(node.disk)
         await node.cluster.start()
-    fd_server = FdServer(path.fd_listener(), node.new_attachment)
+    listeners = {tenant: path.fd_listener() for tenant, path in paths.items()}
+    fd_server = FdServer(listeners, node.new_attachment)
     REGISTRY.register(NodeCollector(node, fd_server, health))
-
-    server = grpc.aio.server(options=_OPTIONS)
-    Service(node, fd_server).add_to(server)
-    health_pb2_grpc.add_HealthServicer_to_server(health.servicer, server)
-    reflection.enable_server_reflection([SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME], server)
+    servers = Servers(paths, node, fd_server, health)
 
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -69,10 +56,10 @@ async def serve(settings: Settings, load: Callable[[], Settings], hangup: asynci
     gc.collect()
     gc.freeze()
     await health.start(node.memories.stuck_for)
-    await path.publish(server)
+    await servers.publish()
     size = format_size(settings.pool_size)
     systemd.send("READY=1", f"STATUS=serving a pool of {size}")
-    log.info("kvd %s is serving %s with a pool of %s", VERSION, path.path, size)
+    log.info("kvd %s is serving %s with a pool of %s", VERSION, paths[OPERATOR].path, size)
     reloading = asyncio.create_task(reload_on(hangup, load, settings, node.cluster))
     await stop.wait()
     reloading.cancel()
@@ -81,11 +68,11 @@ async def serve(settings: Settings, load: Callable[[], Settings], hangup: asynci
     systemd.send("STOPPING=1", "STATUS=draining")
     log.info("draining")
     await health.stop()
-    path.withdraw()
+    servers.withdraw()
     await fd_server.stop(_DRAIN_SECONDS)
     await node.cluster.stop()
     node.watching.close()
-    await server.stop(_REPLY_SECONDS)
+    await servers.stop(_REPLY_SECONDS)
     if node.disk:
         await stop_disk(node.disk)
     log.info("stopped")

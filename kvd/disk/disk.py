@@ -153,14 +153,14 @@ class Disk:
         closed = [asyncio.wrap_future(keeper.drive.close()) for keeper in self._keepers]
         await asyncio.wait(closed, timeout=_CLOSE_SECONDS)
 
-    async def flush(self, timeout: float) -> int:
-        """Make the pool's blocks durable. Returns how many whole ones are not.
+    async def flush(self, timeout: float, tenant: str | None = None) -> int:
+        """Make the pool's blocks durable, or a tenant's. Returns how many whole ones are not.
 
         It returns before its time if waiting cannot help, as at the write limit.
         """
         flush = Flush(self._store, self._blocks, self._backlog, self._changed)
         with self._backlog.telling(flush.note_leaving):
-            await flush.list_blocks()
+            await flush.list_blocks(tenant)
             left = await within(timeout, self._flush(flush))
             return await flush.count() if left is None else left
 
@@ -171,9 +171,9 @@ class Disk:
         """
         return await asyncio.shield(self._remove(Removal(None, frozenset(spaces), keys)))
 
-    async def clear(self, model_name: str | None) -> int:
-        """Drop a model's blocks, or all, as `remove` does."""
-        return await asyncio.shield(self._remove(Removal(model_name)))
+    async def clear(self, model_name: str | None, tenant: str | None = None) -> int:
+        """Drop the blocks of a model and a tenant, where None is any, as `remove` does."""
+        return await asyncio.shield(self._remove(Removal(model_name, tenant=tenant)))
 
     def inventory(self, space: Space, keys: np.ndarray) -> Inventory:
         """What a source would offer now."""
@@ -310,9 +310,9 @@ class Disk:
             return count
         doomed = np.zeros(NUMBERS, np.bool_)
         for number, space in blocks.spaces.items():
-            doomed[number] = removal.model_name in (None, space.model_name)
+            doomed[number] = removal.covers(space)
         async for rows in blocks.scan(lambda rows: doomed[rows["space"]]):
             count += blocks.drop(rows, EventKind.CLEARED)
-        if removal.model_name is None:
+        if removal.model_name is None and removal.tenant is None:
             blocks.ranking.unlearn()
         return count

@@ -21,12 +21,13 @@ class Flush:
         self._listed: list[tuple[Space, np.ndarray, np.ndarray]] = []  # keys, and the pool's rows
         self._fates = np.zeros(store.used_rows, np.uint8)
 
-    async def list_blocks(self) -> None:
+    async def list_blocks(self, tenant: str | None) -> None:
         for start in range(0, used := len(self._fates), STEP):
             self._backlog.catch_up()
             for batch in self._store.blocks_in(np.arange(start, min(start + STEP, used))):
-                self._listed.append((batch.space, batch.keys.copy(), batch.rows))
-                self._fates[batch.rows[batch.whole()]] = _WHOLE
+                if tenant in (None, batch.space.tenant):
+                    self._listed.append((batch.space, batch.keys.copy(), batch.rows))
+                    self._fates[batch.rows[batch.whole()]] = _WHOLE
             await asyncio.sleep(0)
 
     def note_leaving(self, rows: np.ndarray, kinds: np.ndarray) -> None:

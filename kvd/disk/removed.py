@@ -1,6 +1,7 @@
 """Tells which of an index's blocks some removals name, however many removals there are."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -16,14 +17,16 @@ class Removed:
     ) -> None:
         self._removals, self._hashes = removals, hashes
         self._seen: set[Removal] = set()
-        self._models: set[str | None] = set()
+        self._cleared: set[tuple[str | None, str | None]] = set()  # a model's name and a tenant
         self._keys: dict[Space, np.ndarray] = {}  # hashes, in order
 
     def among(self, space: Space, keys: np.ndarray) -> np.ndarray:
         """For each packed key, whether its block is removed."""
         if not self._seen.issuperset(self._removals):
             self._take([removal for removal in self._removals if removal not in self._seen])
-        is_cleared = not self._models.isdisjoint((None, space.model_name))
+        is_cleared = not self._cleared.isdisjoint(
+            product((None, space.model_name), (None, space.tenant))
+        )
         if is_cleared or not len(removed := self._keys.get(space, keys[:0])):
             return np.full(len(keys), is_cleared)
         hashes = self._hashes(space, keys)
@@ -34,7 +37,7 @@ class Removed:
         new: dict[Space, list[np.ndarray]] = {}
         for removal in removals:
             if removal.spaces is None or removal.keys is None:
-                self._models.add(removal.model_name)
+                self._cleared.add((removal.model_name, removal.tenant))
             else:
                 for space in removal.spaces:
                     new.setdefault(space, []).append(self._hashes(space, removal.keys))

@@ -9,17 +9,24 @@ from kvd.geometry.model import Space
 
 @dataclass(eq=False, frozen=True)
 class Removal:
-    """The blocks of a model's name, or of all; and of those, only some spaces' `keys` if given."""
+    """The blocks that match each of its fields that is given."""
 
     model_name: str | None = None
     spaces: frozenset[Space] | None = None
     keys: np.ndarray | None = None
+    tenant: str | None = None
+
+    def covers(self, space: Space) -> bool:
+        """Whether it removes any of a space's blocks."""
+        return (
+            self.model_name in (None, space.model_name)
+            and self.tenant in (None, space.tenant)
+            and (self.spaces is None or space in self.spaces)
+        )
 
     def among(self, space: Space, keys: np.ndarray) -> np.ndarray:
         """The positions of those of a space's packed keys that it removes."""
-        if self.model_name not in (None, space.model_name):
-            return np.arange(0)
-        if self.spaces is not None and space not in self.spaces:
+        if not self.covers(space):
             return np.arange(0)
         if self.keys is None:
             return np.arange(len(keys))

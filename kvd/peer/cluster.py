@@ -11,7 +11,7 @@ from kvd.errors import PullFailed, Unavailable
 from kvd.fetch.source import Source, TimedOut
 from kvd.fetch.staging import Staging
 from kvd.geometry import limits
-from kvd.geometry.model import Space
+from kvd.geometry.model import Space, tenant_of
 from kvd.peer import metrics
 from kvd.peer.access import Access
 from kvd.peer.addresses import Address, parse_address
@@ -38,8 +38,9 @@ _RELEASE_TIMEOUT = 3.0
 class Cluster:
     """This node among the others: its tickets, its sources, its peer port and its directory.
 
-    `settings` has the fields of PeerSettings and of DirectorySettings. If the node keeps blocks
-    beyond its pool, `tier` lists them for the directory, and `staging` reads them for other nodes.
+    `settings` has the fields of PeerSettings and of DirectorySettings, and `tenants`. If the node
+    keeps blocks beyond its pool, `tier` lists them for the directory, and `staging` reads them for
+    other nodes.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Cluster:
         self._store = store
         self._leases = leases
         self._staging = staging
+        self._tenants = frozenset(settings.tenants)
         self._timeout: float = settings.peer_timeout
         self.hint_timeout = min(self._timeout, _HINT_TIMEOUT)
         self._access = access = Access(settings)
@@ -82,6 +84,7 @@ class Cluster:
                 self._agents,
                 self._timeout,
                 self.has_directory,
+                self._tenants,
             )
             await port.start()
             self._port = port
@@ -116,23 +119,27 @@ class Cluster:
     def ticket(self, lease: Lease) -> str:
         return self._issuer.ticket(lease)
 
-    def renew(self, ticket: str) -> bool:
-        """Start the time of one of this node's leases again. False if it has ended."""
+    def renew(self, ticket: str, tenant: str) -> bool:
+        """Start the time of a tenant's lease on this node again. False if it has no such lease."""
         lease = self._issuer.lease(ticket)
-        return lease is not None and self._leases.renew(lease.id)
+        return (
+            lease is not None and tenant_of(lease.model) == tenant and self._leases.renew(lease.id)
+        )
 
-    async def release(self, ticket: str) -> None:
-        """End the lease behind a ticket, on whichever node it is."""
-        address = parse_ticket(ticket).address
+    async def release(self, ticket: str, tenant: str) -> None:
+        """End the lease behind a ticket, on whichever node it is, if it is the tenant's."""
+        _, address, owner = parse_ticket(ticket)
+        if owner != tenant:
+            return
         if address in (None, self._access.advertised):
             self._issuer.release(ticket)
         elif address:
             await self._release_at(address, ticket)
 
-    def sources_behind(self, tickets: Sequence[str]) -> list[Source]:
+    def sources_behind(self, tickets: Sequence[str], tenant: str) -> list[Source]:
         """A source for each ticket. Raises PullFailed if one is known to be of no use."""
         limits.at_most(len(tickets), _MAX_TICKETS, "tickets")
-        return [self._source(ticket) for ticket in dict.fromkeys(tickets)]
+        return [self._source(ticket, tenant) for ticket in dict.fromkeys(tickets)]
 
     async def hinted_sources(
         self,
@@ -159,8 +166,13 @@ class Cluster:
         if isinstance(failure, TimedOut) or source.failed_in_transfer:
             self._health.mark_unhealthy(source.address)
 
-    def _source(self, ticket: str) -> Source:
-        address = parse_ticket(ticket).address
+    def _source(self, ticket: str, tenant: str) -> Source:
+        _, address, owner = parse_ticket(ticket)
+        if owner != tenant:
+            raise PullFailed(
+                "the ticket is another tenant's; recompute the blocks, and connect both engines to "
+                "sockets of one tenant"
+            )
         if lease := self._issuer.lease(ticket):
             return LocalLease(self._store, lease)
         if not address:

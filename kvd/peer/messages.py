@@ -16,7 +16,8 @@ from kvd.geometry.shard import Packing
 from kvd.v1 import peer_pb2 as pb
 
 # The versions that this release speaks. Keep the one before a new one for as long as fleets mix.
-OLDEST_VERSION, NEWEST_VERSION = 1, 2
+OLDEST_VERSION, NEWEST_VERSION = 1, 3
+TENANT_VERSION = 3  # an earlier node would take a tenant's keys for the operator's
 
 _MAX_PIECES = 1 << 16  # in all the shapes of a group
 _MAX_LANES = 16

@@ -1,14 +1,18 @@
-"""A ticket names a lease and its node: `kvd1.<lease id>@<address>`. No message may quote one."""
+"""A ticket names a lease and its node: `kvd1.<lease id>[.<tenant>]@<address>`.
+
+No message may quote one. Only the exact text finds a lease, so its tenant cannot be changed.
+"""
 
 import re
 import secrets
 from typing import NamedTuple
 
 from kvd.errors import PullFailed
+from kvd.geometry.model import OPERATOR, tenant_of
 from kvd.peer.addresses import Address, parse_address
 from kvd.store import Lease, Leases
 
-_FORMAT = re.compile(r"kvd1\.([0-9a-f]{32})(?:@(.{1,60}))?")
+_FORMAT = re.compile(r"kvd1\.([0-9a-f]{32})(?:\.([\w.-]{1,63}))?(?:@(.{1,60}))?")
 
 
 class Ticket(NamedTuple):
@@ -16,12 +20,14 @@ class Ticket(NamedTuple):
 
     lease_id: bytes
     address: Address | None  # None if the node has no peer port
+    tenant: str = OPERATOR
 
 
 def parse_ticket(text: str) -> Ticket:
     if match := _FORMAT.fullmatch(text):
         try:
-            return Ticket(bytes.fromhex(match[1]), parse_address(match[2]) if match[2] else None)
+            address = parse_address(match[3]) if match[3] else None
+            return Ticket(bytes.fromhex(match[1]), address, match[2] or OPERATOR)
         except ValueError:
             pass
     elif (match := re.match(r"kvd([0-9]{1,4})\.", text)) and int(match[1]) > 1:
@@ -45,7 +51,8 @@ class Issuer:
         self._suffix = f"@{address}" if address else ""
 
     def ticket(self, lease: Lease) -> str:
-        return f"kvd1.{lease.id.hex()}{self._suffix}"
+        tenant = tenant_of(lease.model)
+        return f"kvd1.{lease.id.hex()}{tenant and '.'}{tenant}{self._suffix}"
 
     def lease(self, text: str) -> Lease | None:
         """The live lease that has exactly this ticket."""

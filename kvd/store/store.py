@@ -162,10 +162,11 @@ class Store:
                 await asyncio.sleep(0)
         return count
 
-    async def clear(self, model_name: str | None) -> int:
-        """Drop a model's blocks, or all. Returns how many there were."""
+    async def clear(self, model_name: str | None, tenant: str | None = None) -> int:
+        """Drop the blocks of a model and a tenant, where None is any. Returns how many."""
         tables, policy, catalog = self._index.tables, self._index.policy, self._index.catalog
         spaces = [s for s in catalog.spaces.values() if model_name in (None, s.model_name)]
+        spaces = [space for space in spaces if tenant in (None, space.tenant)]
         count, used = 0, self.used_rows
         for start in range(1, used, _REMOVAL_ROWS):
             marked = np.zeros(MAX_IDS, np.bool_)
@@ -173,7 +174,7 @@ class Store:
             numbers = tables.names["space"][start : min(start + _REMOVAL_ROWS, used)]
             count += self._remove(start + np.flatnonzero(marked[numbers]), EventKind.CLEARED)
             await asyncio.sleep(0)
-        if model_name is None:
+        if model_name is None and tenant is None:
             eviction.unlearn(policy)
         return count
 

@@ -543,7 +543,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("version", "uptime_seconds", "pool", "models", "workers", "leases", "drives", "disk_models", "disk_loading", "tokens", "described", "tiers", "tenant_tokens", "peers", "watchers", "retentions")
+    __slots__ = ("version", "uptime_seconds", "pool", "models", "workers", "leases", "tenants", "tenant", "drives", "disk_models", "disk_loading", "tokens", "described", "tiers", "tenant_tokens", "peers", "watchers", "retentions")
     class Pool(_message.Message):
         __slots__ = ("capacity_bytes", "free_bytes", "stored_bytes", "reserved_bytes", "quarantined_bytes", "leased_bytes", "blocks")
         CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -562,22 +562,24 @@ class StatusReply(_message.Message):
         blocks: int
         def __init__(self, capacity_bytes: _Optional[int] = ..., free_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., reserved_bytes: _Optional[int] = ..., quarantined_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., blocks: _Optional[int] = ...) -> None: ...
     class Stored(_message.Message):
-        __slots__ = ("model", "group", "blocks", "bytes", "block_tokens", "title")
+        __slots__ = ("model", "group", "blocks", "bytes", "tenant", "block_tokens", "title")
         MODEL_FIELD_NUMBER: _ClassVar[int]
         GROUP_FIELD_NUMBER: _ClassVar[int]
         BLOCKS_FIELD_NUMBER: _ClassVar[int]
         BYTES_FIELD_NUMBER: _ClassVar[int]
+        TENANT_FIELD_NUMBER: _ClassVar[int]
         BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
         TITLE_FIELD_NUMBER: _ClassVar[int]
         model: str
         group: str
         blocks: int
         bytes: int
+        tenant: str
         block_tokens: int
         title: str
-        def __init__(self, model: _Optional[str] = ..., group: _Optional[str] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., block_tokens: _Optional[int] = ..., title: _Optional[str] = ...) -> None: ...
+        def __init__(self, model: _Optional[str] = ..., group: _Optional[str] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., tenant: _Optional[str] = ..., block_tokens: _Optional[int] = ..., title: _Optional[str] = ...) -> None: ...
     class Worker(_message.Message):
-        __slots__ = ("pid", "uid", "model", "group", "shard", "layout", "path")
+        __slots__ = ("pid", "uid", "model", "group", "shard", "layout", "path", "tenant")
         PID_FIELD_NUMBER: _ClassVar[int]
         UID_FIELD_NUMBER: _ClassVar[int]
         MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -585,6 +587,7 @@ class StatusReply(_message.Message):
         SHARD_FIELD_NUMBER: _ClassVar[int]
         LAYOUT_FIELD_NUMBER: _ClassVar[int]
         PATH_FIELD_NUMBER: _ClassVar[int]
+        TENANT_FIELD_NUMBER: _ClassVar[int]
         pid: int
         uid: int
         model: str
@@ -592,16 +595,38 @@ class StatusReply(_message.Message):
         shard: Shard
         layout: str
         path: str
-        def __init__(self, pid: _Optional[int] = ..., uid: _Optional[int] = ..., model: _Optional[str] = ..., group: _Optional[str] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., layout: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+        tenant: str
+        def __init__(self, pid: _Optional[int] = ..., uid: _Optional[int] = ..., model: _Optional[str] = ..., group: _Optional[str] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., layout: _Optional[str] = ..., path: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
     class Leases(_message.Message):
-        __slots__ = ("model", "count", "blocks")
+        __slots__ = ("model", "count", "blocks", "tenant")
         MODEL_FIELD_NUMBER: _ClassVar[int]
         COUNT_FIELD_NUMBER: _ClassVar[int]
         BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        TENANT_FIELD_NUMBER: _ClassVar[int]
         model: str
         count: int
         blocks: int
-        def __init__(self, model: _Optional[str] = ..., count: _Optional[int] = ..., blocks: _Optional[int] = ...) -> None: ...
+        tenant: str
+        def __init__(self, model: _Optional[str] = ..., count: _Optional[int] = ..., blocks: _Optional[int] = ..., tenant: _Optional[str] = ...) -> None: ...
+    class Tenant(_message.Message):
+        __slots__ = ("name", "socket", "share_bytes", "stored_bytes", "blocks", "disk_bytes", "workers", "leases")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        SOCKET_FIELD_NUMBER: _ClassVar[int]
+        SHARE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
+        WORKERS_FIELD_NUMBER: _ClassVar[int]
+        LEASES_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        socket: str
+        share_bytes: int
+        stored_bytes: int
+        blocks: int
+        disk_bytes: int
+        workers: int
+        leases: int
+        def __init__(self, name: _Optional[str] = ..., socket: _Optional[str] = ..., share_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., blocks: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., workers: _Optional[int] = ..., leases: _Optional[int] = ...) -> None: ...
     class Drive(_message.Message):
         __slots__ = ("path", "capacity_bytes", "used_bytes", "problem")
         PATH_FIELD_NUMBER: _ClassVar[int]
@@ -663,6 +688,8 @@ class StatusReply(_message.Message):
     MODELS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     DRIVES_FIELD_NUMBER: _ClassVar[int]
     DISK_MODELS_FIELD_NUMBER: _ClassVar[int]
     DISK_LOADING_FIELD_NUMBER: _ClassVar[int]
@@ -679,6 +706,8 @@ class StatusReply(_message.Message):
     models: _containers.RepeatedCompositeFieldContainer[StatusReply.Stored]
     workers: _containers.RepeatedCompositeFieldContainer[StatusReply.Worker]
     leases: _containers.RepeatedCompositeFieldContainer[StatusReply.Leases]
+    tenants: _containers.RepeatedCompositeFieldContainer[StatusReply.Tenant]
+    tenant: str
     drives: _containers.RepeatedCompositeFieldContainer[StatusReply.Drive]
     disk_models: _containers.RepeatedCompositeFieldContainer[StatusReply.Stored]
     disk_loading: bool
@@ -689,13 +718,15 @@ class StatusReply(_message.Message):
     peers: StatusReply.Peers
     watchers: int
     retentions: int
-    def __init__(self, version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., pool: _Optional[_Union[StatusReply.Pool, _Mapping]] = ..., models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[StatusReply.Worker, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[StatusReply.Leases, _Mapping]]] = ..., drives: _Optional[_Iterable[_Union[StatusReply.Drive, _Mapping]]] = ..., disk_models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., disk_loading: bool = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., described: _Optional[_Iterable[_Union[StatusReply.Described, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[StatusReply.TierUse, _Mapping]]] = ..., tenant_tokens: _Optional[_Mapping[str, Tokens]] = ..., peers: _Optional[_Union[StatusReply.Peers, _Mapping]] = ..., watchers: _Optional[int] = ..., retentions: _Optional[int] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., pool: _Optional[_Union[StatusReply.Pool, _Mapping]] = ..., models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[StatusReply.Worker, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[StatusReply.Leases, _Mapping]]] = ..., tenants: _Optional[_Iterable[_Union[StatusReply.Tenant, _Mapping]]] = ..., tenant: _Optional[str] = ..., drives: _Optional[_Iterable[_Union[StatusReply.Drive, _Mapping]]] = ..., disk_models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., disk_loading: bool = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., described: _Optional[_Iterable[_Union[StatusReply.Described, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[StatusReply.TierUse, _Mapping]]] = ..., tenant_tokens: _Optional[_Mapping[str, Tokens]] = ..., peers: _Optional[_Union[StatusReply.Peers, _Mapping]] = ..., watchers: _Optional[int] = ..., retentions: _Optional[int] = ...) -> None: ...
 
 class ClearRequest(_message.Message):
-    __slots__ = ("model",)
+    __slots__ = ("model", "tenant")
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     model: str
-    def __init__(self, model: _Optional[str] = ...) -> None: ...
+    tenant: str
+    def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class ClearReply(_message.Message):
     __slots__ = ("blocks", "disk_blocks")

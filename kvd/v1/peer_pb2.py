@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from kvd.v1 import kvd_pb2 as kvd_dot_v1_dot_kvd__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x11kvd/v1/peer.proto\x12\x06kvd.v1\x1a\x10kvd/v1/kvd.proto\"e\n\nFromReader\x12\x1c\n\x04open\x18\x01 \x01(\x0b\x32\x0c.kvd.v1.OpenH\x00\x12\x1e\n\x05write\x18\x02 \x01(\x0b\x32\r.kvd.v1.WriteH\x00\x12\x11\n\x07greeted\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"n\n\nFromSource\x12\x11\n\x07\x66\x61ilure\x18\x01 \x01(\tH\x00\x12\x1e\n\x05offer\x18\x02 \x01(\x0b\x32\r.kvd.v1.OfferH\x00\x12\x12\n\x08greeting\x18\x03 \x01(\tH\x00\x12\x11\n\x07written\x18\x04 \x01(\x04H\x00\x42\x06\n\x04kind\"\x93\x01\n\x04Open\x12\x16\n\x0eoldest_version\x18\x01 \x01(\r\x12\x16\n\x0enewest_version\x18\x02 \x01(\r\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\x12\x0e\n\x06ticket\x18\x04 \x01(\t\x12\x1c\n\x05model\x18\x05 \x01(\x0b\x32\r.kvd.v1.Model\x12\x0e\n\x06groups\x18\x06 \x03(\t\x12\x0c\n\x04keys\x18\x07 \x01(\x0c\"7\n\x06Region\x12\x0e\n\x06layers\x18\x01 \x01(\x0c\x12\r\n\x05heads\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x01(\x0c\"\xd5\x01\n\x05Piece\x12\x1d\n\x05\x66rame\x18\x01 \x01(\x0b\x32\x0e.kvd.v1.Region\x12\r\n\x05order\x18\x02 \x01(\t\x12&\n\x07packing\x18\x03 \x01(\x0b\x32\x15.kvd.v1.Piece.Packing\x12\x0e\n\x06layers\x18\x04 \x01(\x0c\x12\x0e\n\x06length\x18\x05 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x06 \x01(\r\x1a\x41\n\x07Packing\x12\r\n\x05ranks\x18\x01 \x01(\r\x12\x12\n\ninterleave\x18\x02 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x03 \x01(\r\"\xb3\x01\n\x05Offer\x12\x0f\n\x07version\x18\x01 \x01(\r\x12#\n\x06groups\x18\x02 \x03(\x0b\x32\x13.kvd.v1.Offer.Group\x1a\x37\n\x05Shape\x12\x1d\n\x06pieces\x18\x01 \x03(\x0b\x32\r.kvd.v1.Piece\x12\x0f\n\x07growing\x18\x02 \x01(\x08\x1a;\n\x05Group\x12#\n\x06shapes\x18\x01 \x03(\x0b\x32\x13.kvd.v1.Offer.Shape\x12\r\n\x05kinds\x18\x02 \x01(\x0c\"\xec\x01\n\x05Write\x12!\n\x05lanes\x18\x01 \x03(\x0b\x32\x12.kvd.v1.Write.Lane\x12\"\n\x06\x63opies\x18\x02 \x03(\x0b\x32\x12.kvd.v1.Write.Copy\x1ap\n\x04\x43opy\x12\r\n\x05group\x18\x01 \x01(\r\x12\x1c\n\x05piece\x18\x02 \x01(\x0b\x32\r.kvd.v1.Piece\x12\x1e\n\x06region\x18\x03 \x01(\x0b\x32\x0e.kvd.v1.Region\x12\x0c\n\x04keys\x18\x04 \x01(\x0c\x12\r\n\x05slots\x18\x05 \x01(\x0c\x1a*\n\x04Lane\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x0c\x32s\n\x04Peer\x12\x32\n\x04Read\x12\x12.kvd.v1.FromReader\x1a\x12.kvd.v1.FromSource(\x01\x30\x01\x12\x37\n\x07Release\x12\x16.kvd.v1.ReleaseRequest\x1a\x14.kvd.v1.ReleaseReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x11kvd/v1/peer.proto\x12\x06kvd.v1\x1a\x10kvd/v1/kvd.proto\"e\n\nFromReader\x12\x1c\n\x04open\x18\x01 \x01(\x0b\x32\x0c.kvd.v1.OpenH\x00\x12\x1e\n\x05write\x18\x02 \x01(\x0b\x32\r.kvd.v1.WriteH\x00\x12\x11\n\x07greeted\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"n\n\nFromSource\x12\x11\n\x07\x66\x61ilure\x18\x01 \x01(\tH\x00\x12\x1e\n\x05offer\x18\x02 \x01(\x0b\x32\r.kvd.v1.OfferH\x00\x12\x12\n\x08greeting\x18\x03 \x01(\tH\x00\x12\x11\n\x07written\x18\x04 \x01(\x04H\x00\x42\x06\n\x04kind\"\xa3\x01\n\x04Open\x12\x16\n\x0eoldest_version\x18\x01 \x01(\r\x12\x16\n\x0enewest_version\x18\x02 \x01(\r\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\x12\x0e\n\x06ticket\x18\x04 \x01(\t\x12\x1c\n\x05model\x18\x05 \x01(\x0b\x32\r.kvd.v1.Model\x12\x0e\n\x06groups\x18\x06 \x03(\t\x12\x0c\n\x04keys\x18\x07 \x01(\x0c\x12\x0e\n\x06tenant\x18\x08 \x01(\t\"7\n\x06Region\x12\x0e\n\x06layers\x18\x01 \x01(\x0c\x12\r\n\x05heads\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x01(\x0c\"\xd5\x01\n\x05Piece\x12\x1d\n\x05\x66rame\x18\x01 \x01(\x0b\x32\x0e.kvd.v1.Region\x12\r\n\x05order\x18\x02 \x01(\t\x12&\n\x07packing\x18\x03 \x01(\x0b\x32\x15.kvd.v1.Piece.Packing\x12\x0e\n\x06layers\x18\x04 \x01(\x0c\x12\x0e\n\x06length\x18\x05 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x06 \x01(\r\x1a\x41\n\x07Packing\x12\r\n\x05ranks\x18\x01 \x01(\r\x12\x12\n\ninterleave\x18\x02 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x03 \x01(\r\"\xb3\x01\n\x05Offer\x12\x0f\n\x07version\x18\x01 \x01(\r\x12#\n\x06groups\x18\x02 \x03(\x0b\x32\x13.kvd.v1.Offer.Group\x1a\x37\n\x05Shape\x12\x1d\n\x06pieces\x18\x01 \x03(\x0b\x32\r.kvd.v1.Piece\x12\x0f\n\x07growing\x18\x02 \x01(\x08\x1a;\n\x05Group\x12#\n\x06shapes\x18\x01 \x03(\x0b\x32\x13.kvd.v1.Offer.Shape\x12\r\n\x05kinds\x18\x02 \x01(\x0c\"\xec\x01\n\x05Write\x12!\n\x05lanes\x18\x01 \x03(\x0b\x32\x12.kvd.v1.Write.Lane\x12\"\n\x06\x63opies\x18\x02 \x03(\x0b\x32\x12.kvd.v1.Write.Copy\x1ap\n\x04\x43opy\x12\r\n\x05group\x18\x01 \x01(\r\x12\x1c\n\x05piece\x18\x02 \x01(\x0b\x32\r.kvd.v1.Piece\x12\x1e\n\x06region\x18\x03 \x01(\x0b\x32\x0e.kvd.v1.Region\x12\x0c\n\x04keys\x18\x04 \x01(\x0c\x12\r\n\x05slots\x18\x05 \x01(\x0c\x1a*\n\x04Lane\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x0c\x32s\n\x04Peer\x12\x32\n\x04Read\x12\x12.kvd.v1.FromReader\x1a\x12.kvd.v1.FromSource(\x01\x30\x01\x12\x37\n\x07Release\x12\x16.kvd.v1.ReleaseRequest\x1a\x14.kvd.v1.ReleaseReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,25 +27,25 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_FROMSOURCE']._serialized_start=150
   _globals['_FROMSOURCE']._serialized_end=260
   _globals['_OPEN']._serialized_start=263
-  _globals['_OPEN']._serialized_end=410
-  _globals['_REGION']._serialized_start=412
-  _globals['_REGION']._serialized_end=467
-  _globals['_PIECE']._serialized_start=470
-  _globals['_PIECE']._serialized_end=683
-  _globals['_PIECE_PACKING']._serialized_start=618
-  _globals['_PIECE_PACKING']._serialized_end=683
-  _globals['_OFFER']._serialized_start=686
-  _globals['_OFFER']._serialized_end=865
-  _globals['_OFFER_SHAPE']._serialized_start=749
-  _globals['_OFFER_SHAPE']._serialized_end=804
-  _globals['_OFFER_GROUP']._serialized_start=806
-  _globals['_OFFER_GROUP']._serialized_end=865
-  _globals['_WRITE']._serialized_start=868
-  _globals['_WRITE']._serialized_end=1104
-  _globals['_WRITE_COPY']._serialized_start=948
-  _globals['_WRITE_COPY']._serialized_end=1060
-  _globals['_WRITE_LANE']._serialized_start=1062
-  _globals['_WRITE_LANE']._serialized_end=1104
-  _globals['_PEER']._serialized_start=1106
-  _globals['_PEER']._serialized_end=1221
+  _globals['_OPEN']._serialized_end=426
+  _globals['_REGION']._serialized_start=428
+  _globals['_REGION']._serialized_end=483
+  _globals['_PIECE']._serialized_start=486
+  _globals['_PIECE']._serialized_end=699
+  _globals['_PIECE_PACKING']._serialized_start=634
+  _globals['_PIECE_PACKING']._serialized_end=699
+  _globals['_OFFER']._serialized_start=702
+  _globals['_OFFER']._serialized_end=881
+  _globals['_OFFER_SHAPE']._serialized_start=765
+  _globals['_OFFER_SHAPE']._serialized_end=820
+  _globals['_OFFER_GROUP']._serialized_start=822
+  _globals['_OFFER_GROUP']._serialized_end=881
+  _globals['_WRITE']._serialized_start=884
+  _globals['_WRITE']._serialized_end=1120
+  _globals['_WRITE_COPY']._serialized_start=964
+  _globals['_WRITE_COPY']._serialized_end=1076
+  _globals['_WRITE_LANE']._serialized_start=1078
+  _globals['_WRITE_LANE']._serialized_end=1120
+  _globals['_PEER']._serialized_start=1122
+  _globals['_PEER']._serialized_end=1237
 # @@protoc_insertion_point(module_scope)

@@ -29,7 +29,7 @@ class FromSource(_message.Message):
     def __init__(self, failure: _Optional[str] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., greeting: _Optional[str] = ..., written: _Optional[int] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("oldest_version", "newest_version", "timeout", "ticket", "model", "groups", "keys")
+    __slots__ = ("oldest_version", "newest_version", "timeout", "ticket", "model", "groups", "keys", "tenant")
     OLDEST_VERSION_FIELD_NUMBER: _ClassVar[int]
     NEWEST_VERSION_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,7 @@ class Open(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     oldest_version: int
     newest_version: int
     timeout: float
@@ -44,7 +45,8 @@ class Open(_message.Message):
     model: _kvd_pb2.Model
     groups: _containers.RepeatedScalarFieldContainer[str]
     keys: bytes
-    def __init__(self, oldest_version: _Optional[int] = ..., newest_version: _Optional[int] = ..., timeout: _Optional[float] = ..., ticket: _Optional[str] = ..., model: _Optional[_Union[_kvd_pb2.Model, _Mapping]] = ..., groups: _Optional[_Iterable[str]] = ..., keys: _Optional[bytes] = ...) -> None: ...
+    tenant: str
+    def __init__(self, oldest_version: _Optional[int] = ..., newest_version: _Optional[int] = ..., timeout: _Optional[float] = ..., ticket: _Optional[str] = ..., model: _Optional[_Union[_kvd_pb2.Model, _Mapping]] = ..., groups: _Optional[_Iterable[str]] = ..., keys: _Optional[bytes] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class Region(_message.Message):
     __slots__ = ("layers", "heads", "tokens")

@@ -1,5 +1,6 @@
 """What an operator can set about tenants: the file's `[tenants.NAME]` tables."""
 
+import grp
 import os
 import re
 from collections.abc import Mapping
@@ -16,13 +17,14 @@ MAX_TENANTS = 64
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 _NUMBER = re.compile(r"[0-9]+\.?[0-9]*|\.[0-9]+")
 _LEAST_SHARE = 4096  # bytes. A smaller number has lost its unit
-_EXAMPLE = '[tenants.search] with socket = "/run/kvd/search/kvd.sock" and share = "25%" below it'
+_NO_GROUP = (1 << 32) - 1
+_EXAMPLE = '[tenants.search] with socket = "/run/kvd-search/kvd.sock" and share = "25%" below it'
 
 
 class Tenant(NamedTuple):
     socket: str
     share: int | Fraction  # bytes, or a part of the pool
-    group: str = ""  # a name or a number. Without one, the socket has the daemon's
+    group: int | None = None  # its number. Without one, the socket has the daemon's
 
     def share_of(self, pool_size: int) -> int:
         return self.share if isinstance(self.share, int) else int(self.share * pool_size)
@@ -70,7 +72,7 @@ def _tenant(table: dict[str, Any]) -> Tenant:
 
 def _socket(value: Any) -> str:
     if not isinstance(value, str) or not value or value.endswith("/"):
-        raise ValueError('give the path of a file, as in "/run/kvd/search/kvd.sock"')
+        raise ValueError('give the path of a file, as in "/run/kvd-search/kvd.sock"')
     if "\ufffd" in value or not value.isprintable():
         raise ValueError("it has bytes that are not text; save the file as UTF-8")
     return checked_socket(os.path.expanduser(value))
@@ -90,10 +92,14 @@ def _share(value: Any) -> int | Fraction:
     raise ValueError('give a size such as "64GiB", or a share of the pool such as "25%" or 0.25')
 
 
-def _group(value: Any) -> str:
-    if type(value) not in (str, int) or not re.fullmatch(r"[^-:\0\ufffd][^:\0\ufffd]*", str(value)):
-        raise ValueError("give a group's name or number, or leave it out")
-    return str(value)
+def _group(value: Any) -> int:
+    """A number needs no entry in /etc/group, which a container lacks."""
+    if re.fullmatch(r"[0-9]{1,10}", str(value)) and int(value) < _NO_GROUP:
+        return int(value)
+    try:
+        return grp.getgrnam(value).gr_gid
+    except (KeyError, TypeError, ValueError):
+        raise ValueError("this host has no such group; make it, or give its number") from None
 
 
 class TenantSettings(BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=True):

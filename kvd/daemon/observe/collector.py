@@ -16,7 +16,9 @@ from prometheus_client.registry import Collector
 from kvd.daemon.node import Node
 from kvd.daemon.observe.disk_metrics import disk_metrics
 from kvd.daemon.observe.health import Health
+from kvd.daemon.observe.tenant_metrics import tenant_metrics
 from kvd.daemon.rpc.status import VERSION
+from kvd.daemon.tenant_usage import tenant_usage
 from kvd.daemon.workers.fd_socket import FdServer
 from kvd.system.units import plain
 
@@ -93,6 +95,7 @@ class NodeCollector(Collector):
         for rank, (name, size) in enumerate(models.most_common()):
             labels[plain(name, _MAX_LABEL) if rank < _MAX_MODELS else "(other)"] += size
         yield _labelled("kvd_model_stored_bytes", "Stored bytes, by model.", "model", labels)
+        yield from tenant_metrics(tenant_usage(self._node, self._fd_server.attachments))
         if self._node.disk:
             yield from disk_metrics(self._node.disk)
 

@@ -14,7 +14,7 @@ from kvd.daemon.rpc.inline_wire import blank_reply, parse_put, shorter_reply
 from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.errors import InvalidRequest, Miss, Unavailable
 from kvd.geometry.layout import dense_tensor, layout_of
-from kvd.geometry.model import space_of
+from kvd.geometry.model import OPERATOR, space_of
 from kvd.geometry.request import Request, request_of
 from kvd.geometry.shard import want_of
 from kvd.protocol import wire
@@ -29,10 +29,10 @@ _TURN_SECONDS = 5.0
 
 
 class InlineCalls:
-    """Serves Put and Get, on serialized messages. Large ones go one at a time."""
+    """Serves one tenant's Put and Get, on serialized messages. Large ones go one at a time."""
 
-    def __init__(self, transfers: Transfers, mover: Mover) -> None:
-        self._transfers, self._mover = transfers, mover
+    def __init__(self, transfers: Transfers, mover: Mover, tenant: str) -> None:
+        self._transfers, self._mover, self._tenant = transfers, mover, tenant
         self._budget = Budget(_BUDGET_BYTES, _TURN_SECONDS)
         self._small_gets = Budget(_BUDGET_BYTES, _TURN_SECONDS)
         # Replies that gRPC has yet to send. It keeps them for as long as their client lives.
@@ -46,11 +46,11 @@ class InlineCalls:
                 raise InvalidRequest("the call has no message; send one PutRequest")
             lower(len(message))
             blocks, data = parse_put(message)
-            await InlineBlocks(blocks, self._transfers, self._mover).put(data)
+            await InlineBlocks(blocks, self._transfers, self._mover, self._tenant).put(data)
         return pb.PutReply().SerializeToString()
 
     async def get(self, request: pb.GetRequest, context: grpc.aio.ServicerContext) -> None:
-        blocks = InlineBlocks(request.blocks, self._transfers, self._mover)
+        blocks = InlineBlocks(request.blocks, self._transfers, self._mover, self._tenant)
         if blocks.size > _MAX_DATA_BYTES:
             raise InvalidRequest(
                 f"these blocks have {blocks.size} bytes and a reply holds {_MAX_DATA_BYTES}; "
@@ -75,9 +75,11 @@ class InlineCalls:
 class InlineBlocks:
     """The array of an `Inline` message, seen as a worker's pages."""
 
-    def __init__(self, message: pb.Inline, transfers: Transfers, mover: Mover) -> None:
+    def __init__(
+        self, message: pb.Inline, transfers: Transfers, mover: Mover, tenant: str = OPERATOR
+    ) -> None:
         self._message, self._transfers, self._mover = message, transfers, mover
-        self._space = space_of(wire.model_from(message.model), message.group or None)
+        self._space = space_of(wire.model_from(message.model, tenant), message.group or None)
         self._shard = wire.shard_from(message.shard)
         self._keys = pack_keys(message.keys)
         self._letters = message.layout or "BLKNHD"

@@ -19,7 +19,7 @@ from kvd.daemon.rpc.inline import InlineCalls
 from kvd.daemon.rpc.status import status_of
 from kvd.daemon.workers.attachment import MAX_IN_FLIGHT, Attachment, refusal
 from kvd.daemon.workers.fd_socket import FdServer
-from kvd.geometry.model import Model, spaces_of
+from kvd.geometry.model import OPERATOR, Model, spaces_of
 from kvd.geometry.shard import Wants, wants_of
 from kvd.protocol import retention, wire
 from kvd.v1 import kvd_pb2 as pb
@@ -50,13 +50,16 @@ def _status(error: errors.Error) -> tuple[grpc.StatusCode, str]:
     return wire.STATUS_CODES[type(error)], wire.status_text(error)
 
 
-def _blocks_from(message: pb.Blocks) -> tuple[Model, Wants, np.ndarray]:
-    model = wire.model_from(message.model)
+def _blocks_from(message: pb.Blocks, tenant: str) -> tuple[Model, Wants, np.ndarray]:
+    model = wire.model_from(message.model, tenant)
     return model, wants_of(model, wire.shards_from(message)), store.pack_keys(message.keys)
 
 
 class Service(KvdServicer):
-    def __init__(self, node: Node, fd_server: FdServer) -> None:
+    """The calls of one tenant's socket. Every model, ticket and attachment is that tenant's."""
+
+    def __init__(self, node: Node, fd_server: FdServer, tenant: str = OPERATOR) -> None:
+        self._tenant = tenant
         self._node = node
         self._fd_server = fd_server
 
@@ -66,7 +69,7 @@ class Service(KvdServicer):
         Put and Get are served as streams of one message, which look the same on the wire. So a
         request is not read before its turn, and a turn lasts until the reply has gone.
         """
-        calls = InlineCalls(self._node.transfers, self._node.cpu)
+        calls = InlineCalls(self._node.transfers, self._node.cpu, self._tenant)
         handlers = {
             "Put": grpc.stream_unary_rpc_method_handler(_in_grpc_terms("put", calls.put)),
             "Get": grpc.unary_stream_rpc_method_handler(
@@ -81,7 +84,7 @@ class Service(KvdServicer):
     @_unary
     async def Attach(self, request: pb.AttachRequest) -> pb.AttachReply:
         self._fd_server.receive(request.attachment)
-        attachment = self._fd_server.find(request.attachment)
+        attachment = self._fd_server.find(request.attachment, self._tenant)
         task = attachment.spawn(attachment.describe(request))
         await asyncio.wait([task])
         if task.cancelled():
@@ -108,7 +111,7 @@ class Service(KvdServicer):
 
         while (message := await context.read()) is not grpc.aio.EOF:
             try:
-                attachment = self._fd_server.find(message.attachment)
+                attachment = self._fd_server.find(message.attachment, self._tenant)
                 task = attachment.spawn(serve(attachment, message))
             except errors.Unavailable as error:
                 await reply(refusal(message, error))
@@ -122,14 +125,14 @@ class Service(KvdServicer):
 
     @_unary
     async def Lookup(self, request: pb.Blocks) -> pb.LookupReply:
-        model, wants, keys = _blocks_from(request)
+        model, wants, keys = _blocks_from(request, self._tenant)
         count = self._node.store.lookup(wants, keys)
         _count_tokens(model, count, len(keys))
         return pb.LookupReply(count=count)
 
     @_unary
     async def Lease(self, request: pb.LeaseRequest) -> pb.LeaseReply:
-        model, wants, keys = _blocks_from(request.blocks)
+        model, wants, keys = _blocks_from(request.blocks, self._tenant)
         ttl = request.ttl if request.HasField("ttl") else store.DEFAULT_TTL
         lease = self._node.leases.grant(model, wants, keys, ttl, request.pending)
         if not request.pending:
@@ -138,18 +141,18 @@ class Service(KvdServicer):
 
     @_unary
     async def Renew(self, request: pb.RenewRequest) -> pb.RenewReply:
-        if not self._node.cluster.renew(request.ticket):
+        if not self._node.cluster.renew(request.ticket, self._tenant):
             raise errors.Miss("the lease has ended; take a new one, and renew it within its ttl")
         return pb.RenewReply()
 
     @_unary
     async def Release(self, request: pb.ReleaseRequest) -> pb.ReleaseReply:
-        await self._node.cluster.release(request.ticket)
+        await self._node.cluster.release(request.ticket, self._tenant)
         return pb.ReleaseReply()
 
     @_unary
     async def Pull(self, request: pb.PullRequest) -> pb.LeaseReply:
-        pulls, (model, wants, keys) = self._node.pulls, _blocks_from(request.blocks)
+        pulls, (model, wants, keys) = self._node.pulls, _blocks_from(request.blocks, self._tenant)
         if request.tickets:
             return self._lease_reply(
                 await pulls.with_tickets(model, wants, keys, request.tickets[:])
@@ -160,48 +163,55 @@ class Service(KvdServicer):
 
     @_unary
     async def Remove(self, request: pb.RemoveRequest) -> pb.RemoveReply:
-        model, keys = wire.model_from(request.model), store.pack_keys(request.keys)
+        model, keys = wire.model_from(request.model, self._tenant), store.pack_keys(request.keys)
         blocks = await self._node.removals.remove(spaces_of(model), keys)
         log.info("removed %d blocks of %r", blocks, model.name)
         return pb.RemoveReply(blocks=blocks)
 
     @partial(_in_grpc_terms, "watch")
     async def Watch(self, request: pb.WatchRequest, context: grpc.aio.ServicerContext) -> None:
-        await self._node.watching.watch(request, context.write)
+        await self._node.watching.watch(request, context.write, self._tenant)
 
     @_unary
     async def Locate(self, request: pb.LocateRequest) -> pb.LocateReply:
-        return await self._node.watching.locate(request)
+        return await self._node.watching.locate(request, self._tenant)
 
     @_unary
     async def Retain(self, request: pb.RetainRequest) -> pb.RetainReply:
-        model, keys = wire.model_from(request.model), store.pack_keys(request.keys)
+        model, keys = wire.model_from(request.model, self._tenant), store.pack_keys(request.keys)
         ttl = request.ttl if request.HasField("ttl") else retention.DEFAULT_TTL
         count = await self._node.retentions.retain(model, keys, request.id, ttl)
         return pb.RetainReply(count=count)
 
     @_unary
     async def Unretain(self, request: pb.UnretainRequest) -> pb.UnretainReply:
-        self._node.retentions.end(wire.model_from(request.model), request.id)
+        self._node.retentions.end(wire.model_from(request.model, self._tenant), request.id)
         return pb.UnretainReply()
 
     @_unary
     async def Status(self, _: pb.StatusRequest) -> pb.StatusReply:
-        return status_of(self._node, self._fd_server)
+        return status_of(self._node, self._fd_server, self._tenant)
 
     @_unary
     async def Clear(self, request: pb.ClearRequest) -> pb.ClearReply:
         name = request.model if request.HasField("model") else None
-        blocks, disk_blocks = await self._node.removals.clear(name)
-        await self._node.retentions.clear(name)
+        tenant = request.tenant if request.HasField("tenant") else self._tenant or None
+        if self._tenant not in (OPERATOR, tenant):
+            raise errors.InvalidRequest(
+                f"this socket reaches only the tenant {self._tenant}; clear another on the main one"
+            )
+        blocks, disk_blocks = await self._node.removals.clear(name, tenant)
+        await self._node.retentions.clear(name, tenant)
         on_disk = f", and {disk_blocks} on disk" if self._node.disk else ""
-        log.info("cleared %d blocks%s", blocks, on_disk)
+        whose = "" if tenant is None else f" of the tenant {tenant[:64]!r}"
+        log.info("cleared %d blocks%s%s", blocks, whose, on_disk)
         return pb.ClearReply(blocks=blocks, disk_blocks=disk_blocks)
 
     @_unary
     async def Flush(self, request: pb.FlushRequest) -> pb.FlushReply:
         timeout = request.timeout if request.HasField("timeout") else FLUSH_SECONDS
-        return pb.FlushReply(unwritten_blocks=await flush_disk(self._node.disk, timeout))
+        left = await flush_disk(self._node.disk, timeout, self._tenant or None)
+        return pb.FlushReply(unwritten_blocks=left)
 
     def _lease_reply(self, lease: store.Lease, crowded: bool = False) -> pb.LeaseReply:
         ticket = self._node.cluster.ticket(lease)

@@ -10,41 +10,54 @@ from contextlib import contextmanager, suppress
 
 import grpc
 
+from kvd.daemon.config.settings import Settings
 from kvd.errors import InvalidRequest, Unavailable
+from kvd.geometry.model import OPERATOR
 from kvd.protocol.address import FD_SOCKET_SUFFIX, checked_socket, grpc_target, short_name
 
-_MODE = 0o660  # whoever may open the socket shares the cache
+_MODE = 0o660  # whoever may open the socket shares its tenant's cache
+_FOLDER_MODE = 0o750
 
 
 class SocketPath:
     """The daemon's claim on the paths of its gRPC socket and its fd socket.
 
     gRPC would silently take over a live path, so a lock beside it decides who owns it.
+    The sockets get `group`, and so does their folder if it has to be made.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, tenant: str = OPERATOR, group: int | None = None) -> None:
         self.path = checked_socket(path)
+        self._setting = f"socket in [tenants.{tenant}]" if tenant else "--socket"
+        self._tenant, self._group = tenant, group
         self._names = [self.path, self.path + FD_SOCKET_SUFFIX, self.path + ".new"]
         folder = os.path.dirname(self.path)
         with self._explained():
-            os.makedirs(folder, 0o750, exist_ok=True)
+            is_new = not os.path.exists(folder)
+            os.makedirs(folder, _FOLDER_MODE, exist_ok=True)
+            if is_new and group is not None:
+                self._share_folder(folder)
             if folder == f"/tmp/kvd-{os.geteuid()}" and os.lstat(folder).st_uid != os.geteuid():
                 raise PermissionError(f"{folder} belongs to another user")
-            self._lock = os.open(self.path + ".lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, _MODE)
+            # A tenant that could open the lock could keep the daemon from starting again.
+            flags, mode = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600 if tenant else _MODE
+            self._lock = os.open(self.path + ".lock", flags, mode)
             if not self._take_lock() or self._answers():
                 raise Unavailable(
                     f"another daemon is already serving {self.path}; "
-                    "stop it, or choose another --socket"
+                    f"stop it, or choose another {self._setting}"
                 )
             for name in filter(os.path.lexists, self._names):
                 if not stat.S_ISSOCK(os.lstat(name).st_mode):
                     raise FileExistsError(f"{name} is not a socket")
+            self._give_group(self.path + ".lock")  # to fail before the pool is touched
             self.withdraw()
 
     def fd_listener(self) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with self._explained(), short_name(self._names[1]) as name:
             listener.bind(name)
+            self._give_group(name)
             os.chmod(name, _MODE)
         listener.listen(1024)
         return listener
@@ -53,6 +66,7 @@ class SocketPath:
         with self._explained(), short_name(self._names[2]) as name:
             server.add_insecure_port(grpc_target(name))
             await server.start()
+            self._give_group(name)
             os.chmod(name, _MODE)
             os.rename(name, self.path)
 
@@ -60,6 +74,24 @@ class SocketPath:
         for name in self._names:
             with suppress(FileNotFoundError):
                 os.unlink(name)
+
+    def _share_folder(self, folder: str) -> None:
+        try:
+            self._give_group(folder)
+        except InvalidRequest:
+            os.rmdir(folder)  # or the next start would leave it closed to the group
+            raise
+        os.chmod(folder, _FOLDER_MODE)  # whatever the umask
+
+    def _give_group(self, name: str) -> None:
+        try:
+            if self._group is not None:
+                os.chown(name, -1, self._group, follow_symlinks=False)
+        except OSError as error:
+            raise InvalidRequest(
+                f"cannot give {self.path} the group {self._group} of [tenants.{self._tenant}] "
+                f"({error.strerror}); make the daemon's user a member of that group"
+            ) from None
 
     def _take_lock(self) -> bool:
         try:
@@ -80,5 +112,11 @@ class SocketPath:
             yield
         except OSError as error:
             raise InvalidRequest(
-                f"cannot listen on {self.path} ({error}); choose another --socket"
+                f"cannot listen on {self.path} ({error}); choose another {self._setting}"
             ) from None
+
+
+def claim_sockets(settings: Settings) -> dict[str, SocketPath]:
+    """Each tenant's socket, after the operator's."""
+    paths = {OPERATOR: SocketPath(settings.socket)}
+    return paths | {n: SocketPath(t.socket, n, t.group) for n, t in settings.tenants.items()}

@@ -5,14 +5,23 @@ from collections import Counter
 from importlib.metadata import version
 
 from kvd.daemon.node import Node
+from kvd.daemon.rpc.tenants_view import tenants_view
+from kvd.daemon.tenant_usage import tenant_usage
 from kvd.daemon.workers.fd_socket import FdServer
 from kvd.disk import Disk
+from kvd.geometry.model import tenant_of
 from kvd.v1 import kvd_pb2 as pb
 
 VERSION = version("kvd")
 
 
-def status_of(node: Node, fd_server: FdServer) -> pb.StatusReply:
+def status_of(node: Node, fd_server: FdServer, tenant: str) -> pb.StatusReply:
+    """What a tenant may see. The operator sees all."""
+    reply = _whole_status(node, fd_server)
+    return tenants_view(reply, tenant) if tenant else reply
+
+
+def _whole_status(node: Node, fd_server: FdServer) -> pb.StatusReply:
     usage, stored = node.store.usage(), node.store.stored()
     reply = pb.StatusReply(
         version=VERSION,
@@ -23,16 +32,24 @@ def status_of(node: Node, fd_server: FdServer) -> pb.StatusReply:
             blocks=sum(blocks for blocks, _ in stored.values()),
         ),
         workers=[attachment.status for attachment in fd_server.attachments],
+        tenants=tenant_usage(node, fd_server.attachments),
     )
     for space, (blocks, size) in stored.items():
-        reply.models.add(model=space.model_name, group=space.group_name, blocks=blocks, bytes=size)
-    leases: Counter[str] = Counter()
-    leased: Counter[str] = Counter()
+        reply.models.add(
+            model=space.model_name,
+            group=space.group_name,
+            blocks=blocks,
+            bytes=size,
+            tenant=space.tenant,
+        )
+    leases: Counter[tuple[str, str]] = Counter()
+    leased: Counter[tuple[str, str]] = Counter()
     for lease in node.leases.live.values():
-        leases[lease.model.name] += 1
-        leased[lease.model.name] += sum(len(hold.rows) for hold in lease.holds.values())
-    for name, count in leases.items():
-        reply.leases.add(model=name, count=count, blocks=leased[name])
+        owner = lease.model.name, tenant_of(lease.model)
+        leases[owner] += 1
+        leased[owner] += sum(len(hold.rows) for hold in lease.holds.values())
+    for (name, tenant), count in leases.items():
+        reply.leases.add(model=name, count=count, blocks=leased[name, tenant], tenant=tenant)
     if node.disk:
         _add_disk(reply, node.disk)
     return reply
@@ -49,5 +66,9 @@ def _add_disk(reply: pb.StatusReply, disk: Disk) -> None:
         )
     for space, (blocks, size) in disk.stored().items():
         reply.disk_models.add(
-            model=space.model_name, group=space.group_name, blocks=blocks, bytes=size
+            model=space.model_name,
+            group=space.group_name,
+            blocks=blocks,
+            bytes=size,
+            tenant=space.tenant,
         )

@@ -1,6 +1,7 @@
 """Serves Watch and Locate."""
 
 import asyncio
+import collections
 import secrets
 import struct
 from collections.abc import Awaitable, Callable, Collection
@@ -13,12 +14,12 @@ from kvd.daemon.watch.follower import STEP_ROWS, Change
 from kvd.daemon.watch.journal import Journal
 from kvd.errors import PoolFull, Unavailable
 from kvd.geometry.limits import at_most
-from kvd.geometry.model import Space, spaces_of
+from kvd.geometry.model import OPERATOR, Space, spaces_of
 from kvd.protocol import wire
 from kvd.store import pack_keys
 from kvd.v1 import kvd_pb2 as pb
 
-MAX_WATCHERS = 64
+MAX_WATCHERS = 64  # for each tenant
 _MAX_LOCATED = 1 << 21  # a reply has a byte for each block in each tier
 _CURSOR = struct.Struct("<8sQ")  # this run of the daemon, and a position in its journal
 _NOWHERE = b"\0"  # the cursor of events from which a stream cannot go on
@@ -37,19 +38,19 @@ class WatchCalls:
         self._tiers = tiers
         self._journal = Journal(tiers)
         self._run = secrets.token_bytes(8)
-        self._watchers = 0
+        self._watchers: collections.Counter[str] = collections.Counter()  # by tenant
         self._snapshot_turn = asyncio.Lock()
-        _WATCHERS.set_function(lambda: self._watchers)
+        _WATCHERS.set_function(lambda: sum(list(self._watchers.values())))
 
-    async def watch(self, request: pb.WatchRequest, write: _Write) -> None:
+    async def watch(self, request: pb.WatchRequest, write: _Write, tenant: str = OPERATOR) -> None:
         """Write a model's events, until the call is cancelled or the daemon stops."""
-        spaces = set(spaces_of(wire.model_from(request.model)))
-        if self._watchers >= MAX_WATCHERS:
+        spaces = set(spaces_of(wire.model_from(request.model, tenant)))
+        if self._watchers[tenant] >= MAX_WATCHERS:
             raise PoolFull(
-                f"the daemon has {MAX_WATCHERS} watchers, its limit, and each engine with KV "
+                f"this socket has {MAX_WATCHERS} watchers, its limit, and each engine with KV "
                 "events is one; close a watch, or run another daemon"
             )
-        self._watchers += 1
+        self._watchers[tenant] += 1
         try:
             cursor = request.cursor
             while True:
@@ -64,12 +65,13 @@ class WatchCalls:
                 await write(_mark(pb.Event.LOST, _NOWHERE))
                 cursor = b""
         finally:
-            self._watchers -= 1
-            if not self._watchers:
+            self._watchers[tenant] -= 1
+            if not self._watchers.total():
                 self._journal.rest()
 
-    async def locate(self, request: pb.LocateRequest) -> pb.LocateReply:
-        spaces, keys = spaces_of(wire.model_from(request.model)), pack_keys(request.keys)
+    async def locate(self, request: pb.LocateRequest, tenant: str = OPERATOR) -> pb.LocateReply:
+        spaces = spaces_of(wire.model_from(request.model, tenant))
+        keys = pack_keys(request.keys)
         at_most(len(keys) * len(spaces), _MAX_LOCATED, "blocks (keys times groups)")
         reply = pb.LocateReply()
         for name, tier in self._tiers.items():

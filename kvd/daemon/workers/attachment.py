@@ -29,8 +29,11 @@ MAX_IN_FLIGHT = 512  # past this, a stream is not read until some of its request
 class Attachment:
     """It lives from a connection on the fd socket until that closes."""
 
-    def __init__(self, pid: int, uid: int, memories: Memories, transfers: Transfers) -> None:
-        self.status = pb.StatusReply.Worker(pid=pid, uid=uid)
+    def __init__(
+        self, pid: int, uid: int, tenant: str, memories: Memories, transfers: Transfers
+    ) -> None:
+        self.tenant = tenant
+        self.status = pb.StatusReply.Worker(pid=pid, uid=uid, tenant=tenant)
         self.fds: list[int] = []
         self.endpoint: Endpoint | None = None
         self._memories, self._transfers = memories, transfers
@@ -53,9 +56,16 @@ class Attachment:
         if self._described:
             raise InvalidRequest("this attachment id has been used; connect for a new one")
         self._described = True
-        space = space_of(wire.model_from(request.model), request.group or None)
+        space = space_of(wire.model_from(request.model, self.tenant), request.group or None)
         for listed in (request.memories, request.tensors, request.values):
             limits.at_most(len(listed), limits.MAX_TENSORS, "tensors")
+        by_handle = any(listed.HasField("cuda") for listed in request.memories)
+        if by_handle and self.tenant and self.status.uid != os.geteuid():
+            # Unlike a descriptor, a handle does not prove that the memory is the sender's.
+            raise InvalidRequest(
+                "a tenant's worker of another user than the daemon's cannot attach by CUDA IPC "
+                "handles; set cuda_vmm"
+            )
         await drained(asyncio.get_running_loop().run_in_executor(None, self._open, request, space))
         self.status.MergeFrom(
             pb.StatusReply.Worker(

@@ -7,7 +7,7 @@ import secrets
 import socket
 import stat
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -31,23 +31,26 @@ class _Worker(NamedTuple):
 
 
 class FdServer:
+    """Serves each tenant's fd socket. `new_attachment` takes a process, its user and its tenant."""
+
     def __init__(
-        self, listener: socket.socket, new_attachment: Callable[[int, int], Attachment]
+        self,
+        listeners: Mapping[str, socket.socket],
+        new_attachment: Callable[[int, int, str], Attachment],
     ) -> None:
-        self._listener = listener
+        self._listeners = listeners
         self._new_attachment = new_attachment
         self._loop = asyncio.get_running_loop()
         self._open: dict[bytes, _Worker] = {}
         self._closing: set[asyncio.Task[None]] = set()
-        listener.setblocking(False)
-        self._accepting = asyncio.create_task(self._accept())
+        self._accepting = [asyncio.create_task(self._accept(tenant)) for tenant in listeners]
 
     @property
     def attachments(self) -> list[Attachment]:
         return [worker.attachment for worker in self._open.values() if worker.attachment.endpoint]
 
-    def find(self, attachment_id: bytes) -> Attachment:
-        if attachment_id not in self._open:
+    def find(self, attachment_id: bytes, tenant: str) -> Attachment:
+        if attachment_id not in self._open or self._open[attachment_id].attachment.tenant != tenant:
             raise Unavailable(
                 "the daemon does not know this attachment; it has closed, or was made with an "
                 "earlier daemon, so attach again"
@@ -83,24 +86,27 @@ class FdServer:
                 return None if requests.take(data) else self._detach(attachment_id)
 
     async def stop(self, patience: float) -> None:
-        self._accepting.cancel()
-        await asyncio.wait([self._accepting])
-        self._listener.close()
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.wait(self._accepting)
+        for listener in self._listeners.values():
+            listener.close()
         for attachment_id in list(self._open):
             self._detach(attachment_id, patience)
         await asyncio.gather(*self._closing)
 
-    async def _accept(self) -> None:
+    async def _accept(self, tenant: str) -> None:
+        self._listeners[tenant].setblocking(False)
         while True:
             try:
-                connection, _ = await self._loop.sock_accept(self._listener)
+                connection, _ = await self._loop.sock_accept(self._listeners[tenant])
             except OSError as error:
                 log.error("cannot accept a worker (%s); raise the limit on open files", error)
                 await asyncio.sleep(1)
             else:
-                self._greet(connection)
+                self._greet(connection, tenant)
 
-    def _greet(self, connection: socket.socket) -> None:
+    def _greet(self, connection: socket.socket, tenant: str) -> None:
         attachment_id = secrets.token_bytes(wire.ATTACHMENT_ID_BYTES)
         try:
             peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
@@ -108,7 +114,7 @@ class FdServer:
         except OSError:
             return connection.close()
         pid, uid, _ = _CREDENTIALS.unpack(peer)
-        attachment = self._new_attachment(pid, uid)
+        attachment = self._new_attachment(pid, uid, tenant)
         requests = SocketRequests(connection, attachment, partial(self._read, attachment_id))
         self._open[attachment_id] = _Worker(connection, attachment, requests)
         self._read(attachment_id, True)

@@ -8,7 +8,7 @@ from kvd.errors import PullFailed
 from kvd.fetch.inventory import Inventories
 from kvd.fetch.source import Copy, Query, Source
 from kvd.fetch.tasks import first_to_end
-from kvd.geometry.model import Space
+from kvd.geometry.model import Space, tenant_of
 from kvd.peer import messages
 from kvd.peer.addresses import Address
 from kvd.peer.heartbeat_stream import HeartbeatStream
@@ -91,14 +91,16 @@ class PeerSource(Source):
 
     async def _open(self, query: Query) -> NoReturn:
         """Send the query, and then heartbeats."""
+        tenant = tenant_of(query.model)
         request = pb.Open(
-            oldest_version=messages.OLDEST_VERSION,
+            oldest_version=messages.TENANT_VERSION if tenant else messages.OLDEST_VERSION,
             newest_version=messages.NEWEST_VERSION,
             timeout=self._timeout,
             ticket=self._ticket,
             model=wire.model_message(query.model),
             groups=[space.group_name for space in query.spaces],
             keys=query.keys.tobytes(),
+            tenant=tenant,
         )
         await self._stream.send(pb.FromReader(open=request))
         await self._stream.beat(pb.FromReader())
@@ -108,6 +110,8 @@ class PeerSource(Source):
             if message.HasField("failure"):
                 raise PullFailed(message.failure[:1000])
             if message.HasField("offer"):
+                if tenant_of(query.model) and message.offer.version < messages.TENANT_VERSION:
+                    raise messages.malformed("an offer in a version without tenants")
                 offered = messages.offer_from(message.offer, query.spaces, len(query.keys))
                 if not self._ticket and any(i.growing.any() for i in offered.values()):
                     raise messages.malformed("a promise of blocks without a lease")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
@@ -48,6 +49,7 @@ class Port(peer_pb2_grpc.PeerServicer):
         agents: Agents,
         timeout: float,
         shared: bool,
+        tenants: Container[str],
     ) -> None:
         self._access = access
         self._store = store
@@ -56,6 +58,7 @@ class Port(peer_pb2_grpc.PeerServicer):
         self._agents = agents
         self._timeout = timeout
         self._shared = shared
+        self._tenants = tenants
         self._server = grpc.aio.server(options=_OPTIONS)
 
     async def start(self) -> None:
@@ -87,6 +90,10 @@ class Port(peer_pb2_grpc.PeerServicer):
             if not MIN_TIMEOUT <= request.timeout <= MAX_TIMEOUT:
                 raise messages.malformed("a time-out that is out of range")
             stream.timeout = request.timeout
+            if request.tenant and request.tenant not in self._tenants:
+                raise errors.PullFailed(
+                    f"the source has no tenant {request.tenant[:64]!r}; give it the same name there"
+                )
             session = Session(self._store, self._staging, self._agents, stream, reader)
             await session.serve(request, version, self._lease(request.ticket))
         except errors.Error as error:

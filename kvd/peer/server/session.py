@@ -49,7 +49,8 @@ class Session:
         self._has_greeted = False  # during this `Write`
 
     async def serve(self, request: pb.Open, version: int, lease: Lease | None) -> None:
-        model, keys = wire.model_from(request.model), messages.keys_from(request.keys)
+        model = wire.model_from(request.model, request.tenant)
+        keys = messages.keys_from(request.keys)
         if len(set(request.groups)) < len(request.groups):
             raise malformed("a group twice")
         spaces = [space_of(model, name) for name in request.groups]
