@@ -4,13 +4,18 @@ import pytest
 
 from tests import released
 from tests.compat.surface import scraped
+from tests.end_to_end.tenants.helpers import Host
 from tests.peer.nodes import started
 
 
 @pytest.fixture(scope="session")
 def both_releases():
     with ExitStack() as stack:
-        nodes = started(stack, {"prefix": released.prefix()}, {}, {"peer_listen": None})
+        new = stack.enter_context(Host({"red": "1MiB"}))
+        new.launch()
+        old, other_new = started(stack, {"prefix": released.prefix()}, {"peer_listen": None})
+        new.wait_ready()
+        nodes = old, new, other_new
         for node in nodes:
             node.first_scrape = scraped(node.flags["metrics_listen"])
         yield nodes
