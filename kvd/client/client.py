@@ -117,7 +117,10 @@ class Client:
             raise failures[0]
 
     def remove(self, model: Model, keys: Sequence[bytes]) -> int:
-        """Drop these keys' blocks from this node, even leased ones. Returns how many there were."""
+        """Drop these keys' blocks from this node, even leased ones. Returns how many there were.
+
+        This node then takes them from no other, until the model is cleared across the cluster.
+        """
         blocks = blocks_message(model, keys, None)
         request = pb.RemoveRequest(model=blocks.model, keys=blocks.keys)
         return self._connection.call("Remove", request).blocks

@@ -17,6 +17,7 @@ from kvd.daemon.workers.transfers import Transfers
 from kvd.fetch.fetcher import Fetcher
 from kvd.fetch.room import Room
 from kvd.fetch.staging import Staging
+from kvd.peer.clearing.stamps import Scope
 from kvd.peer.cluster import Cluster
 from kvd.store import Leases, Store, Writers
 
@@ -38,11 +39,17 @@ class Node:
         self.retentions = Retentions(tiers)
         store.limit_retention(limit_of(store))
         staging = Staging(store, self.writers, disk.source) if disk else None
-        self.cluster = Cluster(settings, store, self.leases, disk, staging)
+        self.cluster = Cluster(settings, store, self.leases, disk, staging, self.clear)
         fetcher = Fetcher(store, self.writers, settings.peer_max_pulls)
         room = Room(self.leases, self.lease_limit)
         self.pulls = Pulls(store, self.leases, fetcher, room, self.cluster, disk)
-        self.removals = Removals(store, disk, self.pulls)
+        self.removals = Removals(store, disk, self.pulls, self.cluster.screen)
+
+    async def clear(self, scope: Scope) -> tuple[int, int]:
+        """Clear this node. Returns how many blocks the pool had, and the disk."""
+        counts = await self.removals.clear(scope.model, scope.tenant)
+        await self.retentions.clear(scope.model, scope.tenant)
+        return counts
 
     def new_attachment(self, pid: int, uid: int, tenant: str) -> Attachment:
         return Attachment(pid, uid, tenant, self.memories, self.transfers)

@@ -12,6 +12,7 @@ from kvd.errors import Unavailable
 from kvd.fetch.inventory import STEP
 from kvd.fetch.removal import Removal
 from kvd.geometry.model import Space
+from kvd.peer.clearing.screen import Screen
 from kvd.store import Store, first_occurrences
 
 _T = TypeVar("_T")
@@ -20,10 +21,11 @@ _T = TypeVar("_T")
 class Removals:
     """The pool goes first, since the disk writes whatever the pool still has."""
 
-    def __init__(self, store: Store, disk: Disk | None, pulls: Pulls) -> None:
+    def __init__(self, store: Store, disk: Disk | None, pulls: Pulls, screen: Screen) -> None:
         self._store = store
         self._disk = disk
         self._pulls = pulls
+        self._screen = screen
         self._running: set[asyncio.Task[Any]] = set()  # the event loop keeps no task alive
 
     async def remove(self, spaces: Sequence[Space], keys: np.ndarray) -> int:
@@ -45,20 +47,19 @@ class Removals:
             raise Unavailable(str(error)) from None
 
     async def _remove(self, spaces: Sequence[Space], keys: np.ndarray) -> int:
-        if not self._disk:
-            return await self._store.remove(spaces, keys)
         with self._pulls.removing(Removal(spaces=frozenset(spaces), keys=keys)):
+            await self._screen.note_removed(spaces, keys)
+            if not self._disk:
+                return await self._store.remove(spaces, keys)
             count = await self._count(self._disk, spaces, keys)
             await self._store.remove(spaces, keys)
             # A drive that was still loading has more than it showed.
             return max(count, await self._disk.remove(spaces, keys))
 
     async def _clear(self, model_name: str | None, tenant: str | None) -> tuple[int, int]:
-        if not self._disk:
-            return await self._store.clear(model_name, tenant), 0
         with self._pulls.removing(Removal(model_name, tenant=tenant)):
             in_pool = await self._store.clear(model_name, tenant)
-            return in_pool, await self._disk.clear(model_name, tenant)
+            return in_pool, await self._disk.clear(model_name, tenant) if self._disk else 0
 
     async def _count(self, disk: Disk, spaces: Sequence[Space], keys: np.ndarray) -> int:
         """How many of these blocks are in either tier."""

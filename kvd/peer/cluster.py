@@ -1,13 +1,14 @@
 """What the local service asks of tickets and other nodes."""
 
 import logging
+import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from kvd.errors import PullFailed, Unavailable
+from kvd.errors import InvalidRequest, PullFailed, Unavailable
 from kvd.fetch.source import Source, TimedOut
 from kvd.fetch.staging import Staging
 from kvd.geometry import limits
@@ -15,6 +16,10 @@ from kvd.geometry.model import Space, tenant_of
 from kvd.peer import metrics
 from kvd.peer.access import Access
 from kvd.peer.addresses import Address, parse_address
+from kvd.peer.clearing.files import StampFiles
+from kvd.peer.clearing.removed_keys import RemovedKeys
+from kvd.peer.clearing.screen import Screen
+from kvd.peer.clearing.stamps import Drop, Scope
 from kvd.peer.directory.tier import Tier
 from kvd.peer.nixl.agents import Agents
 from kvd.peer.nixl.ucx import Ucx
@@ -33,14 +38,14 @@ _MAX_TICKETS = 256
 # Seconds. A hint is worth less waiting than a ticket, and a release ends within a client's timeout.
 _HINT_TIMEOUT = 1.0
 _RELEASE_TIMEOUT = 3.0
+_CLEAR_TIMEOUT = 30.0
 
 
 class Cluster:
     """This node among the others: its tickets, its sources, its peer port and its directory.
 
-    `settings` has the fields of PeerSettings and of DirectorySettings, and `tenants`. If the node
-    keeps blocks beyond its pool, `tier` lists them for the directory, and `staging` reads them for
-    other nodes.
+    `settings` are the daemon's. If the node keeps blocks beyond its pool, `tier` lists them for the
+    directory, and `staging` reads them for other nodes. `drop` does its part of a cluster's clear.
     """
 
     def __init__(
@@ -50,6 +55,7 @@ class Cluster:
         leases: Leases,
         tier: Tier | None,
         staging: Staging | None,
+        drop: Drop,
     ) -> None:
         self._store = store
         self._leases = leases
@@ -64,10 +70,16 @@ class Cluster:
         self._health = PeerHealth(lambda address: self._release_at(address, ""))
         self._port: Port | None = None
         self._directory = None
+        self._clears = None
         if settings.directory:
+            from kvd.peer.clearing.clears import Clears
             from kvd.peer.directory.service import Directory
 
             self._directory = Directory(settings, store, str(access.advertised or ""), tier)
+            name = str(access.advertised or f"{socket.gethostname()}:{settings.socket}")
+            files = StampFiles(settings.socket, settings.disk_path)
+            self._clears = Clears(self._directory, name, settings.directory_ttl, files, drop)
+        self.screen = Screen(self._clears, RemovedKeys(settings.socket))
 
     @property
     def has_directory(self) -> bool:
@@ -83,7 +95,7 @@ class Cluster:
                 self._issuer,
                 self._agents,
                 self._timeout,
-                self.has_directory,
+                self.screen if self._directory else None,
                 self._tenants,
             )
             await port.start()
@@ -101,8 +113,12 @@ class Cluster:
             self._agents.on(interface)
         if self._directory:
             await self._directory.start()
+        if self._clears:
+            await self._clears.start(pool_is_empty=not self._store.stored())
 
     async def stop(self) -> None:
+        if self._clears:
+            await self._clears.stop()
         if self._directory:
             await self._directory.stop()
         if self._port:
@@ -115,6 +131,17 @@ class Cluster:
         """Judge new pulls by this allow-list, and make new connections with these certificates."""
         self._access.adopt(access)
         self._dialer.start_afresh()
+
+    async def clear(self, scope: Scope, timeout: float | None) -> pb.ClearReply:
+        """Clear every node that shares the directory. Returns how far each has come."""
+        if not self._clears:
+            raise InvalidRequest(
+                "this daemon has no directory, so it knows no other nodes, and nothing was "
+                "cleared; clear each node by itself"
+            )
+        nodes = await self._clears.clear(scope, _CLEAR_TIMEOUT if timeout is None else timeout)
+        blocks, disk_blocks = sum(n.blocks for n in nodes), sum(n.disk_blocks for n in nodes)
+        return pb.ClearReply(blocks=blocks, disk_blocks=disk_blocks, nodes=nodes)
 
     def ticket(self, lease: Lease) -> str:
         return self._issuer.ticket(lease)
@@ -153,9 +180,7 @@ class Cluster:
             with suppress(ValueError):
                 address = parse_address(text)
                 if address != self._access.advertised and self._health.is_healthy(address):
-                    sources.append(
-                        PeerSource(self._dialer, self._agents, address, "", self._timeout)
-                    )
+                    sources.append(self._peer(address, ""))
         return sources
 
     def note_failure(self, source: PeerSource, failure: PullFailed) -> None:
@@ -182,7 +207,10 @@ class Cluster:
             )
         if address == self._access.advertised:
             raise lease_ended()
-        return PeerSource(self._dialer, self._agents, address, ticket, self._timeout)
+        return self._peer(address, ticket)
+
+    def _peer(self, address: Address, ticket: str) -> PeerSource:
+        return PeerSource(self._dialer, self._agents, self.screen, address, ticket, self._timeout)
 
     async def _release_at(self, address: Address, ticket: str) -> None:
         request, timeout = pb.ReleaseRequest(ticket=ticket), min(self._timeout, _RELEASE_TIMEOUT)

@@ -721,20 +721,53 @@ class StatusReply(_message.Message):
     def __init__(self, version: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., pool: _Optional[_Union[StatusReply.Pool, _Mapping]] = ..., models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[StatusReply.Worker, _Mapping]]] = ..., leases: _Optional[_Iterable[_Union[StatusReply.Leases, _Mapping]]] = ..., tenants: _Optional[_Iterable[_Union[StatusReply.Tenant, _Mapping]]] = ..., tenant: _Optional[str] = ..., drives: _Optional[_Iterable[_Union[StatusReply.Drive, _Mapping]]] = ..., disk_models: _Optional[_Iterable[_Union[StatusReply.Stored, _Mapping]]] = ..., disk_loading: bool = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., described: _Optional[_Iterable[_Union[StatusReply.Described, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[StatusReply.TierUse, _Mapping]]] = ..., tenant_tokens: _Optional[_Mapping[str, Tokens]] = ..., peers: _Optional[_Union[StatusReply.Peers, _Mapping]] = ..., watchers: _Optional[int] = ..., retentions: _Optional[int] = ...) -> None: ...
 
 class ClearRequest(_message.Message):
-    __slots__ = ("model", "tenant")
+    __slots__ = ("model", "tenant", "cluster", "timeout")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     model: str
     tenant: str
-    def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+    cluster: bool
+    timeout: float
+    def __init__(self, model: _Optional[str] = ..., tenant: _Optional[str] = ..., cluster: bool = ..., timeout: _Optional[float] = ...) -> None: ...
 
 class ClearReply(_message.Message):
-    __slots__ = ("blocks", "disk_blocks")
+    __slots__ = ("blocks", "disk_blocks", "nodes")
+    class Node(_message.Message):
+        __slots__ = ("name", "state", "blocks", "disk_blocks", "problem")
+        class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+            __slots__ = ()
+            STATE_UNSPECIFIED: _ClassVar[ClearReply.Node.State]
+            CLEARED: _ClassVar[ClearReply.Node.State]
+            PENDING: _ClassVar[ClearReply.Node.State]
+            DOWN: _ClassVar[ClearReply.Node.State]
+            TOO_OLD: _ClassVar[ClearReply.Node.State]
+            FAILED: _ClassVar[ClearReply.Node.State]
+        STATE_UNSPECIFIED: ClearReply.Node.State
+        CLEARED: ClearReply.Node.State
+        PENDING: ClearReply.Node.State
+        DOWN: ClearReply.Node.State
+        TOO_OLD: ClearReply.Node.State
+        FAILED: ClearReply.Node.State
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        PROBLEM_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        state: ClearReply.Node.State
+        blocks: int
+        disk_blocks: int
+        problem: str
+        def __init__(self, name: _Optional[str] = ..., state: _Optional[_Union[ClearReply.Node.State, str]] = ..., blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     disk_blocks: int
-    def __init__(self, blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ...) -> None: ...
+    nodes: _containers.RepeatedCompositeFieldContainer[ClearReply.Node]
+    def __init__(self, blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[ClearReply.Node, _Mapping]]] = ...) -> None: ...
 
 class FlushRequest(_message.Message):
     __slots__ = ("timeout",)

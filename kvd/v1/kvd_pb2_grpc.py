@@ -197,7 +197,7 @@ class KvdServicer(object):
 
     def Remove(self, request, context):
         """Drops blocks by key, from every group of the model and every place where this node keeps them.
-        Once it has returned, only a later put or pull brings them back. Leases do not hold it off.
+        Once it has returned, only a later put brings them back, and no pull. Leases do not hold it off.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

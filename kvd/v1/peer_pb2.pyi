@@ -84,7 +84,7 @@ class Piece(_message.Message):
     def __init__(self, frame: _Optional[_Union[Region, _Mapping]] = ..., order: _Optional[str] = ..., packing: _Optional[_Union[Piece.Packing, _Mapping]] = ..., layers: _Optional[bytes] = ..., length: _Optional[int] = ..., page_tokens: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("version", "groups")
+    __slots__ = ("version", "groups", "cleared")
     class Shape(_message.Message):
         __slots__ = ("pieces", "growing")
         PIECES_FIELD_NUMBER: _ClassVar[int]
@@ -101,9 +101,11 @@ class Offer(_message.Message):
         def __init__(self, shapes: _Optional[_Iterable[_Union[Offer.Shape, _Mapping]]] = ..., kinds: _Optional[bytes] = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    CLEARED_FIELD_NUMBER: _ClassVar[int]
     version: int
     groups: _containers.RepeatedCompositeFieldContainer[Offer.Group]
-    def __init__(self, version: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Offer.Group, _Mapping]]] = ...) -> None: ...
+    cleared: int
+    def __init__(self, version: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Offer.Group, _Mapping]]] = ..., cleared: _Optional[int] = ...) -> None: ...
 
 class Write(_message.Message):
     __slots__ = ("lanes", "copies")

@@ -21,6 +21,7 @@ from kvd.daemon.workers.attachment import MAX_IN_FLIGHT, Attachment, refusal
 from kvd.daemon.workers.fd_socket import FdServer
 from kvd.geometry.model import OPERATOR, Model, spaces_of
 from kvd.geometry.shard import Wants, wants_of
+from kvd.peer.clearing.stamps import Scope
 from kvd.protocol import retention, wire
 from kvd.v1 import kvd_pb2 as pb
 from kvd.v1.kvd_pb2_grpc import KvdServicer, add_KvdServicer_to_server
@@ -200,8 +201,11 @@ class Service(KvdServicer):
             raise errors.InvalidRequest(
                 f"this socket reaches only the tenant {self._tenant}; clear another on the main one"
             )
-        blocks, disk_blocks = await self._node.removals.clear(name, tenant)
-        await self._node.retentions.clear(name, tenant)
+        scope = Scope(tenant, name)
+        if request.cluster:
+            timeout = request.timeout if request.HasField("timeout") else None
+            return await self._node.cluster.clear(scope, timeout)
+        blocks, disk_blocks = await self._node.clear(scope)
         on_disk = f", and {disk_blocks} on disk" if self._node.disk else ""
         whose = "" if tenant is None else f" of the tenant {tenant[:64]!r}"
         log.info("cleared %d blocks%s%s", blocks, whose, on_disk)

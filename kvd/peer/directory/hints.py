@@ -106,6 +106,12 @@ async def ping(server: Server) -> None:
     await server.run([(i, _NO_NAMES, ("locate", b"")) for i in range(server.partitions)])
 
 
+async def living_nodes(server: Server, now: int) -> set[str]:
+    """The addresses that readers may be sent to at the server's time `now`."""
+    entries = (await server.roster()).values()
+    return {_address(e[16:80]) for e in entries if int.from_bytes(e[:4], "little") >= now} - {""}
+
+
 async def read_hints(server: Server, names: np.ndarray, own_address: str) -> Hints:
     """What other living nodes hold of fewer than 65,536 blocks, in one round trip."""
     dealt = [(i, places) for i, places in enumerate(server.deal(names)) if len(places)]

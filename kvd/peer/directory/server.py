@@ -109,6 +109,14 @@ class Server:
                 raise reply
         return replies
 
+    async def evaluate(self, script: str, keys: Sequence[bytes], arguments: Sequence[Any]) -> Any:
+        """Run another script, on keys in one slot."""
+        return await self._client.eval(script, len(keys), *keys, *arguments)
+
+    async def roster(self) -> dict[bytes, bytes]:
+        """The first partition's roster. Every node with a peer port is on each."""
+        return await self._client.hgetall(self._prefixes[0] + b"nodes")
+
     async def _send(
         self, verb: str, script: str | bytes, commands: Sequence[Any], **options: bool
     ) -> list[Any]:

@@ -5,23 +5,27 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from redis.exceptions import AuthenticationError
 
-from kvd.errors import InvalidRequest
+from kvd.errors import InvalidRequest, Unavailable
 from kvd.geometry.model import Space
 from kvd.peer.directory import metrics
 from kvd.peer.directory.hints import ping
 from kvd.peer.directory.io_thread import IoThread
 from kvd.peer.directory.publisher import Publisher
 from kvd.peer.directory.search import search
+from kvd.peer.directory.server import Server
 from kvd.peer.directory.settings import DirectorySettings, endpoint_of, redacted
 from kvd.peer.directory.tier import PoolTier, Tier
 from kvd.store import Store, resumable
 
 log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 _HEARTBEAT_SECONDS = 2.0
 _RETRY_SECONDS = (0.1, 2.0)  # the first wait after a failure, and the longest
@@ -111,6 +115,15 @@ class Directory:
         metrics.LOOKUP_SECONDS.observe(time.monotonic() - started)
         metrics.LOOKUPS.labels("found" if sources else "none").inc()
         return sources
+
+    async def ask(self, work: Callable[[Server], Coroutine[Any, Any, _T]]) -> _T:
+        """Do other work on the server. Raises Unavailable if it fails, and hints go on."""
+        if not (self._up and (server := self._io.server)):
+            raise Unavailable(f"the directory at {self._name} is down")
+        try:
+            return await self._io.run(work(server), _PATIENCE_SECONDS)
+        except Exception as error:
+            raise Unavailable(f"the directory at {self._name} failed ({explain(error)})") from None
 
     async def _run(self) -> None:
         """Publish, send heartbeats, and connect again after a failure."""

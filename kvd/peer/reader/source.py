@@ -11,6 +11,7 @@ from kvd.fetch.tasks import first_to_end
 from kvd.geometry.model import Space, tenant_of
 from kvd.peer import messages
 from kvd.peer.addresses import Address
+from kvd.peer.clearing.screen import Screen
 from kvd.peer.heartbeat_stream import HeartbeatStream
 from kvd.peer.nixl.agents import Agent, Agents
 from kvd.peer.reader.dialer import Dialer
@@ -26,13 +27,20 @@ class PeerSource(Source):
     """
 
     def __init__(
-        self, dialer: Dialer, agents: Agents, address: Address, ticket: str, timeout: float
+        self,
+        dialer: Dialer,
+        agents: Agents,
+        screen: Screen,
+        address: Address,
+        ticket: str,
+        timeout: float,
     ) -> None:
         self.name = str(address)
         self.address = address
         self.failed_in_transfer = False
         self._dialer = dialer
         self._agents = agents
+        self._screen = screen
         self._ticket = ticket
         self._timeout = timeout
         self._spaces: list[Space] = []
@@ -116,7 +124,10 @@ class PeerSource(Source):
                 if not self._ticket and any(i.growing.any() for i in offered.values()):
                     raise messages.malformed("a promise of blocks without a lease")
                 self._has_offered = True
-                report(offered)
+                if not self._ticket:
+                    model = query.model
+                    self._screen.check_source(tenant_of(model), model.name, message.offer.cleared)
+                report(await self._screen.without_removed(offered, query.keys))
             elif self._filling and self._replies.empty():
                 self._replies.put_nowait(message)
             else:

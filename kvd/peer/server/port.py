@@ -14,6 +14,7 @@ from kvd.fetch.staging import Staging
 from kvd.peer import messages, metrics
 from kvd.peer.access import Access
 from kvd.peer.addresses import Host, parse_address
+from kvd.peer.clearing.screen import Screen
 from kvd.peer.heartbeat_stream import HeartbeatStream
 from kvd.peer.nixl.agents import Agents
 from kvd.peer.server.session import Session
@@ -36,8 +37,8 @@ _OPTIONS = [
 class Port(peer_pb2_grpc.PeerServicer):
     """The gRPC server that other nodes call.
 
-    With `shared`, a node that is let in may read any block whose key it knows, in the pool or
-    through `staging`.
+    A node with a directory gives its `screen`. Then a node that is let in may read any block whose
+    key it knows, in the pool or through `staging`.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Port(peer_pb2_grpc.PeerServicer):
         issuer: Issuer,
         agents: Agents,
         timeout: float,
-        shared: bool,
+        screen: Screen | None,
         tenants: Container[str],
     ) -> None:
         self._access = access
@@ -57,7 +58,7 @@ class Port(peer_pb2_grpc.PeerServicer):
         self._issuer = issuer
         self._agents = agents
         self._timeout = timeout
-        self._shared = shared
+        self._screen = screen
         self._tenants = tenants
         self._server = grpc.aio.server(options=_OPTIONS)
 
@@ -94,7 +95,9 @@ class Port(peer_pb2_grpc.PeerServicer):
                 raise errors.PullFailed(
                     f"the source has no tenant {request.tenant[:64]!r}; give it the same name there"
                 )
-            session = Session(self._store, self._staging, self._agents, stream, reader)
+            session = Session(
+                self._store, self._staging, self._agents, self._screen, stream, reader
+            )
             await session.serve(request, version, self._lease(request.ticket))
         except errors.Error as error:
             metrics.FAILED_READS.inc()
@@ -124,7 +127,7 @@ class Port(peer_pb2_grpc.PeerServicer):
 
     def _lease(self, ticket: str) -> Lease | None:
         """The lease behind a reader's ticket, or None for a pull that the directory led to."""
-        if not ticket and not self._shared:
+        if not ticket and not self._screen:
             raise errors.PullFailed("the source has no directory, so it serves only tickets")
         lease = self._issuer.lease(ticket)
         if ticket and not lease:

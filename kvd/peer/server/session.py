@@ -13,10 +13,11 @@ from kvd.fetch.selection import travelling_bytes
 from kvd.fetch.source import Query
 from kvd.fetch.staging import Staging
 from kvd.fetch.tasks import first_to_end
-from kvd.geometry.model import Space, space_of
+from kvd.geometry.model import Space, space_of, tenant_of
 from kvd.geometry.piece import Frame, Piece, Shape
 from kvd.peer import messages, metrics
 from kvd.peer.addresses import Host
+from kvd.peer.clearing.screen import Screen
 from kvd.peer.heartbeat_stream import HeartbeatStream
 from kvd.peer.messages import malformed
 from kvd.peer.nixl.agents import Agents
@@ -36,12 +37,14 @@ class Session:
         store: Store,
         staging: Staging | None,
         agents: Agents,
+        screen: Screen | None,
         stream: HeartbeatStream,
         reader: Host,
     ) -> None:
         self._store = store
         self._staging = staging
         self._agents = agents
+        self._screen = screen
         self._stream = stream
         self._reader = reader
         self._inbox: asyncio.Queue[pb.FromReader] = asyncio.Queue(1)
@@ -54,6 +57,7 @@ class Session:
         if len(set(request.groups)) < len(request.groups):
             raise malformed("a group twice")
         spaces = [space_of(model, name) for name in request.groups]
+        self._cleared = self._screen.cleared(tenant_of(model), model.name) if self._screen else 0
         # A ticket lets its bearer read the lease's blocks, and no others.
         self._staged = StagedOffer(None if lease else self._staging, Query(model, spaces, keys))
         with closing(Offer(self._store, lease, model, keys)) as offer:
@@ -83,6 +87,7 @@ class Session:
         try:
             async for inventories in offer.inventories():
                 message = messages.offer_message(version, await self._staged.added_to(inventories))
+                message.cleared = self._cleared
                 await self._stream.send(pb.FromSource(offer=message))
         except PullFailed:
             # The lease has ended, but a reader that has begun to fetch waits for no more blocks.
