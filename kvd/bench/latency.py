@@ -4,6 +4,7 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from multiprocessing.sharedctypes import Synchronized
 from multiprocessing.synchronize import Event
 
 import grpc
@@ -34,6 +35,46 @@ def empty_call(socket: str) -> Iterator[Callable[[], object]]:
     with grpc.insecure_channel(grpc_target(socket)) as channel:
         stub, request = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest()
         yield lambda: stub.Check(request)
+
+
+class Watcher:
+    """Another process, which makes an empty call every millisecond."""
+
+    def __init__(self, socket: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._longest = context.Value("d", 0.0, lock=False)
+        self._process = context.Process(target=_watch, args=(socket, self._longest), daemon=True)
+
+    def longest(self) -> float:
+        return self._longest.value
+
+    def longest_during(self, work: Callable[[], object]) -> float:
+        self._longest.value = 0.0
+        work()
+        time.sleep(0.02)  # for the call that was waiting
+        return self.longest()
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def __enter__(self) -> "Watcher":
+        self._process.start()
+        while not self.longest() and self._process.is_alive():
+            time.sleep(0.01)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def _watch(socket: str, longest: "Synchronized[float]") -> None:
+    with empty_call(socket) as call:
+        call()
+        while True:
+            took = timed(call)
+            longest.value = max(longest.value, took)
+            time.sleep(0.001)
 
 
 def run() -> list[Result]:

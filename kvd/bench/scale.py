@@ -1,18 +1,16 @@
 """A million blocks: what they cost in time, in memory, and in pauses of the event loop."""
 
-import multiprocessing
 import time
-from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 
 import torch
 
 import kvd
 from kvd.bench.engines import fresh_keys
-from kvd.bench.latency import empty_call, small_cache
+from kvd.bench.latency import Watcher, small_cache
 from kvd.bench.local_daemon import LocalDaemon, local_daemon
 from kvd.bench.report import Result
-from kvd.bench.timing import medians, timed
+from kvd.bench.timing import medians
 
 _BLOCKS = 1 << 20
 _BLOCK_BYTES = 4096
@@ -43,7 +41,7 @@ def run() -> list[Result]:
         local_daemon(pool_size=_BLOCKS * _BLOCK_BYTES) as large,
         kvd.connect(small.socket) as small_client,
         kvd.connect(large.socket) as large_client,
-        _Watcher(large.socket) as watcher,
+        Watcher(large.socket) as watcher,
     ):
         empty = _resident(large)
         many = _Filled(large_client, _BLOCKS)
@@ -89,39 +87,6 @@ def _evict_en_masse(client: kvd.Client) -> None:
     )
     page = kvd.shared_empty((1, 1, 32 << 20), dtype=torch.uint8).fill_(1)
     client.attach(model, [page], layout="BND").put(fresh_keys(32), [0] * 32).result()
-
-
-class _Watcher:
-    """Another process, which makes an empty call every millisecond."""
-
-    def __init__(self, socket: str) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._longest = context.Value("d", 0.0, lock=False)
-        self._process = context.Process(target=_watch, args=(socket, self._longest), daemon=True)
-
-    def longest(self) -> float:
-        return self._longest.value
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.join()
-
-    def __enter__(self) -> "_Watcher":
-        self._process.start()
-        while not self.longest() and self._process.is_alive():
-            time.sleep(0.01)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
-
-
-def _watch(socket: str, longest: "Synchronized[float]") -> None:
-    with empty_call(socket) as call:
-        call()
-        while True:
-            longest.value = max(longest.value, timed(call))
-            time.sleep(0.001)
 
 
 def _resident(daemon: LocalDaemon) -> int:

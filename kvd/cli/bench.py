@@ -9,7 +9,18 @@ from collections.abc import Sequence
 from kvd.errors import InvalidRequest
 
 _USUAL = ("copies", "latency", "pull")
-_ALL = (*_USUAL, "scale", "restart", "directory", "routes", "dispatch", "gpu", "watch", "disk")
+_ALL = (
+    *_USUAL,
+    "node",
+    "scale",
+    "restart",
+    "directory",
+    "routes",
+    "dispatch",
+    "gpu",
+    "watch",
+    "disk",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

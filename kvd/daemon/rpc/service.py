@@ -17,6 +17,7 @@ from kvd.daemon.observe import metrics
 from kvd.daemon.observe.failures import reported
 from kvd.daemon.rpc.inline import InlineCalls
 from kvd.daemon.rpc.status import status_of
+from kvd.daemon.unpacking import keys_of
 from kvd.daemon.workers.attachment import MAX_IN_FLIGHT, Attachment, refusal
 from kvd.daemon.workers.fd_socket import FdServer
 from kvd.geometry.model import OPERATOR, Model, spaces_of
@@ -51,9 +52,9 @@ def _status(error: errors.Error) -> tuple[grpc.StatusCode, str]:
     return wire.STATUS_CODES[type(error)], wire.status_text(error)
 
 
-def _blocks_from(message: pb.Blocks, tenant: str) -> tuple[Model, Wants, np.ndarray]:
+async def _blocks_from(message: pb.Blocks, tenant: str) -> tuple[Model, Wants, np.ndarray]:
     model = wire.model_from(message.model, tenant)
-    return model, wants_of(model, wire.shards_from(message)), store.pack_keys(message.keys)
+    return model, wants_of(model, wire.shards_from(message)), await keys_of(message)
 
 
 class Service(KvdServicer):
@@ -126,14 +127,14 @@ class Service(KvdServicer):
 
     @_unary
     async def Lookup(self, request: pb.Blocks) -> pb.LookupReply:
-        model, wants, keys = _blocks_from(request, self._tenant)
+        model, wants, keys = await _blocks_from(request, self._tenant)
         count = self._node.store.lookup(wants, keys)
         _count_tokens(model, count, len(keys))
         return pb.LookupReply(count=count)
 
     @_unary
     async def Lease(self, request: pb.LeaseRequest) -> pb.LeaseReply:
-        model, wants, keys = _blocks_from(request.blocks, self._tenant)
+        model, wants, keys = await _blocks_from(request.blocks, self._tenant)
         ttl = request.ttl if request.HasField("ttl") else store.DEFAULT_TTL
         lease = self._node.leases.grant(model, wants, keys, ttl, request.pending)
         if not request.pending:
@@ -153,7 +154,10 @@ class Service(KvdServicer):
 
     @_unary
     async def Pull(self, request: pb.PullRequest) -> pb.LeaseReply:
-        pulls, (model, wants, keys) = self._node.pulls, _blocks_from(request.blocks, self._tenant)
+        pulls, (model, wants, keys) = (
+            self._node.pulls,
+            await _blocks_from(request.blocks, self._tenant),
+        )
         if request.tickets:
             return self._lease_reply(
                 await pulls.with_tickets(model, wants, keys, request.tickets[:])
@@ -164,7 +168,7 @@ class Service(KvdServicer):
 
     @_unary
     async def Remove(self, request: pb.RemoveRequest) -> pb.RemoveReply:
-        model, keys = wire.model_from(request.model, self._tenant), store.pack_keys(request.keys)
+        model, keys = wire.model_from(request.model, self._tenant), await keys_of(request)
         blocks = await self._node.removals.remove(spaces_of(model), keys)
         log.info("removed %d blocks of %r", blocks, model.name)
         return pb.RemoveReply(blocks=blocks)
@@ -179,7 +183,7 @@ class Service(KvdServicer):
 
     @_unary
     async def Retain(self, request: pb.RetainRequest) -> pb.RetainReply:
-        model, keys = wire.model_from(request.model, self._tenant), store.pack_keys(request.keys)
+        model, keys = wire.model_from(request.model, self._tenant), await keys_of(request)
         ttl = request.ttl if request.HasField("ttl") else retention.DEFAULT_TTL
         count = await self._node.retentions.retain(model, keys, request.id, ttl)
         return pb.RetainReply(count=count)

@@ -10,13 +10,13 @@ import numpy as np
 from prometheus_client import Counter, Gauge
 
 from kvd.daemon.tiers import Tiers
+from kvd.daemon.unpacking import keys_of
 from kvd.daemon.watch.follower import STEP_ROWS, Change
 from kvd.daemon.watch.journal import Journal
 from kvd.errors import PoolFull, Unavailable
 from kvd.geometry.limits import at_most
 from kvd.geometry.model import OPERATOR, Space, spaces_of
 from kvd.protocol import wire
-from kvd.store import pack_keys
 from kvd.v1 import kvd_pb2 as pb
 
 MAX_WATCHERS = 64  # for each tenant
@@ -71,7 +71,7 @@ class WatchCalls:
 
     async def locate(self, request: pb.LocateRequest, tenant: str = OPERATOR) -> pb.LocateReply:
         spaces = spaces_of(wire.model_from(request.model, tenant))
-        keys = pack_keys(request.keys)
+        keys = await keys_of(request)
         at_most(len(keys) * len(spaces), _MAX_LOCATED, "blocks (keys times groups)")
         reply = pb.LocateReply()
         for name, tier in self._tiers.items():

@@ -4,12 +4,12 @@ import asyncio
 import logging
 import os
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from kvd.copy import drained
 from kvd.daemon.observe.failures import reported
+from kvd.daemon.unpacking import keys_of, pages_of
 from kvd.daemon.workers.memory import Memories, WorkerMemory
 from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.errors import InvalidRequest, Unavailable
@@ -18,12 +18,13 @@ from kvd.geometry.layout import Layout, Tensor, layout_of
 from kvd.geometry.model import Space, dtype_name, space_of
 from kvd.geometry.request import request_of
 from kvd.protocol import wire
-from kvd.store import Hold, pack_keys
+from kvd.store import Hold
 from kvd.v1 import kvd_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 MAX_IN_FLIGHT = 512  # past this, a stream is not read until some of its requests have ended
+_PAGES_ON_LOOP = 1 << 16  # more take milliseconds to sort
 
 
 class Attachment:
@@ -92,21 +93,15 @@ class Attachment:
         if not to_pool and message.op != message.GET:
             raise InvalidRequest(f"op is {message.op}; give PUT or GET")
         try:
-            limits.at_most(len(message.pages), limits.MAX_PAGES, "pages")
             limits.at_most(len(message.layers), limits.MAX_LAYERS, "layers")
-            keys = pack_keys(message.keys)
-            request = request_of(
-                self.endpoint.layout,
-                len(keys),
-                np.array(message.pages[:], np.int64),
-                message.layers[:] or None,
-                message.tail if message.HasField("tail") else None,
-                to_pool,
-            )
+            pages, keys = await pages_of(message), await keys_of(message)
+            tail = message.tail if message.HasField("tail") else None
+            layout, layers = self.endpoint.layout, message.layers[:] or None
+            check = partial(request_of, layout, len(keys), pages, layers, tail, to_pool)
+            request = await asyncio.to_thread(check) if len(pages) > _PAGES_ON_LOOP else check()
             if len(keys):
-                run = self._transfers.put if to_pool else self._transfers.get
-                chained = message.more or self._chain
-                await run(self.endpoint, keys, request, self._chain if chained else None)
+                chain = self._chain if message.more or self._chain else None
+                await self._transfers.run(self.endpoint, keys, request, to_pool, chain)
         finally:
             if not message.more:
                 self._transfers.end_chain(self._chain, to_pool)

@@ -1,5 +1,6 @@
 """Puts and gets: from keys and pages to moves, and the books around them."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,13 +9,15 @@ import numpy as np
 
 from kvd.copy import Mover
 from kvd.daemon.observe import metrics
-from kvd.errors import missing, no_room
+from kvd.errors import Miss, PoolFull, missing, no_room
 from kvd.geometry.layout import Layout
 from kvd.geometry.piece import Frame, Shape, cover, cut
 from kvd.geometry.plan import Move, plan_of
 from kvd.geometry.request import Request
 from kvd.geometry.slots import frames_for
 from kvd.store import Hold, Run, Slots, Store, Use, Write, Writers, first_occurrences
+
+_PART_KEYS = 4096  # their books take a few milliseconds
 
 
 class Endpoint(NamedTuple):
@@ -33,6 +36,36 @@ class Transfers:
         self._store = store
         self._writers = writers
         self._host_layout = host_layout
+
+    async def run(
+        self,
+        worker: Endpoint,
+        keys: np.ndarray,
+        request: Request,
+        to_pool: bool,
+        chain: list[Hold] | None,
+    ) -> None:
+        """Put or get. A long request goes in parts, between which the event loop serves others."""
+        copy, total = self.put if to_pool else self.get, len(keys)
+        if total <= _PART_KEYS:
+            return await copy(worker, keys, request, chain)
+        held = [] if chain is None else chain
+        try:
+            for start in range(0, total, _PART_KEYS):
+                stop, full = start + _PART_KEYS, worker.layout.space.block_tokens
+                length = full if stop < total else request.last_length
+                part = Request(request.want, request.pages[start:stop], length)
+                await copy(worker, keys[start:stop], part, held)
+                await asyncio.sleep(0)
+        except Miss as miss:
+            raise missing(start + miss.loaded, total) from None
+        except PoolFull as error:
+            if not start + error.stored:
+                raise
+            raise no_room(start + error.stored, total) from None
+        finally:
+            if chain is None:
+                self.end_chain(held, to_pool)
 
     async def put(
         self, worker: Endpoint, keys: np.ndarray, request: Request, chain: list[Hold] | None = None
