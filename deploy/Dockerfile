@@ -1,8 +1,9 @@
 # From the project's root: docker build -f deploy/Dockerfile -t kvd:0.2.0 .
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /src
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml setup.py README.md LICENSE ./
 COPY kvd kvd
+# This also compiles the daemon's loops, for every processor of the image's architecture.
 RUN python -m venv /opt/kvd && /opt/kvd/bin/pip install --no-cache-dir .
 
 FROM python:3.11-slim-bookworm

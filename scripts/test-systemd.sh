@@ -28,8 +28,7 @@ install_debian() {
 }
 
 guest_python() {
-    chroot "$root" env -i CACHE_DIRECTORY=/var/cache/kvd NUMBA_CPU_NAME=generic \
-        /opt/kvd/guest/bin/python "$@"
+    chroot "$root" env -i /opt/kvd/guest/bin/python "$@"
 }
 
 # From outside the guest, where it is not emulated.
@@ -52,8 +51,6 @@ install_kvd() {
     "${install[@]}" --force-reinstall --no-deps kvd
     ln -sf /opt/kvd/guest/bin/kvd "$root/usr/local/bin/kvd"
     rm -rf "$root/var/cache/kvd"
-    # This leaves the copy loop for the daemon to compile inside its sandbox.
-    guest_python -c 'import asyncio, kvd.daemon.warmup as w; asyncio.run(w.warm_up())'
 }
 
 boot() {

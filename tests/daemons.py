@@ -1,6 +1,7 @@
 """Real daemon processes for tests."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -125,7 +126,9 @@ class Daemon:
     def close(self):
         if self.process:
             self.kill()
+        late = re.findall("the warm-up left out.*", self.log) if self.process else []
         shutil.rmtree(self.folder, ignore_errors=True)
+        assert not late, f"call these in kvd/daemon/warmup.py or kvd/disk/warmup.py: {late}"
 
     def __enter__(self):
         return self

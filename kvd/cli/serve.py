@@ -46,6 +46,7 @@ def _serve(arguments: argparse.Namespace) -> int:
     try:
         settings = loading.load(arguments)
         logs.set_level(settings.log_level)
+        log.info("starting")
         systemd.progress("loading")
 
         import uvloop

@@ -23,7 +23,7 @@ from kvd.daemon.rpc.status import VERSION
 from kvd.daemon.warmup import warm_up
 from kvd.daemon.workers.fd_socket import FdServer
 from kvd.geometry.model import OPERATOR
-from kvd.system import limits, systemd
+from kvd.system import limits, native, systemd
 from kvd.system.units import format_size
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,8 @@ async def serve(settings: Settings, load: Callable[[], Settings], hangup: asynci
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    # The compiler leaves half a million objects, and a collection that visits them is a long pause.
+    native.end_warm_up()
+    # Imports and a compiler leave many objects, and a collection that visits them is a long pause.
     gc.collect()
     gc.freeze()
     await health.start(node.memories.stuck_for)
@@ -86,10 +87,9 @@ async def _prepare(settings: Settings, health: Health) -> Node:
     file = pool_file.claim(settings)
     exporter.start(settings.metrics_listen, health.problem)
     startup.check_room(settings.pool_size, file, placement, usual_index_bytes(settings))
-    systemd.progress("compiling")
-    log.info("loading compiled code; a release's first start compiles it, for up to a minute")
+    systemd.progress("loading compiled code")
     await warm_up()
-    # Again, now that the compiler has taken its memory.
+    # Again, since a compiler may have taken memory.
     startup.check_room(settings.pool_size, file, placement, usual_index_bytes(settings))
     startup.report_limits(settings.pool_size, file)
     store = startup.open_store(settings.pool_size, file, placement)

@@ -117,7 +117,6 @@ class Disk:
     async def start(self) -> None:
         """Lock the folders, and begin to load and to write behind. Raises DriveRefused."""
         warm_up()
-        self._store.parent_keys(np.zeros(1, np.int64))  # compiled for the pool's own rows
         answered = asyncio.Event()
         for keeper in self._keepers:
             self._tasks.start(keeper.run(answered))

@@ -1,4 +1,4 @@
-"""Compiles the disk's loops before it starts, so that no request waits for that."""
+"""Loads the disk's loops before it starts, so that no request waits for a compiler."""
 
 from functools import cache
 

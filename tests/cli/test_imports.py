@@ -43,7 +43,7 @@ def daemon():
 def test_serve_loads_no_torch(daemon, client, name):
     store(client, name)
     assert is_served(client, name)
-    assert imported(daemon.log) & {"numba", "torch"} == {"numba"}
+    assert imported(daemon.log) & {"llvmlite", "torch"} == {"llvmlite"}
 
 
 @pytest.mark.parametrize("command", ["status", "clear"])

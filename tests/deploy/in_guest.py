@@ -18,8 +18,7 @@ from tests.deploy.programs import fetch
 
 SOCKET = "/run/kvd/kvd.sock"
 CONFIG = Path("/etc/kvd/kvd.toml")
-# The script has compiled most of the daemon for a generic processor.
-VARIABLES = "KVD_POOL_SIZE=64MiB NUMBA_CPU_NAME=generic"
+VARIABLES = "KVD_POOL_SIZE=64MiB"
 
 if "systemd.unit=checks.service" not in Path("/proc/cmdline").read_text():
     pytest.skip("this runs only in the guest of scripts/test-systemd.sh", allow_module_level=True)
@@ -94,7 +93,7 @@ def test_start_returns_when_the_socket_answers():
     process = Path(f"/proc/{show('MainPID')}/status").read_text()
     assert f"Uid:\t{sh('id -u kvd')}\t" in process
     assert "Seccomp:\t2" in process and "CapBnd:\t0000000000000000" in process
-    assert list(Path("/var/cache/kvd").glob("*/copy_*/*.nbc"))
+    assert not Path("/var/cache/kvd/machine-code").exists(), "the wheel had all of it"
 
 
 def test_a_member_of_the_group_is_served(engine):

@@ -16,7 +16,7 @@ from kvd.bench.scrape import scrape
 
 def tell(days: int = 90, spoil: Callable[[torch.Tensor], torch.Tensor] | None = None) -> bool:
     """Whether the tokens are those of a run without kvd. `spoil` changes the KV before its put."""
-    print("starting two daemons (the first start compiles the copy loops)", flush=True)
+    print("starting two daemons", flush=True)
     first, second = free_address(), free_address()
     with (
         local_daemon(pool_size="256MiB", metrics_listen=first, peer_listen=free_address()) as a,

@@ -3,8 +3,6 @@
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
 from kvd.system.native import intrinsic
 
@@ -25,6 +23,8 @@ def _mover(size: int, streaming: bool = False) -> Any:
     """An intrinsic that copies `size` bytes. A streaming one needs an aligned destination."""
 
     def move(typing_context: Any, destination: Any, source: Any) -> Any:
+        from numba import types
+
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
             kind = ir.VectorType(ir.IntType(64), size // 8) if size > 8 else ir.IntType(8 * size)
             to, start = (builder.inttoptr(a, kind.as_pointer()) for a in arguments)
@@ -65,6 +65,8 @@ def _transposer(item: int) -> Any:
                 _store(builder, square[row], at(to, to_step, row, index * VECTOR), VECTOR)
 
     def transpose(typing_context: Any, to: Any, to_step: Any, source: Any, source_step: Any) -> Any:
+        from numba import types
+
         return types.void(*[types.int64] * 4), generate
 
     return intrinsic(transpose)
@@ -77,6 +79,9 @@ transpose_2, transpose_4 = _transposer(2), _transposer(4)
 
 @intrinsic
 def memcpy(typing_context: Any, destination: Any, source: Any, size: Any) -> Any:
+    from numba import types
+    from numba.core import cgutils
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         to, start = (builder.inttoptr(a, _BYTE.as_pointer()) for a in arguments[:2])
         cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
@@ -87,6 +92,8 @@ def memcpy(typing_context: Any, destination: Any, source: Any, size: Any) -> Any
 @intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
     """Into the second-level cache. It never faults."""
+    from numba import types
+    from numba.core import cgutils
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT, _INT, _INT])
@@ -100,6 +107,8 @@ def prefetch(typing_context: Any, address: Any) -> Any:
 @intrinsic
 def drain_stores(typing_context: Any) -> Any:
     """Streaming stores are not ordered by themselves. LLVM's fence need not order them either."""
+    from numba import types
+    from numba.core import cgutils
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         if context.codegen().magic_tuple()[0].startswith("x86"):

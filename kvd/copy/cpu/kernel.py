@@ -5,7 +5,7 @@ import numpy as np
 from kvd.copy.cpu import instructions as cpu
 from kvd.copy.cpu.instructions import LINE, VECTOR
 from kvd.geometry.plan import LOOPS, PAGE, PAGE_STRIDE, RUN, SLOT, WORKER
-from kvd.system.native import compiled
+from kvd.system.native import compiled, tuned
 
 # A worker's pages are scattered, and seldom huge. A put fetches a line of one this many steps
 # early, so that its address is translated in time.
@@ -14,7 +14,7 @@ _EARLY = 3
 _TWO_STREAMS = 32 << 10
 
 
-@compiled
+@tuned
 def copy_rows(
     rows: np.ndarray,
     slots: np.ndarray,

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
 from xxhash._xxhash import __file__ as xxhash_path
 
 from kvd.system.native import compiled, i64, intrinsic
@@ -44,6 +43,7 @@ WITHOUT_HASH = np.append(FUNCTIONS[:XXH3], 0)
 @intrinsic
 def _call(typing_context: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     """Call a C function of up to four integers or pointers, which all travel in registers."""
+    from numba import types
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * 4)
@@ -54,6 +54,8 @@ def _call(typing_context: Any, function: Any, a: Any, b: Any, c: Any, d: Any) ->
 
 @intrinsic
 def _int_at(typing_context: Any, address: Any) -> Any:
+    from numba import types
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(builder.inttoptr(arguments[0], ir.IntType(32).as_pointer()))
 
