@@ -1,9 +1,11 @@
 """The parts of a daemon, put together."""
 
 import time
+from collections.abc import Mapping
 
 from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.config.settings import Settings
+from kvd.daemon.config.tenants import Tenant
 from kvd.daemon.disk import new_disk
 from kvd.daemon.numa import Placement
 from kvd.daemon.pulls import Pulls
@@ -50,6 +52,10 @@ class Node:
         counts = await self.removals.clear(scope.model, scope.tenant)
         await self.retentions.clear(scope.model, scope.tenant)
         return counts
+
+    def change_tenants(self, tenants: Mapping[str, Tenant]) -> None:
+        """Take the same tenants with other shares."""
+        self.tenants = tenants
 
     def new_attachment(self, pid: int, uid: int, tenant: str) -> Attachment:
         return Attachment(pid, uid, tenant, self.memories, self.transfers)

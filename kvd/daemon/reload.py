@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
 from kvd.daemon import startup
 from kvd.daemon.config.settings import Settings
+from kvd.daemon.config.tenants import Tenant, shares_of
 from kvd.daemon.disk import check_disk
+from kvd.daemon.node import Node
 from kvd.daemon.observe import logs
 from kvd.errors import Error
 from kvd.peer.access import RELOADABLE, Access
-from kvd.peer.cluster import Cluster
 from kvd.system import systemd
 from kvd.system.units import plain
 
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 async def reload_on(
-    asked: asyncio.Event, load: Callable[[], Settings], running: Settings, cluster: Cluster
+    asked: asyncio.Event, load: Callable[[], Settings], running: Settings, node: Node
 ) -> None:
     """Reload whenever `asked` is set, until cancelled. `load` reads the settings anew."""
     while True:
@@ -32,7 +33,8 @@ async def reload_on(
             _report(logging.ERROR, f"the reload failed, and nothing has changed: {cause}")
             continue
         logs.set_level(fitted.log_level)
-        cluster.change_access(access)
+        node.cluster.change_access(access)
+        node.change_tenants(fitted.tenants)
         changed = _differences(running, fitted) or "no setting"
         text = f"reloaded {changed}" + (", and read the certificates" if access.tls else "")
         if waiting := _differences(fitted, wanted):
@@ -51,13 +53,35 @@ def _read(load: Callable[[], Settings], running: Settings) -> tuple[Settings, Se
     # A port cannot gain or lose TLS, and an allow-list that was meant for TLS is unsafe without.
     if bool(wanted.peer_tls_cert) == bool(running.peer_tls_cert):
         names += RELOADABLE
-    fitted = running.model_copy(update={name: getattr(wanted, name) for name in names})
+    changes = {name: getattr(wanted, name) for name in names}
+    fitted = running.model_copy(update=changes | {"tenants": _reshared(running, wanted)})
     return wanted, fitted, Access(fitted)
+
+
+def _reshared(running: Settings, wanted: Settings) -> Mapping[str, Tenant]:
+    """The running tenants with their new shares, unless those need a restart to fit the pool."""
+    tenants = {
+        name: tenant._replace(share=wanted.tenants.get(name, tenant).share)
+        for name, tenant in running.tenants.items()
+    }
+    fits = sum(shares_of(tenants, running.pool_size).values()) <= running.pool_size
+    return tenants if fits else running.tenants
 
 
 def _differences(one: Settings, other: Settings) -> str:
     """Names alone, since a value may be a secret."""
-    return ", ".join(n for n in Settings.model_fields if getattr(one, n) != getattr(other, n))
+    names = [n for n in Settings.model_fields if getattr(one, n) != getattr(other, n)]
+    names = [name for name in names if name != "tenants"]
+    return ", ".join([*names, *_tenant_differences(one.tenants, other.tenants)])
+
+
+def _tenant_differences(one: Mapping[str, Tenant], other: Mapping[str, Tenant]) -> Iterator[str]:
+    for name in {**one, **other}:
+        if name in one and name in other:
+            fields = zip(Tenant._fields, one[name], other[name], strict=True)
+            yield from (f"tenants.{name}.{field}" for field, old, new in fields if old != new)
+        else:
+            yield f"{'removing' if name in one else 'adding'} tenants.{name}"
 
 
 def _report(level: int, text: str) -> None:

@@ -20,6 +20,7 @@ from kvd.daemon.reload import reload_on
 from kvd.daemon.rpc.servers import Servers
 from kvd.daemon.rpc.sockets import claim_sockets
 from kvd.daemon.rpc.status import VERSION
+from kvd.daemon.tenant_usage import report_tenants
 from kvd.daemon.warmup import warm_up
 from kvd.daemon.workers.fd_socket import FdServer
 from kvd.geometry.model import OPERATOR
@@ -61,7 +62,8 @@ async def serve(settings: Settings, load: Callable[[], Settings], hangup: asynci
     size = format_size(settings.pool_size)
     systemd.send("READY=1", f"STATUS=serving a pool of {size}")
     log.info("kvd %s is serving %s with a pool of %s", VERSION, paths[OPERATOR].path, size)
-    reloading = asyncio.create_task(reload_on(hangup, load, settings, node.cluster))
+    report_tenants(settings, node)
+    reloading = asyncio.create_task(reload_on(hangup, load, settings, node))
     await stop.wait()
     reloading.cancel()
 

@@ -1,12 +1,17 @@
-"""What each tenant has of a node, for its status and its metrics."""
+"""What each tenant has of a node, for its status, its metrics and its log."""
 
+import logging
 from collections.abc import Iterable
 
+from kvd.daemon.config.settings import Settings
 from kvd.daemon.config.tenants import shares_of
 from kvd.daemon.node import Node
 from kvd.daemon.workers.attachment import Attachment
 from kvd.geometry.model import OPERATOR, tenant_of
+from kvd.system.units import format_size
 from kvd.v1 import kvd_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 
 def tenant_usage(node: Node, workers: Iterable[Attachment]) -> list[pb.StatusReply.Tenant]:
@@ -37,3 +42,22 @@ def tenant_usage(node: Node, workers: Iterable[Attachment]) -> list[pb.StatusRep
     for lease in node.leases.live.values():
         row(tenant_of(lease.model)).leases += 1
     return list(rows.values())
+
+
+def report_tenants(settings: Settings, node: Node) -> None:
+    """Log the tenants of a daemon that has just started."""
+    for row in tenant_usage(node, ())[1:]:
+        if row.socket:
+            share = format_size(row.share_bytes)
+            log.info("the tenant %s has %s, and a share of %s", row.name, row.socket, share)
+        else:
+            log.warning(
+                "the settings have no tenant %s, so its blocks serve nobody and are the first to "
+                "be evicted; `kvd clear --tenant %s` drops them",
+                *(row.name, row.name),
+            )
+    if settings.tenants and settings.peer_allow and not settings.peer_tls_cert:
+        log.warning(
+            "without TLS, a tenant's process at an address in peer_allow can pose as a node, and "
+            "reach every tenant's blocks; set peer_tls_cert, or peer_allow = [] on a single node"
+        )

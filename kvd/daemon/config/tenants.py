@@ -18,7 +18,9 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 _NUMBER = re.compile(r"[0-9]+\.?[0-9]*|\.[0-9]+")
 _LEAST_SHARE = 4096  # bytes. A smaller number has lost its unit
 _NO_GROUP = (1 << 32) - 1
-_EXAMPLE = '[tenants.search] with socket = "/run/kvd-search/kvd.sock" and share = "25%" below it'
+_EXAMPLE = (
+    '[tenants.search] with socket = "/run/kvd-tenants/search/kvd.sock" and share = "25%" below it'
+)
 
 
 class Tenant(NamedTuple):
@@ -72,7 +74,7 @@ def _tenant(table: dict[str, Any]) -> Tenant:
 
 def _socket(value: Any) -> str:
     if not isinstance(value, str) or not value or value.endswith("/"):
-        raise ValueError('give the path of a file, as in "/run/kvd-search/kvd.sock"')
+        raise ValueError('give the path of a file, as in "/run/kvd-tenants/search/kvd.sock"')
     if "\ufffd" in value or not value.isprintable():
         raise ValueError("it has bytes that are not text; save the file as UTF-8")
     return checked_socket(os.path.expanduser(value))
@@ -85,7 +87,8 @@ def _share(value: Any) -> int | Fraction:
         if part <= 1:
             return part
     try:
-        if (size := parse_size(text, 0)) >= _LEAST_SHARE:
+        size = parse_size(text, 0)
+        if size >= _LEAST_SHARE or not (size or text.endswith("%")):
             return size
     except ValueError:
         pass

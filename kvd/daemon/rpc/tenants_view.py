@@ -17,9 +17,9 @@ def tenants_view(whole: pb.StatusReply, tenant: str) -> pb.StatusReply:
     )
     for name in _ROWS:
         getattr(view, name).extend(row for row in getattr(whole, name) if row.tenant == tenant)
-    # The pool is the tenant's share, with what it has borrowed.
+    # The pool is the tenant's share, with what it has borrowed. Clients divide by its size.
     pool = view.pool
-    pool.capacity_bytes = max(own.share_bytes, own.stored_bytes)
+    pool.capacity_bytes = max(own.share_bytes, own.stored_bytes, 1)
     pool.stored_bytes, pool.blocks = own.stored_bytes, own.blocks
     pool.free_bytes = pool.capacity_bytes - own.stored_bytes
     if whole.drives:

@@ -7,6 +7,7 @@ import secrets
 import socket
 import stat
 import struct
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _CREDENTIALS = struct.Struct("iII")
 _MEMORY_KINDS = (stat.S_IFREG, stat.S_IFCHR)  # NVIDIA's descriptors are of /dev/nvidiactl
+# So that one tenant's leak leaves descriptors for the others. The operator has no limit.
+_MAX_TENANT_ATTACHMENTS = 4096
 
 
 class _Worker(NamedTuple):
@@ -42,6 +45,7 @@ class FdServer:
         self._new_attachment = new_attachment
         self._loop = asyncio.get_running_loop()
         self._open: dict[bytes, _Worker] = {}
+        self._counts: Counter[str] = Counter()  # of the open ones, by tenant
         self._closing: set[asyncio.Task[None]] = set()
         self._accepting = [asyncio.create_task(self._accept(tenant)) for tenant in listeners]
 
@@ -107,6 +111,9 @@ class FdServer:
                 self._greet(connection, tenant)
 
     def _greet(self, connection: socket.socket, tenant: str) -> None:
+        if tenant and self._counts[tenant] >= _MAX_TENANT_ATTACHMENTS:
+            log.warning("the tenant %s has too many attachments, so one is refused", tenant)
+            return connection.close()
         attachment_id = secrets.token_bytes(wire.ATTACHMENT_ID_BYTES)
         try:
             peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
@@ -117,6 +124,7 @@ class FdServer:
         attachment = self._new_attachment(pid, uid, tenant)
         requests = SocketRequests(connection, attachment, partial(self._read, attachment_id))
         self._open[attachment_id] = _Worker(connection, attachment, requests)
+        self._counts[tenant] += 1
         self._read(attachment_id, True)
 
     def _read(self, attachment_id: bytes, wanted: bool) -> None:
@@ -129,6 +137,7 @@ class FdServer:
     def _detach(self, attachment_id: bytes, patience: float = 0.0) -> None:
         self._read(attachment_id, False)
         connection, attachment, _ = self._open.pop(attachment_id)
+        self._counts[attachment.tenant] -= 1
         task = asyncio.create_task(_close(connection, attachment, patience))
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)

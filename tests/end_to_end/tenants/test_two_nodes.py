@@ -47,3 +47,12 @@ def test_a_node_that_lacks_the_tenant_says_so(hosts):
     with pytest.raises(kvd.PullFailed, match="the source has no tenant 'green'"):
         reader["green"].pull(blocks, ticket.replace("@", ".green@")).result(60)
     source.client.release(ticket)
+
+
+def test_a_tenants_clear_of_the_cluster_reaches_only_its_own_blocks(hosts):
+    blocks, views = Blocks(1), [host[tenant] for host in hosts for tenant in ("", "red")]
+    for view in views:
+        view.put(blocks)
+    request = pb.ClearRequest(model=blocks.model.name, cluster=True, timeout=50)
+    assert hosts[1]["red"].call("Clear", request).blocks == 2
+    assert [count(view, blocks) for view in views] == [1, 0, 1, 0]
