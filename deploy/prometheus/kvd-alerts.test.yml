@@ -215,17 +215,32 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: kvd_hit_tokens_total{instance="bad",tier="memory"}
+        values: 0+400x130
+      - series: kvd_hit_tokens_total{instance="bad",tier="disk"}
+        values: 0+200x130
+      - series: kvd_missed_tokens_total{instance="bad",cause="never_stored"}
+        values: 0+50000x130
+      - series: kvd_missed_tokens_total{instance="bad",cause="evicted"}
+        values: 0+9400x130
+      # Neither of these makes up for it.
+      - series: kvd_handoff_tokens_total{instance="bad"}
+        values: 0+90000x130
       - series: kvd_lookup_tokens_total{instance="bad",result="hit"}
-        values: 0+600x130
-      - series: kvd_lookup_tokens_total{instance="bad",result="miss"}
-        values: 0+59400x130
-      - series: kvd_lookup_tokens_total{instance="good",result="hit"}
+        values: 0+90000x130
+      - series: kvd_hit_tokens_total{instance="good",tier="peer"}
         values: 0+6000x130
-      - series: kvd_lookup_tokens_total{instance="good",result="miss"}
+      - series: kvd_missed_tokens_total{instance="good",cause="evicted"}
         values: 0+54000x130
-      - series: kvd_lookup_tokens_total{instance="idle",result="hit"}
+      - series: kvd_hit_tokens_total{instance="decode",tier="memory"}
         values: 0+0x130
-      - series: kvd_lookup_tokens_total{instance="idle",result="miss"}
+      - series: kvd_missed_tokens_total{instance="decode",cause="failed"}
+        values: 0+60x130
+      - series: kvd_handoff_tokens_total{instance="decode"}
+        values: 0+90000x130
+      - series: kvd_hit_tokens_total{instance="idle",tier="memory"}
+        values: 0+0x130
+      - series: kvd_missed_tokens_total{instance="idle",cause="evicted"}
         values: 0+60x130
     alert_rule_test:
       - { alertname: KvdFewHits, eval_time: 59m }
@@ -234,7 +249,27 @@ tests:
         exp_alerts:
           - exp_labels: { instance: bad, severity: info }
             exp_annotations:
-              summary: kvd on bad has 1% of the tokens asked for
+              summary: kvd on bad has 1% of the tokens that engines lack
+
+  - interval: 1m
+    input_series:
+      - series: vllm:kvd_daemon_up{instance="bad"}
+        values: 1x9 0x10
+      - series: sglang:kvd_daemon_up{instance="worse"}
+        values: 1x9 0x10
+      - series: vllm:kvd_daemon_up{instance="restarted"}
+        values: 1x12 0 1x6
+    alert_rule_test:
+      - { alertname: KvdDaemonAway, eval_time: 11m }
+      - alertname: KvdDaemonAway
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: { instance: bad, severity: critical }
+            exp_annotations:
+              summary: the engine on bad gets no answer from kvd
+          - exp_labels: { instance: worse, severity: critical }
+            exp_annotations:
+              summary: the engine on worse gets no answer from kvd
 
   - interval: 1m
     input_series:

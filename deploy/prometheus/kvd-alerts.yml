@@ -104,14 +104,25 @@ groups:
           summary: "kvd on {{ $labels.instance }} evicts blocks within a minute of their last use"
 
       - alert: KvdFewHits
-        # An idle node is not at fault, hence the floor of 100 tokens a second.
+        # An idle node is not at fault, hence the floor of 100 tokens a second. Hand-offs, and what
+        # an engine's own cache has served, count on neither side.
         expr: |
-          sum without (result) (rate(kvd_lookup_tokens_total{result="hit"}[1h]))
-            / (sum without (result) (rate(kvd_lookup_tokens_total[1h])) > 100) < 0.05
+          sum without (tier) (rate(kvd_hit_tokens_total[1h])) / (
+            sum without (tier) (rate(kvd_hit_tokens_total[1h]))
+              + sum without (cause) (rate(kvd_missed_tokens_total[1h])) > 100
+          ) < 0.05
         for: 1h
         labels: { severity: info }
         annotations:
-          summary: "kvd on {{ $labels.instance }} has {{ $value | humanizePercentage }} of the tokens asked for"
+          summary: "kvd on {{ $labels.instance }} has {{ $value | humanizePercentage }} of the tokens that engines lack"
+
+      - alert: KvdDaemonAway
+        # From the engines' /metrics. It also sees a healthy daemon that the engine cannot reach.
+        expr: vllm:kvd_daemon_up == 0 or sglang:kvd_daemon_up == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "the engine on {{ $labels.instance }} gets no answer from kvd"
 
       - alert: KvdWrongBlocks
         # From the engines' /metrics. The second part catches a mismatch before the first scrape.

@@ -1,13 +1,13 @@
-"""Show the pool, the disk, the models in them, the workers and the leases."""
+"""Show hits and misses, the tiers and their models, the workers, and other nodes."""
 
 import argparse
 import json
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
 from kvd.cli.calls import add_socket, call
+from kvd.cli.tables import table
 from kvd.system.units import format_size, plain
 
 
@@ -26,48 +26,94 @@ def _as_json(value: Any) -> Any:
     """A message as plain values. Protobuf's own JSON drops zeros, and quotes 64-bit numbers."""
     if isinstance(value, str | int | float):
         return value
+    if isinstance(value, Mapping):
+        return {key: _as_json(value[key]) for key in sorted(value)}
     if hasattr(value, "DESCRIPTOR"):
         return {f.name: _as_json(getattr(value, f.name)) for f in value.DESCRIPTOR.fields}
     return [_as_json(item) for item in value]
 
 
 def _as_text(status: Any) -> str:
+    from kvd.cli import status_hits  # it loads protobuf, and `kvd --help` does without
+
     pool, uptime = status.pool, timedelta(seconds=int(status.uptime_seconds))
     sizes = [
         (state, getattr(pool, f"{state}_bytes"))
         for state in ("capacity", "stored", "reserved", "quarantined", "free", "leased")
     ]
     tables = [
-        _table(
+        status_hits.tokens(status) if status.HasField("tokens") else "",
+        *map(status_hits.model, status.described),
+        _tiers(status),
+        _tenants(status, status_hits.hit_rate),
+        table(
             ("POOL", ">SIZE", ">SHARE"),
             [(name, format_size(n), f"{n / pool.capacity_bytes:.1%}") for name, n in sizes],
         ),
         _models("MODEL", status.models) or "no models",
         *(_disk(status) if status.drives else ()),
-        _table(
-            ("WORKER PID", ">UID", "MODEL", "GROUP", "SHARD", "LAYOUT", "PATH"),
+        table(
+            ("WORKER PID", ">UID", "MODEL", "GROUP", "SHARD", "LAYOUT", "PATH", "TENANT"),
             [
-                (w.pid or "-", w.uid, w.model, w.group, _shard(w.shard), w.layout, w.path)
+                (w.pid or "-", w.uid, w.model, w.group, _shard(w.shard), w.layout, w.path, w.tenant)
                 for w in status.workers
             ],
         )
         or "no workers",
-        _table(
-            ("LEASED MODEL", ">LEASES", ">BLOCKS"),
-            [(held.model, f"{held.count:,}", f"{held.blocks:,}") for held in status.leases],
+        table(
+            ("LEASED MODEL", ">LEASES", ">BLOCKS", "TENANT"),
+            [(s.model, f"{s.count:,}", f"{s.blocks:,}", s.tenant) for s in status.leases],
         )
         or "no leases",
+        _others(status) if status.HasField("peers") else "",
     ]
     title = f"kvd {plain(status.version)}, up {uptime}, {pool.blocks:,} blocks"
-    return "\n\n".join([title, *tables])
+    return "\n\n".join([title, *filter(None, tables)])
 
 
 def _models(title: str, stored: Any) -> str:
     models = sorted(stored, key=lambda one: (-one.bytes, one.model))
-    return _table(
-        (title, "GROUP", ">BLOCKS", ">SIZE"),
-        [(m.model, m.group, f"{m.blocks:,}", format_size(m.bytes)) for m in models],
-    )
+    names = {(m.tenant, m.model, m.group) for m in models}
+    # Without the block size, two rows could look alike.
+    sized = any(m.title for m in models) or len(names) < len(models)
+    rows = []
+    for m in models:
+        size = m.block_tokens if sized and m.block_tokens else ""
+        amounts = f"{m.blocks:,}", format_size(m.bytes)
+        rows.append((m.title, m.model, size, m.group, *amounts, m.tenant))
+    return table(("NAME", title, ">BLOCK SIZE", "GROUP", ">BLOCKS", ">SIZE", "TENANT"), rows)
+
+
+def _tiers(status: Any) -> str:
+    rows = []
+    for one in status.tiers:
+        retained = format_size(one.retained_bytes) if one.retained_bytes else ""
+        rows.append((one.tier, *map(format_size, (one.capacity_bytes, one.stored_bytes)), retained))
+    return table(("TIER", ">CAPACITY", ">STORED", ">RETAINED"), rows)
+
+
+def _tenants(status: Any, hit_rate: Callable[[Any], str]) -> str:
+    rows = []
+    for one in status.tenants:
+        sizes = map(format_size, (one.share_bytes, one.stored_bytes))
+        on_disk = format_size(one.disk_bytes) if status.drives else ""
+        rate = hit_rate(status.tenant_tokens[one.name])
+        socket = one.socket or (one.name and "(no longer in the settings)")
+        rows.append((one.name or "(operator)", *sizes, on_disk, one.workers, rate, socket))
+    titles = "TENANT", ">SHARE", ">STORED", ">ON DISK", ">WORKERS", ">HIT RATE", "SOCKET"
+    return table(titles, rows)
+
+
+def _others(status: Any) -> str:
+    peers = status.peers
+    lines = [
+        f"watchers: {status.watchers:,}",
+        f"retentions: {status.retentions:,}",
+        f"peer port: {peers.address or 'off'}",
+        f"peers that do not answer: {', '.join(peers.unhealthy) or 'none'}",
+        f"directory: {peers.directory}",
+    ]
+    return "\n".join(map(plain, lines))
 
 
 def _disk(status: Any) -> list[str]:
@@ -77,7 +123,7 @@ def _disk(status: Any) -> list[str]:
         for d in status.drives
     ]
     return [
-        _table(("DRIVE", ">CAPACITY", ">USED", "STATE"), drives),
+        table(("DRIVE", ">CAPACITY", ">USED", "STATE"), drives),
         _models("MODEL ON DISK", status.disk_models) or "no models on disk",
     ]
 
@@ -91,25 +137,3 @@ def _shard(message: Any) -> str:
     if shard.layers:
         parts.append(f"layers {min(shard.layers)}-{max(shard.layers)}")
     return ", ".join(parts) or "whole"
-
-
-def _table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns, or nothing if there are no rows. A title with > first is right-aligned."""
-    if not rows:
-        return ""
-    cells = [[title.lstrip(">") for title in titles], *([plain(str(c)) for c in r] for r in rows)]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    lines = []
-    for row in cells:
-        padded = []
-        for title, width, cell in zip(titles, widths, row, strict=True):
-            gap = " " * (width - _width(cell))
-            padded.append(gap + cell if title.startswith(">") else cell + gap)
-        lines.append("  ".join(padded).rstrip())
-    return "\n".join(lines)
-
-
-def _width(text: str) -> int:
-    """The width in terminal cells."""
-    letters = (c for c in text if not unicodedata.combining(c))
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in letters)

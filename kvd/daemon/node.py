@@ -8,6 +8,7 @@ from kvd.daemon.config.settings import Settings
 from kvd.daemon.config.tenants import Tenant
 from kvd.daemon.disk import new_disk
 from kvd.daemon.numa import Placement
+from kvd.daemon.observe.hits.ledger import Ledger
 from kvd.daemon.pulls import Pulls
 from kvd.daemon.removals import Removals
 from kvd.daemon.retention import Retentions, limit_of
@@ -38,6 +39,7 @@ class Node:
         self.disk = disk = new_disk(settings, store)
         tiers: Tiers = {"pool": store, "disk": disk} if disk else {"pool": store}
         self.watching = WatchCalls(tiers)
+        self.hits = Ledger(store, disk, settings.tenants)
         self.retentions = Retentions(tiers)
         store.limit_retention(limit_of(store))
         staging = Staging(store, self.writers, disk.source) if disk else None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvd.daemon.observe import metrics
+from kvd.daemon.observe.hits.origins import Before, tiers_of
 from kvd.errors import PoolFull, PullFailed
 from kvd.fetch.availability import Availability, availability_of
 from kvd.fetch.fetcher import Fetcher
@@ -28,6 +29,7 @@ from kvd.store import Lease, Leases, Store, Use, kept, resumable
 class Pulled(NamedTuple):
     lease: Lease
     crowded: bool = False  # the disk has more, for which other leases left no room
+    tiers: bytes = b""  # as in the protocol's Explanation
 
 
 class _Attempt(NamedTuple):
@@ -35,6 +37,7 @@ class _Attempt(NamedTuple):
     was_let_down: bool  # by the disk
     was_cut: bool  # for lack of room
     shares_room: bool  # with other leases or pulls
+    before: Before | None = None  # if it fetched
 
 
 class Pulls:
@@ -74,7 +77,7 @@ class Pulls:
         if not has_sources or self._store.prefix_length(wants, keys) == len(keys):
             return Pulled(self._leases.grant(model, wants, keys, partial=True))
         async with AsyncExitStack() as pins:
-            attempt = await self._attempt(model, wants, keys, pins)
+            first = attempt = await self._attempt(model, wants, keys, pins)
             if attempt.was_let_down:
                 # By now the disk offers only what is sound, and the directory may know the rest.
                 await pins.aclose()
@@ -83,7 +86,8 @@ class Pulls:
             is_short = attempt.was_cut or (
                 attempt.reads_disk and lease.count < self._store.prefix_length(wants, keys)
             )
-            return Pulled(lease, is_short and attempt.shares_room)
+            tiers = tiers_of([first.before, attempt.before], lease.count)
+            return Pulled(lease, is_short and attempt.shares_room, tiers)
 
     @contextmanager
     def removing(self, removal: Removal) -> Iterator[None]:
@@ -126,7 +130,8 @@ class Pulls:
             if failure := pull.failure_of(peer):
                 self._cluster.note_failure(peer, failure)
         was_let_down = any(map(pull.was_let_down_by, local))
-        return _Attempt(bool(local), was_let_down, fits < count, shares_room)
+        before = Before(found, bool(peers))
+        return _Attempt(bool(local), was_let_down, fits < count, shares_room, before)
 
     async def _on_this_node(
         self, space: Space, wants: Wants, keys: np.ndarray, disk: LocalTier | None

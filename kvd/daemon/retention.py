@@ -4,6 +4,7 @@ A retention names blocks, and holds nothing. A tier evicts them last, so it refu
 """
 
 import asyncio
+import collections
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -41,7 +42,7 @@ class _Share:
     """What a tier gives to retentions. A block counts once, as if it were there and whole."""
 
     def __init__(self, name: str, tier: Tier) -> None:
-        self.tier = tier
+        self.name, self.tier = name, tier
         self.limit = limit_of(tier)
         self._bytes = 0
         self._blocks = 0  # here a block counts for each retention, which has its key in memory
@@ -49,6 +50,10 @@ class _Share:
         self.refused = _REFUSED.labels(name)
         _BYTES.labels(name).set_function(lambda: self._bytes)
         _LIMIT.labels(name).set(self.limit)
+
+    @property
+    def size(self) -> int:
+        return self._bytes
 
     def add(self, own: _Keys, keys: np.ndarray, there: dict[Space, np.ndarray]) -> int:
         """Add as much of a chain as fits to a retention's keys. Returns how many leading keys.
@@ -101,6 +106,14 @@ class Retentions:
         self._live: dict[_Name, _Retention] = {}
         self._due: deque[_Name] = deque()
         _RETENTIONS.set_function(lambda: len(self._live))
+
+    def live(self) -> collections.Counter[str]:
+        """How many each tenant has."""
+        return collections.Counter(tenant_of(model) for model, _ in self._live)
+
+    def retained_bytes(self) -> dict[str, int]:
+        """The size of the blocks that they name, by tier."""
+        return {share.name: share.size for share in self._shares}
 
     async def retain(self, model: Model, keys: np.ndarray, id: str, ttl: float) -> int:
         """Begin a retention, or add to it. Returns the most leading keys that a tier took.

@@ -44,6 +44,7 @@ async def serve(settings: Settings, load: Callable[[], Settings], hangup: asynci
         node = await _prepare(settings, health)
         if node.disk:
             await start_disk(node.disk)
+        node.hits.keep_descriptions(settings.socket, settings.disk_path)
         await node.cluster.start()
     listeners = {tenant: path.fd_listener() for tenant, path in paths.items()}
     fd_server = FdServer(listeners, node.new_attachment)

@@ -85,6 +85,14 @@ class Cluster:
     def has_directory(self) -> bool:
         return self._directory is not None
 
+    def status(self) -> pb.StatusReply.Peers:
+        directory = self._directory and ("up" if self._directory.is_up else "down")
+        return pb.StatusReply.Peers(
+            address=str(self._access.advertised or ""),
+            unhealthy=sorted(map(str, self._health.unhealthy)),
+            directory=directory or "off",
+        )
+
     async def start(self) -> None:
         access = self._access
         if access.listen and access.advertised:

@@ -9,7 +9,8 @@ from kvd.errors import InvalidRequest
 
 SYSTEM_SOCKET = "/run/kvd/kvd.sock"
 FD_SOCKET_SUFFIX = ".side"  # the fd socket is at the gRPC socket's path plus this
-SOCKET_SUFFIXES = ("", FD_SOCKET_SUFFIX, ".new", ".lock")  # of all that a daemon makes for a socket
+# Of all that a daemon makes for a socket:
+SOCKET_SUFFIXES = ("", FD_SOCKET_SUFFIX, ".new", ".lock", ".models", ".models.new")
 _MAX_PATH = 107
 
 

@@ -1,10 +1,15 @@
 """The released client with this daemon, and this client with the released daemon."""
 
+from contextlib import closing
+
 import pytest
 
 import kvd
+from kvd.connectors.common.description import Description
+from kvd.connectors.common.reporter import Reporter
 from tests.blocks import model_of
 from tests.compat.programs import PROGRAMS, read_samples, write_samples
+from tests.daemons import wait_until
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -38,3 +43,9 @@ def test_new_calls_tell_at_once_that_the_released_daemon_is_too_old(old, name):
             with pytest.raises(kvd.Unavailable, match="run a kvd at least as new"):
                 call(model, *arguments)
         assert client.lookup(model, keys) == 0
+
+
+def test_the_released_daemon_takes_no_reports_and_yet_counts_as_up(old, name):
+    with closing(Reporter(old.socket, 60, model_of(name), Description("chat", {}))) as reports:
+        wait_until(lambda: reports.up is not None)
+        assert reports.up

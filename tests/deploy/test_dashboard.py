@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import kvd
+from kvd.protocol.wire import model_message
+from kvd.v1 import kvd_pb2 as pb
 from tests import oracle
 from tests.daemons import Daemon, free_port, wait_until
 from tests.deploy.programs import DEPLOY, ROOT, fetch, program
@@ -24,7 +26,7 @@ KV = oracle.whole_kv(4, 64, 8, 64)  # four blocks, 1 MiB
 
 
 def work(first, second, salt):
-    """A bit of everything, in which three of every four tokens that `first` is asked for hit."""
+    """A bit of everything, in which an engine of `first` loads three of every five tokens."""
     workers = oracle.deployment(MODEL, page_count=4)
     with kvd.connect(first.socket, timeout=60) as a, kvd.connect(second.socket, timeout=60) as b:
         for index in range(12):  # more than the pool holds
@@ -38,6 +40,8 @@ def work(first, second, salt):
         b.pull(MODEL, absent).result(60).release()
         with workers[0].attach(a) as cache, pytest.raises(kvd.Miss):
             cache.get(absent, range(4)).result(60)
+    tokens = pb.Tokens(hit={"memory": 20, "disk": 10}, handed_off=99, missed={"evicted": 20})
+    first.call("Report", pb.ReportRequest(model=model_message(MODEL), tokens=tokens))
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +100,7 @@ def test_the_figures_are_those_of_the_work(site):
     def figure(title, instance=".+"):
         return sum(value for _, value in answers(site, title, instance)[0])
 
-    assert figure("Hit rate", site.targets[0]) == pytest.approx(0.75, abs=0.05)
+    assert figure("Hit rate", site.targets[0]) == pytest.approx(0.6, abs=0.05)
     assert figure("Memory") == figure("Pool by state") == 2 * POOL
     assert figure("Memory", site.targets[1]) == POOL
     assert figure("Nodes not serving") == 0

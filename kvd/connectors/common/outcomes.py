@@ -20,11 +20,12 @@ def outcomes(
     asked: int,
     failed: bool = False,
     handoff: bool = False,
+    earlier: Sequence[LeaseAnswer] = (),
 ) -> Tokens:
     """What became of a request's tokens from `local` to `asked`, given each node's answer.
 
     The engine had the first `local` itself, and has `hit` after its load, unless that `failed`.
-    A `handoff` was pulled with tickets.
+    A `handoff` was pulled with tickets. `earlier` tries may have fetched some of the blocks.
     """
     hit = max(hit, local)
     if failed:
@@ -32,7 +33,7 @@ def outcomes(
     elif handoff:
         tokens = +Counter({HANDED_OFF: hit - local})
     else:
-        tokens = loaded_by_tier(answers, block_tokens, local, hit)
+        tokens = loaded_by_tier([*answers, *earlier], block_tokens, local, hit)
     for cause, blocks in _causes(answers, handoff):
         end = asked if blocks is None else min(blocks * block_tokens, asked)
         if end > hit:
@@ -46,7 +47,7 @@ def loaded_by_tier(answers: Sequence[LeaseAnswer], size: int, start: int, stop: 
     if stop <= start:
         return Counter()
     told = [answer.explanation.tiers for answer in answers if answer.explanation]
-    if not told or len(told) < len(answers):
+    if not told:
         return Counter({("hit", UNKNOWN): stop - start})
     first, end = start // size, -(-stop // size)
     rows = [tiers[first:end].ljust(end - first, b"\0") for tiers in told]

@@ -38,6 +38,7 @@ class Reporter:
         self._model, self._description = wire.model_message(model), description
         self._added: deque[hits.Tokens] = deque()
         self._unsent: hits.Tokens = Counter()
+        self._has_described = False
         self._logged: set[tuple[str, ...]] = set()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="kvd-reports", daemon=True)
@@ -68,8 +69,10 @@ class Reporter:
         try:
             reply = self._call(stub.Report, request)
             self._unsent -= sent
-            if not reply.described:
+            # Even if another engine has described the model: this one's log needs the answer.
+            if not (reply.described and self._has_described):
                 self._describe(stub)
+                self._has_described = True
         except grpc.RpcError as error:
             if is_old := error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 self._unsent.clear()  # or its successor would count them all at once

@@ -26,7 +26,7 @@ _CALLS: tuple[str, ...] = (
     "status",
     "clear",
 )
-_CALLS += ("watch", "locate", "retain", "unretain", "flush")
+_CALLS += ("watch", "locate", "retain", "unretain", "flush", "describe", "report")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 _TRANSFER_BYTES = Counter("kvd_transfer_bytes", "Bytes moved into or out of the pool.", ["op"])
@@ -37,7 +37,9 @@ _TRANSFER_SECONDS = Histogram(
     ["op", "path"],
     buckets=(0.0001, 0.00025, 0.0005, *_SECONDS, 30),
 )
-_LOOKUP_TOKENS = Counter("kvd_lookup_tokens", "Tokens that were asked for.", ["result"])
+_LOOKUP_TOKENS = Counter(
+    "kvd_lookup_tokens", "Tokens that were asked for, also those that an engine had.", ["result"]
+)
 _HITS, _MISSES = _LOOKUP_TOKENS.labels("hit"), _LOOKUP_TOKENS.labels("miss")
 _FAILURES = Counter("kvd_failures", "Requests that failed.", ["op", "cause"])
 LOOP_LAG = Histogram(

@@ -162,9 +162,11 @@ class Service(KvdServicer):
             return self._lease_reply(
                 await pulls.with_tickets(model, wants, keys, request.tickets[:])
             )
-        lease, crowded = await pulls.from_anywhere(model, wants, keys)
+        lease, crowded, tiers = await pulls.from_anywhere(model, wants, keys)
         _count_tokens(model, lease.count, len(keys))
-        return self._lease_reply(lease, crowded)
+        reply = self._lease_reply(lease, crowded)
+        reply.explanation.CopyFrom(self._node.hits.explain(wants, keys, lease.count, tiers))
+        return reply
 
     @_unary
     async def Remove(self, request: pb.RemoveRequest) -> pb.RemoveReply:
@@ -192,6 +194,14 @@ class Service(KvdServicer):
     async def Unretain(self, request: pb.UnretainRequest) -> pb.UnretainReply:
         self._node.retentions.end(wire.model_from(request.model, self._tenant), request.id)
         return pb.UnretainReply()
+
+    @_unary
+    async def Describe(self, request: pb.DescribeRequest) -> pb.DescribeReply:
+        return self._node.hits.describe(wire.model_from(request.model, self._tenant), request)
+
+    @_unary
+    async def Report(self, request: pb.ReportRequest) -> pb.ReportReply:
+        return self._node.hits.report(wire.model_from(request.model, self._tenant), request)
 
     @_unary
     async def Status(self, _: pb.StatusRequest) -> pb.StatusReply:

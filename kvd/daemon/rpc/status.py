@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 
 from kvd.daemon.node import Node
@@ -9,7 +10,7 @@ from kvd.daemon.rpc.tenants_view import tenants_view
 from kvd.daemon.tenant_usage import tenant_usage
 from kvd.daemon.workers.fd_socket import FdServer
 from kvd.disk import Disk
-from kvd.geometry.model import tenant_of
+from kvd.geometry.model import OPERATOR, Space, tenant_of
 from kvd.v1 import kvd_pb2 as pb
 
 VERSION = version("kvd")
@@ -18,7 +19,9 @@ VERSION = version("kvd")
 def status_of(node: Node, fd_server: FdServer, tenant: str) -> pb.StatusReply:
     """What a tenant may see. The operator sees all."""
     reply = _whole_status(node, fd_server)
-    return tenants_view(reply, tenant) if tenant else reply
+    reply = tenants_view(reply, tenant) if tenant else reply
+    _add_use(reply, node, tenant)
+    return reply
 
 
 def _whole_status(node: Node, fd_server: FdServer) -> pb.StatusReply:
@@ -34,14 +37,7 @@ def _whole_status(node: Node, fd_server: FdServer) -> pb.StatusReply:
         workers=[attachment.status for attachment in fd_server.attachments],
         tenants=tenant_usage(node, fd_server.attachments),
     )
-    for space, (blocks, size) in stored.items():
-        reply.models.add(
-            model=space.model_name,
-            group=space.group_name,
-            blocks=blocks,
-            bytes=size,
-            tenant=space.tenant,
-        )
+    reply.models.extend(_rows(node, stored))
     leases: Counter[tuple[str, str]] = Counter()
     leased: Counter[tuple[str, str]] = Counter()
     for lease in node.leases.live.values():
@@ -52,7 +48,44 @@ def _whole_status(node: Node, fd_server: FdServer) -> pb.StatusReply:
         reply.leases.add(model=name, count=count, blocks=leased[name, tenant], tenant=tenant)
     if node.disk:
         _add_disk(reply, node.disk)
+        reply.disk_models.extend(_rows(node, node.disk.stored()))
     return reply
+
+
+def _rows(node: Node, stored: Mapping[Space, tuple[int, int]]) -> Iterator[pb.StatusReply.Stored]:
+    titles = node.hits.titles()
+    for space, (blocks, size) in stored.items():
+        yield pb.StatusReply.Stored(
+            model=space.model_name,
+            group=space.group_name,
+            blocks=blocks,
+            bytes=size,
+            tenant=space.tenant,
+            block_tokens=space.block_tokens,
+            title=titles.get(space.identity.hex()),
+        )
+
+
+def _add_use(reply: pb.StatusReply, node: Node, tenant: str) -> None:
+    """Add a tenant's hits, tiers, watchers and retentions to its view, and the node's peers."""
+    node.hits.add_to(reply, tenant)
+    reply.peers.CopyFrom(node.cluster.status())
+    watchers, retentions = node.watching.watchers, node.retentions.live()
+    if tenant == OPERATOR:
+        reply.watchers, reply.retentions = watchers.total(), retentions.total()
+        retained = node.retentions.retained_bytes()
+    else:
+        reply.watchers, reply.retentions, retained = watchers[tenant], retentions[tenant], {}
+    tiers = {"pool": (reply.pool.capacity_bytes, reply.pool.stored_bytes)}
+    if drives := reply.drives:
+        tiers["disk"] = sum(d.capacity_bytes for d in drives), sum(d.used_bytes for d in drives)
+    for name, (capacity, stored) in tiers.items():
+        reply.tiers.add(
+            tier=name,
+            capacity_bytes=capacity,
+            stored_bytes=stored,
+            retained_bytes=retained.get(name),
+        )
 
 
 def _add_disk(reply: pb.StatusReply, disk: Disk) -> None:
@@ -63,12 +96,4 @@ def _add_disk(reply: pb.StatusReply, disk: Disk) -> None:
             capacity_bytes=drive.capacity,
             used_bytes=drive.used,
             problem=drive.problem,
-        )
-    for space, (blocks, size) in disk.stored().items():
-        reply.disk_models.add(
-            model=space.model_name,
-            group=space.group_name,
-            blocks=blocks,
-            bytes=size,
-            tenant=space.tenant,
         )

@@ -38,19 +38,19 @@ class WatchCalls:
         self._tiers = tiers
         self._journal = Journal(tiers)
         self._run = secrets.token_bytes(8)
-        self._watchers: collections.Counter[str] = collections.Counter()  # by tenant
+        self.watchers: collections.Counter[str] = collections.Counter()  # by tenant
         self._snapshot_turn = asyncio.Lock()
-        _WATCHERS.set_function(lambda: sum(list(self._watchers.values())))
+        _WATCHERS.set_function(lambda: sum(list(self.watchers.values())))
 
     async def watch(self, request: pb.WatchRequest, write: _Write, tenant: str = OPERATOR) -> None:
         """Write a model's events, until the call is cancelled or the daemon stops."""
         spaces = set(spaces_of(wire.model_from(request.model, tenant)))
-        if self._watchers[tenant] >= MAX_WATCHERS:
+        if self.watchers[tenant] >= MAX_WATCHERS:
             raise PoolFull(
                 f"this socket has {MAX_WATCHERS} watchers, its limit, and each engine with KV "
                 "events is one; close a watch, or run another daemon"
             )
-        self._watchers[tenant] += 1
+        self.watchers[tenant] += 1
         try:
             cursor = request.cursor
             while True:
@@ -65,8 +65,8 @@ class WatchCalls:
                 await write(_mark(pb.Event.LOST, _NOWHERE))
                 cursor = b""
         finally:
-            self._watchers[tenant] -= 1
-            if not self._watchers.total():
+            self.watchers[tenant] -= 1
+            if not self.watchers.total():
                 self._journal.rest()
 
     async def locate(self, request: pb.LocateRequest, tenant: str = OPERATOR) -> pb.LocateReply:

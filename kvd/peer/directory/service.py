@@ -62,6 +62,10 @@ class Directory:
         self._publishers = [Publisher(one, address, ttl, self._work) for one in tiers]
         metrics.BACKLOG.set_function(lambda: sum(p.backlog for p in self._publishers))
 
+    @property
+    def is_up(self) -> bool:
+        return self._up
+
     async def start(self) -> None:
         """Start to connect and publish. It returns soon, even if the server is down."""
         self._task = asyncio.create_task(self._run())

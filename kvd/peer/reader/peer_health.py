@@ -24,6 +24,10 @@ class PeerHealth:
     def mark_unhealthy(self, address: Address) -> None:
         self._failed_at[address] = time.monotonic()
 
+    @property
+    def unhealthy(self) -> list[Address]:
+        return list(self._failed_at)
+
     def is_healthy(self, address: Address) -> bool:
         """Whether to ask the node. For an unhealthy one, this starts a probe if one is due."""
         failed_at = self._failed_at.get(address)

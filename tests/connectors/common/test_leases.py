@@ -8,7 +8,7 @@ import torch
 
 import kvd
 from kvd.connectors.common import logs
-from kvd.connectors.common.leases import LeaseAnswer, LeaseCall, Leases
+from kvd.connectors.common.leases import LeaseCall, Leases
 from tests.daemons import Daemon, wait_until
 
 MODEL = kvd.Model("m", block_tokens=4, layers=1, kv_heads=1, head_dim=8, dtype="float32")
@@ -50,10 +50,7 @@ def ask(leases, *call):
 
 def test_a_lookup_holds_its_hit_until_it_is_released_or_closed(node, leases, keys):
     put(node, keys[:2])
-    assert [ask(leases, "lookup", n, keys) for n in (1, 2)] == [
-        LeaseAnswer(1, 2),
-        LeaseAnswer(2, 2),
-    ]
+    assert [ask(leases, "lookup", n, keys)[:2] for n in (1, 2)] == [(1, 2), (2, 2)]
     assert held(node) == 2
     leases.submit(LeaseCall("release", 1))
     wait_until(lambda: held(node) == 1)

@@ -5,7 +5,9 @@ from contextlib import ExitStack
 import pytest
 
 import kvd
+from kvd.client.lease import explanation_of
 from tests import oracle
+from tests.daemons import wait_until
 from tests.peer.directory.daemons import KV, SHAPE, launch, pulled, wait_for_pull
 from tests.peer.directory.servers import Server
 
@@ -23,6 +25,22 @@ def trio(valkey_cluster):
         daemons = launch(stack, valkey_cluster.url, {}, {}, {})
         yield daemons
         assert not any("Traceback" in daemon.log for daemon in daemons)
+
+
+def test_a_pull_tells_which_blocks_came_from_a_peer(trio, name):
+    source, _, reader = trio
+    model = kvd.Model(name, block_tokens=16, **SHAPE)
+    keys = model.keys(range(4 * 16))
+    put_blocks(reader, oracle.Worker(model), keys, 0, 3)
+    put_blocks(source, oracle.Worker(model), keys, 0, 4)
+
+    def tiers():
+        with reader.client.pull(model, keys).result(60) as lease:
+            return lease.count == 4 and [explanation_of(lease).tiers]
+
+    assert wait_until(tiers) == [b"\0\0\0\2"]
+    peers = reader.status().peers
+    assert (peers.address, peers.directory) == (reader.flags["peer_listen"], "up")
 
 
 def test_a_head_and_a_tail_come_from_two_nodes(trio, name):
