@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.engine import EngineCoreRequestType
 
 from kvd.connectors.vllm.messages import Rule
 from kvd.connectors.vllm.settings import Uncacheable, refuse
@@ -143,3 +144,9 @@ def lookahead_tokens(config: Any) -> int:
         # Up to 0.34, vLLM's own hashes may cover no lookahead: it then drops a hit's last block.
         return config.num_prefill_lookahead_tokens if speculative.needs_eagle_block_drop() else 0
     return config.num_hash_lookahead_tokens
+
+
+def wake(core: Any) -> None:
+    """Has an idle server ask for work again, from any thread. Without a loop there is no queue."""
+    if inputs := getattr(core, "input_queue", None):
+        inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))

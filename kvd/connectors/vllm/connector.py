@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.worker_base import WorkerBase
 
+from kvd.connectors.common.description import describe
 from kvd.connectors.common.logs import log
 from kvd.connectors.vllm import compat, sharing
 from kvd.connectors.vllm.hooks import caller
@@ -185,11 +186,13 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         copies = [rank.weights for rank in sorted(ranks, key=lambda rank: rank.number)]
         packed = any(part.kind.encoding for rank in ranks for part in rank.parts)
         try:
-            name = name_parts(config, settings, copies, packed).name
-            plan = make_plan(name, ranks, settings, snapshots)
+            name = name_parts(config, settings, copies, packed)
+            plan = make_plan(name.name, ranks, settings, snapshots)
         except Uncacheable as why:
             sharing.run_uncached(config.kv_transfer_config.kv_role, str(why))
             return
+        title = str(config.model_config.served_model_name)
+        plan = plan._replace(description=describe(title, name, plan.model))
         sharing.check_role(config.kv_transfer_config.kv_role, plan)
         core, manager = caller(EngineCore), getattr(self, "_kv_cache_manager", None)
         self._scheduler = Scheduler(
@@ -219,7 +222,10 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self._scheduler.loaded_tables(request) if self._scheduler else ()
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict:
-        return {base.CacheHitSource.HOST: num_external_tokens} if num_external_tokens else {}
+        if not (self._scheduler and num_external_tokens):
+            return {}
+        sources = self._scheduler.hit_sources(request, num_external_tokens)
+        return {base.CacheHitSource(name): tokens for name, tokens in sources.items()}
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._scheduler:
@@ -264,6 +270,7 @@ class KvdConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             return None
         counts, bypasses = self._scheduler.counts, self._scheduler.keys.bypasses.counts
         data = dict(+counts) | {BYPASSES + cause: count for cause, count in bypasses.items()}
+        data |= self._scheduler.figures.take()
         counts.clear()
         bypasses.clear()
         return Stats(data) if data else None

@@ -11,7 +11,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 import kvd
+from kvd.connectors.common.description import Description
 from kvd.connectors.common.leases import LeaseAnswer, LeaseCall
+from kvd.protocol.hits import Tokens
 
 
 class Kind(NamedTuple):
@@ -103,6 +105,7 @@ class Plan(NamedTuple):
     scheduler_node: str
     # By rank and index of its part: the layers that it saves, where replicas save the others.
     shares: dict[tuple[int, int], tuple[int, ...]] = {}  # noqa: RUF012
+    description: Description = Description("", {})
 
     @property
     def has_state(self) -> bool:
@@ -177,6 +180,8 @@ class Step(KVConnectorMetadata):
 
     plan: Plan | None = None
     checks: list[Check] = field(default_factory=list, kw_only=True)
+    # For the first node's daemon, if the scheduler's node has none.
+    tokens: list[Tokens] = field(default_factory=list, kw_only=True)
     lease_calls: list[LeaseCall] = field(default_factory=list)
     loads: dict[str, Load] = field(default_factory=dict)
     saves: dict[int, list[Copy]] = field(default_factory=dict)

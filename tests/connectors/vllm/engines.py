@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 import traceback
+from collections import Counter
 from multiprocessing.managers import BaseManager
 from pathlib import Path
 from typing import NamedTuple
@@ -98,6 +99,13 @@ class Engine:
         assert self.metric("kvd_bypasses", cause=cause) == before + requests
         assert self.log.read_text().count(f"bypasses kvd ({cause}") == 1
 
+    @contextlib.contextmanager
+    def counting(self, **expected):
+        """Checks what became of the tokens that the engine's own cache lacked."""
+        before = self.outcomes()
+        yield
+        assert dict(self.outcomes() - before) == expected
+
     def __enter__(self):
         return self
 
@@ -182,6 +190,15 @@ class Driver:
             for m in self.llm.get_metrics()
             if m.name == f"vllm:{name}" and labels.items() <= m.labels.items()
         )
+
+    def outcomes(self):
+        """The engine's counts of tokens so far, by tier or cause."""
+        names = {f"vllm:kvd_{kind}_tokens" for kind in ("hit", "missed", "handoff")}
+        counts = Counter()
+        for m in self.llm.get_metrics():
+            if m.name in names:
+                counts[m.labels.get("tier") or m.labels.get("cause") or "handoff"] += m.value
+        return counts
 
     def releases(self):
         """vLLM's version, and the folder that kvd came from."""

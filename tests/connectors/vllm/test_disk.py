@@ -30,8 +30,10 @@ def test_hits_come_from_disk_after_the_engine_and_the_daemon_were_killed(
         daemon.restart()
         wait_until(lambda: not daemon.status().disk_loading, "the disk's index")
         with start_engine(kvd_config(daemon.socket)) as engine:
-            assert engine.run(first)[:2] == (computed.tokens, 512)
+            with engine.counting(disk=512):
+                assert engine.run(first)[:2] == (computed.tokens, 512)
             assert daemon.metric("kvd_path_bytes_total", op="pull", path="disk") == hit_bytes
             # Those that find the pool leased wait for room.
-            results = engine.call(all_at_once, burst)
+            with engine.counting(disk=512 * len(burst)):
+                results = engine.call(all_at_once, burst)
         assert [result[:2] for result in results] == [(greedy(tokens), 512) for tokens in burst]

@@ -77,6 +77,7 @@ def test_a_prompt_from_another_node_is_a_hit(start_engine, prompt):
         wait_until(lambda: writer.run(last := prompt(200)) and reader.run(last).loaded)
         check(reader, *prompts)
         assert there.metric("kvd_transfer_bytes_total", op="pull") > 0
+        assert reader.outcomes()["peer"] >= 512
 
         stranded = prompt()
         writer.run(stranded)

@@ -92,7 +92,15 @@ def test_a_real_model_is_handed_off_between_two_daemons_through_the_proxy(tmp_pa
         post(f"{prefill.url}/collective_rpc", {"method": "flip_embeddings"})
         wait_until(lambda: not near.status().leases and not far.status().leases, "leases to end")
 
+        handed_off = decode.metric("vllm:kvd_handoff_tokens_total")
+        assert handed_off == decode.metric(LOADED)
+        wait_until(lambda: far.metric("kvd_handoff_tokens_total") == handed_off, "the report")
+        assert far.metric("kvd_hit_tokens_total") == near.metric("kvd_hit_tokens_total") == 0
+        assert [one.title for one in far.status().described] == [MODEL]
+
+        wait_until(lambda: prefill.metric("vllm:kvd_daemon_up") == 1)
         near.kill()
+        wait_until(lambda: not prefill.metric("vllm:kvd_daemon_up"), "the idle engine's gauge")
         _, prompt, answer = question("llama")
         assert (
             post(f"{url}/completions", completion(prompt, 8))["choices"][0]["token_ids"] == answer

@@ -43,6 +43,7 @@ class Crowding:
         if not other or other.answered:
             self._fanout.release(query)
             state.lookup.query = self._fanout.ask("lookup", list(query.call.keys))
+            state.lookup.query.earlier = query.earlier + query.answers
             self._asking_again = state
             self.asked(state)
         return True

@@ -1,12 +1,12 @@
 """Tells routers of kvd's blocks, among the engine's own KV events."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
-
-from vllm.v1.engine import EngineCoreRequestType
 
 from kvd.connectors.common.announcer import Announcer
 from kvd.connectors.common.logs import log
+from kvd.connectors.vllm import compat
 from kvd.connectors.vllm.hooks import Hooks
 from kvd.connectors.vllm.keys.keys import Keys
 from kvd.connectors.vllm.messages import Plan
@@ -59,7 +59,11 @@ class Events:
         self._used: dict[RequestState, int] = {}  # the leading keys that the announcer has
         self._adapters: dict[str, str] = {}  # each name's last contents, in order of use
         self._announcer = Announcer(
-            settings.socket, settings.timeout, plan.model, _reused_groups(plan), self._wake
+            settings.socket,
+            settings.timeout,
+            plan.model,
+            _reused_groups(plan),
+            partial(compat.wake, core),
         )
         self._hooks = Hooks()
         self._hooks.wrap(pool, "reset_prefix_cache", self._reset_prefix_cache)
@@ -117,11 +121,6 @@ class Events:
     def _forget_adapter(self, name: str) -> None:
         del self._adapters[name]
         self._announcer.forget(lambda content: content.lora_name == name)
-
-    def _wake(self) -> None:
-        """Has an idle server look at `busy` again. An engine without a loop has no queue."""
-        if inputs := getattr(self._core, "input_queue", None):
-            inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
     def _reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
         """Announces everything again after the `AllBlocksCleared` that vLLM sends for its own.

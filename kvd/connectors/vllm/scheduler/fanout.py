@@ -20,6 +20,8 @@ class Query:
     call: LeaseCall
     node_count: int
     answers: list[LeaseAnswer] = field(default_factory=list)
+    # To earlier tries. What those have fetched, a later one finds in memory.
+    earlier: list[LeaseAnswer] = field(default_factory=list)
 
     @property
     def answered(self) -> bool:
@@ -57,6 +59,7 @@ class Fanout:
         self._numbers = itertools.count()
         self._open: dict[int, Query] = {}
         self.outbox: list[LeaseCall] = []
+        self.others_answer = True  # other nodes' daemons did, when they were last asked
 
     @property
     def stalled(self) -> bool:
@@ -89,6 +92,8 @@ class Fanout:
 
     def collect(self, reported: Sequence[LeaseAnswer] = ()) -> None:
         """Gives each query its new answers: this node's, and those that workers `reported`."""
+        if reported:
+            self.others_answer = all(answer.blocks is not None for answer in reported)
         for answer in (*reported, *(self._own.answers() if self._own else ())):
             if query := self._open.get(answer.number):
                 query.answers.append(answer)
@@ -108,6 +113,7 @@ class Fanout:
         call, count = query.call, query.count
         differ = count and any(answer.blocks != count for answer in query.answers)
         if differ and self._has_gaps and call.verb == "lookup":
+            query.earlier += query.answers
             query.call, query.answers = call._replace(number=next(self._numbers)), []
             self._open[query.call.number] = query
             self.send(LeaseCall("lookup", query.call.number, call.keys[:count]))

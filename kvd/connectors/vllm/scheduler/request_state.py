@@ -27,6 +27,7 @@ class LoadState:
     """What a request has of its prompt, and what kvd adds."""
 
     allowed: bool = True  # not again after a failure, or the scheduler would loop
+    has_failed: bool = False  # so its tokens are counted already
     required: int = 0  # leading tokens that this engine cannot compute
     local: int = 0  # the tokens that the engine had itself
     hit: int = 0  # the tokens that it will have after the load

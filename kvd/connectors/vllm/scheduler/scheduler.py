@@ -22,6 +22,7 @@ from kvd.connectors.vllm.scheduler.copies.saves import Saves
 from kvd.connectors.vllm.scheduler.copies.verify import Verifier
 from kvd.connectors.vllm.scheduler.events import Events, can_announce
 from kvd.connectors.vllm.scheduler.fanout import Fanout
+from kvd.connectors.vllm.scheduler.figures import Figures
 from kvd.connectors.vllm.scheduler.handoffs import Handoffs
 from kvd.connectors.vllm.scheduler.lookups import Lookups
 from kvd.connectors.vllm.scheduler.matcher import Matcher
@@ -60,6 +61,7 @@ class Scheduler:
         self.requests = requests = Requests()
         counts, pins, ranks = self.counts, Pins(pool, manager), config.parallel_config.world_size
         self._fanout = fanout = Fanout(settings, plan)
+        self.figures = Figures(settings, plan, keys, fanout, core)
         self._namer = Namer(config, requests, keys, self._start_chain)
         self._handoffs = Handoffs(config, kv_cache_config, plan, keys, fanout, alone, counts)
         self._lookups = Lookups(requests, keys, fanout, self._handoffs, plan, reuses)
@@ -93,7 +95,7 @@ class Scheduler:
         """Whether the engine must keep stepping. A pause and a shutdown wait for this."""
         copying = self._saves.open or self._loads.open or self._verifier.open
         has_news = self._step.plan or self._fanout.outbox or (self.events and self.events.busy)
-        return bool(has_news or (copying and not self._matcher.is_stuck()))
+        return bool(has_news or self.figures.busy or (copying and not self._matcher.is_stuck()))
 
     @property
     def will_free_pages(self) -> bool:
@@ -131,6 +133,9 @@ class Scheduler:
     def loaded_tables(self, request: Any) -> tuple[int, ...]:
         return self._loads.tables(self.requests[request.request_id])
 
+    def hit_sources(self, request: Any, external: int) -> dict[str, int]:
+        return self.figures.sources(self.requests[request.request_id], external)
+
     def admit(self, request: Any, blocks: Any, external: int) -> None:
         """Notes a request's pages, and loads `external` tokens. vLLM calls again after a load."""
         state = self.requests[request.request_id]
@@ -141,6 +146,8 @@ class Scheduler:
             self._namer.name(state)
         if state.phase is Phase.QUEUED:
             self._lookups.start(state)
+        if state.phase is Phase.DONE and state.blocks is None:
+            self.figures.computes(state)
         state.blocks = blocks
         self._loads.admit(state)
         if state.phase is Phase.LOOKUP:
@@ -152,6 +159,7 @@ class Scheduler:
                 self._step.loads[request.request_id] = self._loads.start(state, external)
                 return
             state.load.hit = state.load.local
+            self.figures.computes(state)
             self._lookups.release(state)
         if state.phase in (Phase.LOOKUP, Phase.LOAD_ENDED):
             self.requests.move(state, Phase.RUNNING)
@@ -174,6 +182,7 @@ class Scheduler:
                 if (state := self.requests.get(request_id)) and state.phase in KEYED:
                     self.events.step(state, scheduled)
         step.lease_calls, self._fanout.outbox = self._fanout.outbox, []
+        step.tokens = self.figures.step()
         step.acked, step.adapters_to_name = dict(self._changes.acked), self._namer.adapters.asks()
         for state in map(self.requests.get, step.loads):
             if state and state.request.lora_request:
@@ -193,7 +202,9 @@ class Scheduler:
                 if self.events and state.request.is_finished():
                     self.events.finish(state)
         for request_id in loaded & self._loads.open.keys():
-            self._lookups.release(self._loads.end(request_id, request_id in failed))
+            state = self._loads.end(request_id, request_id in failed)
+            self.figures.loaded(state)
+            self._lookups.release(state)
         if report:
             self._changes.update(report.events)
 
@@ -226,6 +237,7 @@ class Scheduler:
         for state in self.requests:
             self._handoffs.withdraw(state)
         self._fanout.close()
+        self.figures.close()
 
     def _start_chain(self, state: RequestState) -> None:
         chain = self.keys.chain(state.request)

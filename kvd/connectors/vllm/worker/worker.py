@@ -11,6 +11,7 @@ import kvd
 from kvd.connectors.common.background import BackgroundThread, Connection
 from kvd.connectors.common.leases import Leases
 from kvd.connectors.common.logs import FailureLog, log
+from kvd.connectors.common.reporter import Reporter
 from kvd.connectors.vllm.messages import Copy, Plan, Report, Rule, Step
 from kvd.connectors.vllm.scheduler.copies.block_tables import ceil_div
 from kvd.connectors.vllm.settings import Settings
@@ -45,6 +46,7 @@ class Worker:
         self._shares: dict[tuple[int, int], tuple[int, ...]] = {}
         self._caches: list[kvd.Cache] | None = None
         self._leases: Leases | None = None
+        self._reporter: Reporter | None = None
         # Each job is a future of its copies' futures: it may have to wait for the attachment.
         self._loads: dict[str, Future] = {}
         self._load_blocks: dict[str, list[int]] = {}
@@ -57,6 +59,9 @@ class Worker:
         if self._leases:
             for call in step.lease_calls:
                 self._leases.submit(call)
+        if self._reporter and self._rank == 0:
+            for tokens in step.tokens:
+                self._reporter.add(tokens)
         outdated = self._watcher.begin(step) if self._watcher else set()
         for request_id, load in step.loads.items():
             job = _refuse() if request_id in outdated else self._start("get", load.copies)
@@ -98,6 +103,8 @@ class Worker:
     def close(self) -> None:
         if self._leases:
             self._leases.close()
+        if self._reporter:
+            self._reporter.close()
         if self._watcher:
             self._watcher.close()
         # A stalled daemon must not hold up the exit. It keeps its own mapping of the pages.
@@ -112,6 +119,9 @@ class Worker:
         if node and node.leader == self._rank and name != plan.scheduler_node:
             self._leases = Leases(
                 settings.socket, settings.timeout, plan.model, node.shards, node.reused
+            )
+            self._reporter = Reporter(
+                settings.socket, settings.timeout, plan.model, plan.description
             )
         self.attach()
 

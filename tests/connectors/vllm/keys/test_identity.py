@@ -1,6 +1,7 @@
 """All that changes the KV changes the keys, and a reset leaves the old blocks behind."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -46,7 +47,8 @@ def test_adapters(start_engine, daemon, prompt, tmp_path):
 
         write_adapter(tmp_path / "one", 3)
         again = LoRARequest("a", 1, one.lora_path, load_inplace=True)
-        assert engine.run(tokens, count=1, lora=again).loaded == 0
+        with engine.counting(bypassed=512):
+            assert engine.run(tokens, count=1, lora=again).loaded == 0
 
 
 def test_images(plain, prompt):
@@ -78,23 +80,34 @@ def test_weights_and_settings(start_engine, daemon, weights, plain, prompt, tmp_
     save_file(tensors, tuned / "model.safetensors", {"format": "pt"})
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
     tokens = prompt()
+    daemon.clear()  # the log has only the nearest few
     plain.run(tokens)
-    for settings, args, loaded in [
-        ({}, {"model": copy}, 512),
-        ({}, {"model": tuned}, 0),
-        ({}, {"dtype": "bfloat16"}, 0),
-        ({}, {"hf_overrides": rope}, 0),
-        ({"revision": "v2"}, {}, 0),
+    for settings, args, told in [
+        ({}, {"model": copy}, None),
+        ({}, {"model": tuned}, r"weights is \w{16} here, and \w{16} there$"),
+        ({}, {"dtype": "bfloat16"}, "dtype is bfloat16 here, and float32 there$"),
+        ({}, {"hf_overrides": rope}, r"config.rope_theta is 500000.0 here, and 10000.0 there$"),
+        ({"revision": "v2"}, {}, r"weights is v2 here, and \w{16} there$"),
     ]:
         with start_engine(kvd_config(daemon.socket, **settings), **args) as engine:
-            assert engine.run(tokens, count=1).loaded == loaded, (settings, args)
+            assert engine.run(tokens, count=1).loaded == (0 if told else 512), (settings, args)
+            if told:
+                wait_for_near_match(engine, told)
 
 
-def test_block_tokens_is_a_setting(start_engine, daemon, prompt):
+def wait_for_near_match(engine, differences):
+    line = re.compile(rf"this engine cannot use the [\d,]+ blocks of .*\): {differences}", re.M)
+    wait_until(lambda: line.search(engine.log.read_text()), "the near match in the log")
+
+
+def test_block_tokens_is_a_setting(start_engine, daemon, plain, prompt):
     tokens = prompt(600)
+    daemon.clear()  # the log has only the nearest few
+    plain.run(tokens)
     with start_engine(kvd_config(daemon.socket, block_tokens=48), block_size=32) as engine:
         engine.run(tokens)
         assert engine.run(tokens)[:2] == (greedy(tokens), 6 * 96)
+        wait_for_near_match(engine, "block size is 96 here, and 128 there$")
 
 
 @pytest.fixture(scope="module")

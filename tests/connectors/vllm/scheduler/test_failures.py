@@ -99,11 +99,13 @@ def test_the_daemon_is_absent_at_first(started_alone, own_daemon, prompt):
 def test_the_daemon_is_killed_during_a_load(engine, own_daemon, prompt):
     tokens = stored(engine, prompt)
     failures = engine.metric("kvd_failed_loads")
-    name = start_load(engine, own_daemon, tokens)
-    own_daemon.kill()
-    assert engine.results(name)[0].tokens == greedy(tokens)
+    with engine.counting(failed=512):
+        name = start_load(engine, own_daemon, tokens)
+        own_daemon.kill()
+        assert engine.results(name)[0].tokens == greedy(tokens)
     assert engine.metric("kvd_failed_loads") == failures + 1
-    assert engine.run(tokens)[:2] == (greedy(tokens), 0)
+    with engine.counting(daemon_away=512):
+        assert engine.run(tokens)[:2] == (greedy(tokens), 0)
     own_daemon.start()
     wait_for_hits(engine, prompt)
 

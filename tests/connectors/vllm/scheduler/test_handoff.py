@@ -46,6 +46,12 @@ def test_every_length(pair, daemon, prompt):
     wait_until(lambda: not daemon.status().leases, "decode to end the leases")
 
 
+def test_a_hand_off_of_a_new_prompt_is_no_hit(pair, prompt):
+    (prefill, decode), tokens = pair, prompt(600)
+    with prefill.counting(never_stored=512), decode.counting(handoff=599):
+        decode.run(tokens, params=prefill.run(tokens, **PREFILL).params)
+
+
 @pytest.mark.parametrize(
     ("family", "args"),
     [

@@ -1,21 +1,27 @@
 """Under load, an engine with kvd is no worse off than one without."""
 
+import itertools
 import random
 import time
 from contextlib import ExitStack
 from unittest import mock
 
 import pytest
+import torch
 from vllm.v1.engine.core import EngineCore
 
+import kvd
 from kvd.connectors.vllm.scheduler import lookup_queue, request_state
 from kvd.connectors.vllm.scheduler.phases import TRANSITIONS, Phase
+from kvd.v1 import kvd_pb2 as pb
+from tests import oracle
 from tests.connectors.vllm.engines import kvd_config
 from tests.connectors.vllm.simulator import PAGE, PREFILL, Server, text
 from tests.daemons import Daemon, wait_until
 
 SMALL = {"num_gpu_blocks_override": 41, "max_model_len": 512, "max_num_batched_tokens": 200}
 TRAINED = {"revision": "run-{weight_version}", "verify": 0.3}
+HIT = "hit_tokens:memory"
 ENGINES = {
     "roomy": {"num_gpu_blocks_override": 257},
     "small": SMALL,
@@ -67,6 +73,10 @@ def cached(server, *prompts):
         server.forget()
 
 
+def outcomes(counts):
+    return {name: n for name, n in counts.items() if "_tokens:" in name or name == "handoff_tokens"}
+
+
 def loading(server):
     requests = server.scheduler.requests.values()
     return [r.request_id for r in requests if r.status.name == "WAITING_FOR_REMOTE_KVS"]
@@ -89,6 +99,8 @@ def test_a_burst_on_one_prefix_loads_it_once(run, first):
     counts, pages = run("roomy", burst, text(768))
     assert counts["loads"] == {"loads": 1, "fails": 0, "is aborted": 2}[first]
     assert pages <= 768 // PAGE + 8
+    # The others share the engine's own copy.
+    assert outcomes(counts) == {"missed_tokens:failed" if first == "fails" else HIT: 768}
 
 
 def test_a_burst_on_branching_prefixes_loads_each_branch_once(run):
@@ -224,6 +236,26 @@ def test_a_ticket_that_goes_unused_ends_at_once(run, own_daemon, ending):
     (params,) = run("producer", Server.store, prompt)
     assert own_daemon.status().leases
     run("consumer", ENDINGS[ending], prompt, params)
+
+
+def test_evicted_tokens_are_told_from_new_ones(run, engines, own_daemon):
+    def ask(server, prompt):
+        server.finish(server.add(prompt, 1))
+        return outcomes(server.counts)
+
+    shape = {"layers": 1, "kv_heads": 1, "head_dim": 2 << 20, "dtype": torch.float32}
+    prompt, flood = text(200), kvd.Model("flood", block_tokens=1, **shape)
+    own_daemon.clear()
+    assert run("roomy", ask, prompt) == {"missed_tokens:never_stored": 192}
+    name = engines("roomy").stored_model().name
+    with kvd.connect(own_daemon.socket, timeout=60) as client:
+        keys, worker = itertools.count(), oracle.Worker(flood, page_count=1)
+        with worker.attach(client) as cache:
+            while any(stored.model == name for stored in own_daemon.status().models):
+                cache.put([b"%d" % next(keys)], [0]).result(60)
+    own_daemon.call("Clear", pb.ClearRequest(model="flood"))
+    expected = {"missed_tokens:evicted": 192, "missed_tokens:never_stored": 64}
+    assert run("roomy", ask, prompt + text(64)) == expected
 
 
 def test_kv_both_hands_off_when_it_is_alone(run):
@@ -550,4 +582,6 @@ def test_pages_leases_and_completions_balance_in_a_storm(run, engine, seed):
     )
     assert transitions == set(TRANSITIONS)
     assert counts["hits"] == counts["loads"] + counts["failed_loads"]
+    assert 0 < counts[HIT] + counts["handoff_tokens"] <= counts["loaded_tokens"]
+    assert min(outcomes(counts).values()) > 0 == counts["missed_tokens:unknown"]
     assert all(counts[what] for what in ("loads", "failed_loads", "saves", "preemptions"))

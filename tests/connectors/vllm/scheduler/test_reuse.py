@@ -29,6 +29,25 @@ def test_the_next_turn_loads_the_generated_tokens_too(plain, prompt):
     assert plain.run(conversation)[:2] == (greedy(conversation), 256)
 
 
+def test_only_what_kvd_has_spared_the_engine_counts_as_a_hit(plain, daemon, prompt):
+    chat = prompt(300)
+    with plain.counting(never_stored=256):
+        plain.run(chat)
+    with plain.counting(never_stored=256):  # vLLM's own cache has the earlier turns
+        chat += prompt(300)
+        assert plain.run_warm(chat).loaded == 256
+        assert plain.run_warm(chat).loaded == 512
+    plain.run(chat[:140])
+    with plain.counting(memory=384, never_stored=128):
+        assert plain.run_warm(chat + prompt(100)).loaded == 512
+
+    def reported():
+        name = plain.stored_model().name
+        return [one for one in daemon.status().described if one.model == name and one.tokens.hit]
+
+    assert wait_until(reported)[0].title.endswith("/gqa")
+
+
 def test_chunked_prefill_saves_only_computed_tokens(small_pages, plain, prompt):
     def two_chunks_then_abort(driver, tokens):
         name = driver.add(tokens)

@@ -92,6 +92,7 @@ class Loads:
         # Older versions report no failure, and wind the request back instead.
         if failed or state.request.num_computed_tokens < state.load.hit:
             state.load.allowed, state.save.saved = False, 0
+            state.load.has_failed = True
             self._counts["failed_loads"] += 1
             # It stays parked, since vLLM takes its pages back only when it next schedules it.
             if self.unpark(state):
