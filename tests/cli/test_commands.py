@@ -48,7 +48,7 @@ def test_status_shows_the_pool_models_workers_and_leases(own, client):
         0,
     )
     assert {entry["model"] for entry in status["models"]} == {"llama", HOSTILE}
-    assert status["leases"] == [{"model": "llama", "count": 1, "blocks": 2}]
+    assert status["leases"] == [{"model": "llama", "count": 1, "blocks": 2, "tenant": ""}]
 
 
 def test_clear_drops_one_model_or_all(own, client):
