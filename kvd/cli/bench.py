@@ -13,6 +13,7 @@ _ALL = (
     *_USUAL,
     "node",
     "scale",
+    "start",
     "restart",
     "directory",
     "routes",
