@@ -86,7 +86,7 @@ def _text(value: Any, callees: list[FunctionType]) -> str:
         return _text(value.value, callees)
     if isinstance(value, np.ndarray | np.generic):
         return f"{_text(value.dtype, callees)}{value.shape}{value.tobytes().hex()}"
-    if isinstance(value, int | float | complex | str | bytes):
+    if isinstance(value, int | float | complex | str | bytes | slice | range):
         return repr(value)
     if isinstance(value, np.dtype):
         parts = value.subdtype or list((value.fields or {}).items())
