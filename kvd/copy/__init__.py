@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
+from kvd.geometry.model import OPERATOR
 from kvd.geometry.plan import Move
 
 T = TypeVar("T")
@@ -15,7 +16,7 @@ class Mover(Protocol):
     def dma_run(self) -> int | None:
         """The shortest run that goes straight between a worker and a slot by DMA, if any does."""
 
-    async def run(self, moves: Sequence[Move], to_pool: bool) -> None:
+    async def run(self, moves: Sequence[Move], to_pool: bool, tenant: str = OPERATOR) -> None:
         """Copy. However this ends, cancelled too, nothing touches either side any more."""
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.config.settings import Settings
-from kvd.daemon.config.tenants import Tenant
+from kvd.daemon.config.tenants import Tenant, shares_of
 from kvd.daemon.disk import new_disk
 from kvd.daemon.numa import Placement
 from kvd.daemon.observe.hits.ledger import Ledger
@@ -41,11 +41,11 @@ class Node:
         self.watching = WatchCalls(tiers)
         self.hits = Ledger(store, disk, settings.tenants)
         self.retentions = Retentions(tiers)
-        store.limit_retention(limit_of(store))
+        self.change_tenants(settings.tenants)
         staging = Staging(store, self.writers, disk.source) if disk else None
         self.cluster = Cluster(settings, store, self.leases, disk, staging, self.clear)
         fetcher = Fetcher(store, self.writers, settings.peer_max_pulls)
-        room = Room(self.leases, self.lease_limit)
+        room = Room(self.leases)
         self.pulls = Pulls(store, self.leases, fetcher, room, self.cluster, disk)
         self.removals = Removals(store, disk, self.pulls, self.cluster.screen)
 
@@ -56,8 +56,14 @@ class Node:
         return counts
 
     def change_tenants(self, tenants: Mapping[str, Tenant]) -> None:
-        """Take the same tenants with other shares."""
-        self.tenants = tenants
+        """Take the same tenants with other shares. They have the same fractions of the disk."""
+        self.tenants, store, disk = tenants, self.store, self.disk
+        shares = shares_of(tenants, store.capacity)
+        store.shares.set(shares)
+        store.limit_retention(limit_of(store))
+        self.leases.fit_to_shares()
+        if disk:
+            disk.shares.set({t: n * disk.capacity // store.capacity for t, n in shares.items()})
 
     def new_attachment(self, pid: int, uid: int, tenant: str) -> Attachment:
         return Attachment(pid, uid, tenant, self.memories, self.transfers)

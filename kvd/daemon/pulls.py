@@ -104,11 +104,12 @@ class Pulls:
         self, model: Model, wants: Wants, keys: np.ndarray, pins: AsyncExitStack
     ) -> _Attempt:
         """Fetch what is to be had. It stays pinned until `pins` closes."""
+        await self._store.shares.give_way(tenant_of(model))
         disk = self._disk if self._disk and may_read_locally(self._store) else None
         found = {space: await self._on_this_node(space, wants, keys, disk) for space in wants}
         whole = {space: availability.whole for space, availability in found.items()}
         count = fits = resumable(whole, len(keys))
-        shares_room = self._room.is_shared
+        shares_room = self._room.is_shared(tenant_of(model))
         if any(found[space].lacking[kept(space, count)].any() for space in wants):
             fits = pins.enter_context(self._room.claim(wants, keys, found))
         peers = []

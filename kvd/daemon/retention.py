@@ -5,7 +5,6 @@ A retention names blocks, and holds nothing. A tier evicts them last, so it refu
 
 import asyncio
 import collections
-from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -39,21 +38,23 @@ def limit_of(tier: Tier) -> int:
 
 
 class _Share:
-    """What a tier gives to retentions. A block counts once, as if it were there and whole."""
+    """What a tier gives to retentions. A block counts once, as if it were there and whole.
+
+    A tenant has its share of the bytes, and an equal part of the blocks and parts.
+    """
 
     def __init__(self, name: str, tier: Tier) -> None:
         self.name, self.tier = name, tier
         self.limit = limit_of(tier)
-        self._bytes = 0
-        self._blocks = 0  # here a block counts for each retention, which has its key in memory
-        self._parts = 0
+        # By tenant. In `_blocks` a block counts for each retention, which has its key in memory.
+        self._bytes, self._blocks, self._parts = (collections.Counter[str]() for _ in range(3))
         self.refused = _REFUSED.labels(name)
-        _BYTES.labels(name).set_function(lambda: self._bytes)
+        _BYTES.labels(name).set_function(lambda: sum(list(self._bytes.values())))
         _LIMIT.labels(name).set(self.limit)
 
     @property
     def size(self) -> int:
-        return self._bytes
+        return self._bytes.total()
 
     def add(self, own: _Keys, keys: np.ndarray, there: dict[Space, np.ndarray]) -> int:
         """Add as much of a chain as fits to a retention's keys. Returns how many leading keys.
@@ -68,26 +69,33 @@ class _Share:
             unpaid = new[space] & ~retained.has(space, keys)
             blocks += _taken(space, new[space], present)
             size += _taken(space, unpaid, present) * float(_size(space))
-        room = min(RetainedKeys.MAX_BLOCKS - self._blocks, MAX_KEYS - sum(map(len, own.values())))
-        room *= self._parts + len(there.keys() - own.keys()) <= _MAX_PARTS
-        count = int(np.flatnonzero((blocks <= room) & (size <= self.limit - self._bytes))[-1])
+        tenant, shares = next(iter(there)).tenant, self.tier.shares
+        room = min(
+            RetainedKeys.MAX_BLOCKS * shares.equal_part(tenant) - self._blocks[tenant],
+            RetainedKeys.MAX_BLOCKS - self._blocks.total(),
+            MAX_KEYS - sum(map(len, own.values())),
+        )
+        parts = self._parts[tenant] + len(there.keys() - own.keys())
+        room *= parts <= _MAX_PARTS * shares.equal_part(tenant)
+        free = self.limit * shares.part(tenant) - self._bytes[tenant]
+        count = int(np.flatnonzero((blocks <= max(room, 0)) & (size <= max(free, 0)))[-1])
         for space, present in there.items():
             wanted = present[:count].copy()
             wanted[kept(space, count)] = True
             if len(added := keys[:count][wanted & new[space][:count]]):
-                self._parts += space not in own
+                self._parts[tenant] += space not in own
                 own[space] = np.concatenate([own.get(space, _NO_KEYS), added])
                 self._count(space, added, 1)
         return count
 
     def remove(self, own: _Keys) -> None:
-        self._parts -= len(own)
         for space, keys in own.items():
+            self._parts[space.tenant] -= 1
             self._count(space, keys, -1)
 
     def _count(self, space: Space, keys: np.ndarray, change: int) -> None:
-        self._blocks += change * len(keys)
-        self._bytes += self.tier.retained.count(space, keys, change) * _size(space)
+        self._blocks[space.tenant] += change * len(keys)
+        self._bytes[space.tenant] += self.tier.retained.count(space, keys, change) * _size(space)
         self.tier.mark_retained(space, keys)
 
 
@@ -104,12 +112,13 @@ class Retentions:
     def __init__(self, tiers: Tiers) -> None:
         self._shares = [_Share(name, tier) for name, tier in tiers.items()]
         self._live: dict[_Name, _Retention] = {}
-        self._due: deque[_Name] = deque()
+        self._counts = collections.Counter[str]()  # by tenant
+        self._due = collections.deque[_Name]()
         _RETENTIONS.set_function(lambda: len(self._live))
 
     def live(self) -> collections.Counter[str]:
         """How many each tenant has."""
-        return collections.Counter(tenant_of(model) for model, _ in self._live)
+        return +self._counts
 
     def retained_bytes(self) -> dict[str, int]:
         """The size of the blocks that they name, by tier."""
@@ -124,7 +133,8 @@ class Retentions:
         until = asyncio.get_running_loop().time() + checked_ttl(ttl)
         retention = self._live.get(name) or _Retention()
         counts = dict.fromkeys(self._shares, 0)
-        admitted = name in self._live or len(self._live) < MAX_RETENTIONS
+        allowed = MAX_RETENTIONS * self._shares[0].tier.shares.equal_part(tenant_of(model))
+        admitted = name in self._live or self._counts[tenant_of(model)] < allowed
         most = min(len(keys), RetainedKeys.MAX_BLOCKS // len(model.groups)) if admitted else 0
         step = _STEP_BLOCKS // len(model.groups)
         for start in range(0, most or 1, step):
@@ -143,6 +153,7 @@ class Retentions:
 
     def end(self, model: Model, id: str) -> None:
         if retention := self._live.pop((model, checked_id(id)), None):
+            self._counts[tenant_of(model)] -= 1
             if retention.timer:
                 retention.timer.cancel()
             for share, keys in retention.keys.items():
@@ -160,6 +171,7 @@ class Retentions:
             if retention.timer:
                 retention.timer.cancel()
             retention.timer = asyncio.get_running_loop().call_at(until, self._expire, name)
+            self._counts[tenant_of(name[0])] += name not in self._live
             retention.until, self._live[name] = until, retention
 
     def _expire(self, name: _Name) -> None:

@@ -6,13 +6,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from kvd.geometry.model import Space
-from kvd.store import RetainedKeys
+from kvd.store import RetainedKeys, Shares
 
 
 class Tier(Protocol):
     """`kvd.store.Store` says what each of these means."""
 
     retained: RetainedKeys
+    shares: Shares
 
     @property
     def capacity(self) -> int: ...

@@ -4,10 +4,10 @@ Nothing in the pool is pinned. A write counts only if no event says that its blo
 """
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -39,6 +39,16 @@ class _Entry(NamedTuple):
         return len(self.rows) * self.space.bytes_of(self.space.whole)
 
 
+@dataclass
+class _Line:
+    """What one tenant has waiting."""
+
+    queue: deque[_Entry] = field(default_factory=deque)
+    late: deque[_Entry] = field(default_factory=deque)  # they wait until nothing newer does
+    size: int = 0  # of both, in bytes and at most
+    is_behind: bool = False  # the pool has evicted blocks that were to be written
+
+
 @dataclass(eq=False)
 class Flight:
     """Blocks of one shape that are WRITING. One that leaves the pool or the index gets row 0."""
@@ -56,9 +66,7 @@ class Backlog:
     ) -> None:
         self._store, self._blocks, self._is_open, self._changed = store, blocks, is_open, changed
         self._pins = blocks.rows["pins"]
-        self._queue: deque[_Entry] = deque()
-        self._late: deque[_Entry] = deque()  # they wait until nothing newer does
-        self.size = 0  # of both queues, in bytes and at most
+        self._lines: dict[str, _Line] = defaultdict(_Line)  # by tenant, in the order of their turns
         self._prune_at = store.pool.capacity
         self.flights: set[Flight] = set()
         self._uses: list[tuple[Space, np.ndarray, Use | None]] = []
@@ -66,7 +74,6 @@ class Backlog:
         self._told: list[Callable[[np.ndarray, np.ndarray], None]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._listener = store.listen(self._wake)
-        self._is_behind = False  # the pool has evicted blocks that were to be written
         self.has_lost_events = False
         store.tap, blocks.on_leaving = self._note_use, self._note_leaving
 
@@ -77,13 +84,23 @@ class Backlog:
             self._timer.cancel()
 
     def __len__(self) -> int:
-        parts: list[_Entry | Flight] = [*self._queue, *self._late, *self.flights]
+        parts: list[_Entry | Flight] = [*self.flights]
+        for line in self._lines.values():
+            parts += *line.queue, *line.late
         rows = np.concatenate([np.zeros(0, np.int64), *(part.rows for part in parts)])
         return len(np.unique(rows[self._pins[rows] != IDLE]))
 
     @property
     def has_queue(self) -> bool:
-        return bool(self._queue or self._late)
+        return any(line.queue or line.late for line in self._lines.values())
+
+    @property
+    def size(self) -> int:
+        """The bytes that wait, at most."""
+        return sum(line.size for line in self._lines.values())
+
+    def size_of(self, tenant: str) -> int:
+        return self._lines[tenant].size
 
     @contextmanager
     def telling(self, note: Callable[[np.ndarray, np.ndarray], None]) -> Iterator[None]:
@@ -206,7 +223,7 @@ class Backlog:
             keys = batch.keys[~stored]
             rows = blocks.find(batch.space, keys)
             states = self._pins[rows[batch.kinds[~stored] == EventKind.EVICTED]]
-            self._is_behind |= WAITING in states or WRITING in states
+            self._lines[batch.space.tenant].is_behind |= WAITING in states or WRITING in states
             self._cancel(rows)
             unwritten = (rows != 0) & (blocks.rows["drive"][rows] == 0)
             if unwritten.any():
@@ -238,10 +255,10 @@ class Backlog:
         wanted[list(states)] = True
         if len(rows := rows[(rows != 0) & wanted[self._pins[rows]]]) and self._is_open():
             self._pins[rows] = WAITING
-            entry = _Entry(space, rows, partial)
-            self.size += entry.size
+            entry, line = _Entry(space, rows, partial), self._lines[space.tenant]
+            line.size += entry.size
             is_urgent = self._blocks.rows["retained"][rows].any()
-            (self._queue.appendleft if is_urgent else self._queue.append)(entry)
+            (line.queue.appendleft if is_urgent else line.queue.append)(entry)
             if self.size > self._prune_at:
                 self._prune()
             self._changed()
@@ -249,7 +266,7 @@ class Backlog:
     def _prune(self) -> None:
         """Forget the rows that no longer wait, or have been queued again for another block."""
         taken = []
-        for queue in self._queue, self._late:
+        for queue in [q for line in self._lines.values() for q in (line.queue, line.late)]:
             entries = list(queue)
             queue.clear()
             for entry in reversed(entries):
@@ -261,7 +278,8 @@ class Backlog:
                     queue.appendleft(taken[-1])
         for entry in taken:
             self._pins[entry.rows] = WAITING
-        self.size = sum(entry.size for entry in taken)
+        for line in self._lines.values():
+            line.size = sum(entry.size for entry in (*line.queue, *line.late))
         self._prune_at = max(2 * self.size, self._store.pool.capacity)
 
     def _give_up_waiting(self, space: Space, rows: np.ndarray) -> None:
@@ -274,11 +292,13 @@ class Backlog:
         return rows[self._blocks.rows["space"][rows] == self._blocks.number_of(space)]
 
     def _pop(self) -> _Entry:
-        if self._is_behind:
+        tenant = next((t for t, line in self._lines.items() if line.queue or line.late))
+        line = self._lines[tenant] = self._lines.pop(tenant)
+        if line.is_behind:
             # The oldest would keep leaving the pool halfway through their writes.
-            self._late += [self._queue.popleft() for _ in range(len(self._queue) * 3 // 4)]
-            self._is_behind = False
-        queue = self._queue or self._late
+            line.late += [line.queue.popleft() for _ in range(len(line.queue) * 3 // 4)]
+            line.is_behind = False
+        queue = line.queue or line.late
         space, _, partial = queue[0]
         room, parts = min(-(-_TAKE_BYTES // space.bytes_of(space.whole)), _TAKE_BLOCKS), []
         while room and queue and (queue[0].space, queue[0].partial) == (space, partial):
@@ -287,7 +307,7 @@ class Backlog:
             if len(rest := entry.rows[room:]):
                 queue.appendleft(entry._replace(rows=rest))
             room -= len(parts[-1])
-        self.size -= _Entry(space, rows := np.concatenate(parts), partial).size
+        line.size -= _Entry(space, rows := np.concatenate(parts), partial).size
         rows = self._of(space, rows[self._pins[rows] == WAITING])
         return _Entry(space, rows[np.sort(np.unique(rows, return_index=True)[1])], partial)
 

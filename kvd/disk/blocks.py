@@ -44,8 +44,12 @@ def now_ms() -> int:
 class Blocks:
     """The rows. Every change reaches the drive's records, the usage figures and the listeners."""
 
-    def __init__(self, rows: int, pages: int, shapes: Shapes, max_age: float | None) -> None:
-        self.ranking = Ranking(rows, pages, _FIELDS)
+    def __init__(
+        self, rows: int, pages: int, shapes: Shapes, max_age: float | None, least_pages: int = 1
+    ) -> None:
+        self._least_pages = least_pages  # a record's part of the pages: records can run out too
+        self.ranking = Ranking(rows, pages, PAGE, _FIELDS)
+        self.shares = self.ranking.shares
         self.rows = self.ranking.rows
         self.shapes = shapes
         self.max_age = max_age
@@ -133,9 +137,21 @@ class Blocks:
             self.orphaned.set()
         return self._vacate(rows, former, kind)
 
-    def evict(self, pages: int) -> bool:
-        """Drop the policy's victims, for up to so many pages. False if there are none."""
-        rows, former = self.ranking.evict(self.shapes.pages, pages)
+    def charges(self) -> np.ndarray:
+        """By shape, the pages that a block counts against its share. It updates the accounts."""
+        if not self.shares.is_shared:
+            return self.shapes.pages
+        charges, used = np.maximum(self.shapes.pages, self._least_pages), Counter[str]()
+        for number, entry in self.shapes.entries.items():
+            used[entry.tenant] += int(self.shapes.blocks[number] * charges[number])
+        self.ranking.set_used(used)
+        return charges
+
+    def evict(self, tenant: str, wanted: int, pages: int) -> bool:
+        """Drop up to so many pages, for a tenant with `wanted` to write. False if none may go."""
+        rows, former, orphaned = self.ranking.evict(tenant, wanted, self.charges(), pages)
+        if orphaned:
+            self.orphaned.set()
         self.counts["evicted"] += self._vacate(rows, former, EventKind.EVICTED)
         return len(rows) > 0
 

@@ -92,7 +92,14 @@ class Disk:
         self.capacity = len(paths) * sizes.pages * PAGE
         self.max_rows = min(len(paths) * sizes.records + store.max_rows, _MAX_ROWS)
         shapes = Shapes(sizes.header - HEADER_FIELDS_BYTES)
-        self._blocks = blocks = Blocks(self.max_rows, len(paths) * sizes.pages, shapes, max_age)
+        self._blocks = blocks = Blocks(
+            self.max_rows,
+            len(paths) * sizes.pages,
+            shapes,
+            max_age,
+            -(-sizes.pages // sizes.records),
+        )
+        self.shares = blocks.shares
         self.retained = blocks.retained
         self._roster, self._changed = Roster(), Signal()
         self._keepers = [
@@ -100,7 +107,7 @@ class Disk:
                 number,
                 Drive(path, deadline),
                 sizes,
-                Budget(write_limit, sizes.pages * PAGE),
+                Budget(write_limit, sizes.pages * PAGE, blocks.shares.parts),
                 blocks,
                 self._roster,
                 self._changed,

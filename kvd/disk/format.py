@@ -4,7 +4,7 @@ import json
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -72,7 +72,7 @@ class Header(NamedTuple):
     records: int  # all from this one on are empty
     known: Sequence[str]  # the ids of drives that have been in use together
     missed: Sequence[str]  # those of them that were away during a removal
-    budget: Sequence[float]  # of the write limit
+    budget: Sequence[Any]  # of the write limit
     shapes: Sequence[bytes]  # each one's text, deflated
 
     def encode(self) -> bytes:

@@ -1,6 +1,8 @@
 """The small numbers by which the disk's index names shapes."""
 
 import zlib
+from collections import Counter
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -21,6 +23,10 @@ class Entry(NamedTuple):
     shape: Shape
     digest: int
     deflated: bytes
+
+    @property
+    def tenant(self) -> str:
+        return self.shape[0].frame.space.tenant
 
 
 class Shapes:
@@ -57,16 +63,30 @@ class Shapes:
         self.version += 1
         return number
 
-    def in_the_way_of(self, shape: Shape) -> list[int]:
-        """The oldest shapes, whose blocks must go for this one. Finding those is slow, so many."""
+    def in_the_way_of(self, shape: Shape, part_of: Callable[[str], float]) -> list[int]:
+        """The oldest shapes, whose blocks must go for this one. Finding those is slow, so many.
+
+        They are of tenants that have more than their `part_of` the room, or would with this one.
+        """
+        new, loads = entry_of(shape), Counter[str]()
+        for entry in (new, *self.entries.values()):
+            loads[entry.tenant] += self._weight(entry)
         found: list[int] = []
-        if (cost := _cost(entry_of(shape))) <= self._room:
-            lacking = max(cost, self._room // 8)
+        if _cost(new) <= self._room:
+            lacking = max(_cost(new), self._room // 8)
+            kept = {tenant: self._room * part_of(tenant) for tenant in loads}
+            kept[new.tenant] *= 7 / 8 if loads[new.tenant] > kept[new.tenant] else 1
             for number in self._numbers.values():
-                if lacking > 0:
+                entry = self.entries[number]
+                if lacking > 0 and loads[entry.tenant] > kept[entry.tenant]:
                     found.append(number)
-                    lacking -= _cost(self.entries[number])
+                    lacking -= _cost(entry)
+                    loads[entry.tenant] -= self._weight(entry)
         return found
+
+    def _weight(self, entry: Entry) -> int:
+        """What an entry takes of the room, or of the numbers if that is more."""
+        return max(_cost(entry), self._room // (NUMBERS - 1) + 1)
 
     def _fits(self, entry: Entry) -> bool:
         return bool(self._unused) and _cost(entry) <= self._free

@@ -8,9 +8,10 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 import numpy as np
 
 from kvd.disk.backlog import Backlog, Flight
-from kvd.disk.blocks import Blocks
+from kvd.disk.blocks import Blocks, groups
 from kvd.disk.drive import DriveFailed, checksums
 from kvd.disk.format import PAGE, folded, seeds_of, stripes_of
+from kvd.disk.holes import Holes
 from kvd.disk.shapes import NUMBERS, entry_of
 from kvd.disk.volume import Volume
 from kvd.disk.waiting import Signal, Tasks
@@ -48,42 +49,43 @@ class Writer:
     async def _send(self, flight: Flight) -> None:
         """Start to write all of a flight's blocks that may be written, and that find room."""
         width, blocks = stripes_of(flight.shape).pages, self._blocks
-        if not self._usable(width, True) or not await self._number(flight.shape):
+        tenant = flight.shape[0].frame.space.tenant
+        if not self._usable(tenant, width, True) or not await self._number(flight.shape):
             return
         while len(places := np.flatnonzero(flight.rows)):
-            used_again = not self._usable(width, False)
+            used_again = not self._usable(tenant, width, False)
             if used_again:
                 rows = flight.rows[places]
                 places = places[blocks.ranking.returned(rows) | (blocks.rows["retained"][rows] > 0)]
-            if not len(places) or not (volumes := self._usable(width, used_again)):
+            if not len(places) or not (volumes := self._usable(tenant, width, used_again)):
                 return
             roomy = [volume for volume in volumes if volume.has_room(width)]
             if idle := [volume for volume in roomy if volume.flights < _FLIGHTS]:
                 volume = min(idle, key=lambda volume: (volume.flights, -volume.pages.free))
-                most = min(len(places), volume.budget.left(used_again) / (width * PAGE))
+                most = min(len(places), volume.budget.left(used_again, tenant) / (width * PAGE))
                 pages, slots = volume.allocate(width, int(most))
-                volume.budget.spend(len(pages) * width * PAGE)
+                volume.budget.spend(len(pages) * width * PAGE, tenant)
                 volume.flights += 1
                 part = self._backlog.split(flight, places[: len(pages)])
                 self._tasks.start(self._write(part, volume, pages, slots))
                 if not used_again:
-                    self._evict_ahead(volumes, self._backlog.size // PAGE)
+                    self._evict_ahead(volumes, tenant, 0)
             elif roomy or any(volume.freeing for volume in volumes):
                 self._commit_freed(volumes)
                 await self._changed.wait()
-            elif not await self._make_room(volumes, width, len(places)):
+            elif not await self._make_room(volumes, tenant, width, len(places)):
                 if not any(volume.flights for volume in volumes):
                     blocks.orphaned.set()  # a ring of keys has no block that can go first
                     return
                 await self._changed.wait()
 
-    def _usable(self, width: int, used_again: bool) -> list[Volume]:
+    def _usable(self, tenant: str, width: int, used_again: bool) -> list[Volume]:
         return [
             volume
             for volume in self._blocks.volumes.values()
             if volume.is_loaded
             and not volume.has_failed
-            and width <= min(volume.pages.size, volume.budget.left(used_again) / PAGE)
+            and width <= min(volume.pages.size, volume.budget.left(used_again, tenant) / PAGE)
         ]
 
     async def _number(self, shape: Shape) -> int:
@@ -91,47 +93,93 @@ class Writer:
         blocks = self._blocks
         if not blocks.shapes.add(shape):
             doomed = np.zeros(NUMBERS, np.bool_)
-            doomed[blocks.shapes.in_the_way_of(shape)] = True
+            doomed[blocks.shapes.in_the_way_of(shape, blocks.shares.equal_part)] = True
             async for rows in blocks.scan(lambda rows: doomed[rows["shape"]]):
                 blocks.counts["evicted"] += blocks.drop(rows)
         return blocks.shapes.add(shape)
 
-    def _evict_ahead(self, volumes: list[Volume], wanted: int) -> None:
-        """Make room for what waits, since pages are free only a commit after their eviction."""
+    def _evict_ahead(self, volumes: list[Volume], tenant: str, taken: int) -> None:
+        """Make room for what waits, since pages are free only a commit after their eviction.
+
+        `taken` pages of the tenant's have left the backlog, and wait too.
+        """
+        wanted = self._backlog.size // PAGE + taken
         most = sum(min(volume.pages.size // _AHEAD_SHARE, _AHEAD_PAGES) for volume in volumes)
         room = sum(volume.pages.free + volume.freeing for volume in volumes)
         # Each commit costs two syncs, so it frees a large step.
         if room < min(wanted, most // 4):
-            self._blocks.evict(min(max(wanted, most // 4), most) - room)
+            own = min(self._backlog.size_of(tenant) // PAGE + taken, most)
+            self._blocks.evict(tenant, own, min(max(wanted, most // 4), most) - room)
             self._commit_freed(volumes)
 
     def _commit_freed(self, volumes: list[Volume]) -> None:
         for volume in volumes:
             volume.free_soon()
 
-    async def _make_room(self, volumes: list[Volume], width: int, count: int) -> bool:
+    async def _make_room(self, volumes: list[Volume], tenant: str, width: int, count: int) -> bool:
         """Drop some blocks, since no hole is wide enough. False if none can go."""
         blocks, volume = self._blocks, max(volumes, key=lambda volume: volume.pages.free)
-        size = volume.pages.size
-        if not volume.slots.free or volume.pages.free < max(size // _AHEAD_SHARE, width):
-            if not blocks.evict(min(width * count, max(size // _AHEAD_SHARE, width))):
+        step = max(volume.pages.size // _AHEAD_SHARE, width)
+        if not volume.slots.free or volume.pages.free < step:
+            pages = min(width * count, step)
+            if blocks.evict(tenant, pages, pages):
+                self._evict_ahead(volumes, tenant, width * count)
+                await asyncio.sleep(0)
+                return True
+            if not blocks.shares.is_shared:
                 return False
-            self._evict_ahead(volumes, self._backlog.size // PAGE + width * count)
-            await asyncio.sleep(0)
-            return True
         # The policy's victims lie too far apart, so the neighbours of the widest hole go.
-        window = max(size // _WINDOW_SHARE, width)
-        start, dropped = min(volume.pages.widest().start, size - window), 0
+        length = max(volume.pages.size // _WINDOW_SHARE, width)
+        if blocks.shares.is_shared:
+            window = await self._unprotected(volume, tenant, width, length)
+        else:
+            start = min(volume.pages.widest().start, volume.pages.size - length)
+            window = range(start, start + length)
 
         def in_window(rows: np.ndarray) -> np.ndarray:
             here = (rows["drive"] == volume.number) & (rows["shape"] != 0)
             ends = rows["page"] + blocks.shapes.pages[rows["shape"]]
-            return here & (rows["page"] < start + window) & (ends > start)
+            return here & (rows["page"] < window.stop) & (ends > window.start) & bool(window)
 
+        dropped = 0
         async for rows in blocks.scan(in_window):
-            dropped += blocks.drop(rows)
+            dropped += blocks.drop(self._may_go(rows, tenant))
         blocks.counts["evicted"] += dropped
         return dropped > 0 or volume.freeing > 0 or volume.has_room(width)
+
+    async def _unprotected(self, volume: Volume, tenant: str, width: int, length: int) -> range:
+        """From `width` to `length` pages with no block that a share protects, or none.
+
+        They have none of the tenant's own either, if it is within its share and that can be.
+        """
+        blocks, own = self._blocks, self._blocks.shares.number(tenant)
+        blocks.charges()
+        protected = blocks.ranking.excess() <= 0
+        for spares_own in (True, False) if protected[own] else (False,):
+            protected[own] = spares_own
+            starts, stops = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+            async for rows in blocks.scan(
+                lambda r: (
+                    (r["drive"] == volume.number) & (r["shape"] != 0) & protected[r["account"]]
+                )
+            ):
+                starts.append(blocks.rows["page"][rows].astype(np.int64))
+                stops.append(starts[-1] + blocks.shapes.pages[blocks.rows["shape"][rows]])
+            gaps = Holes(volume.pages.size)
+            await asyncio.to_thread(gaps.add_all_but, *map(np.concatenate, (starts, stops)))
+            if len(gap := gaps.widest()) >= width:
+                return gap[:length]
+        return range(0)
+
+    def _may_go(self, rows: np.ndarray, tenant: str) -> np.ndarray:
+        """The tenant's own of these rows, and of each other's as many as it is over its share."""
+        blocks = self._blocks
+        sizes, excess = blocks.charges()[blocks.rows["shape"][rows]], blocks.ranking.excess()
+        may_go = np.ones(len(rows), np.bool_)
+        for number, places in groups(blocks.rows["account"][rows]):
+            if number != blocks.shares.number(tenant):
+                may_go[places] = np.cumsum(sizes[places]) - sizes[places] < excess[number]
+        return rows[may_go]
 
     async def _write(
         self, flight: Flight, volume: Volume, pages: np.ndarray, slots: np.ndarray
@@ -147,7 +195,7 @@ class Writer:
                 records = blocks.new_records(rows, shape, pages[good], sums[good])
                 blocks.place(rows, shape, volume, slots[good], records)
                 volume.record(slots[good], records)
-                blocks.ranking.advance(len(rows) * width)
+                blocks.ranking.advance(flight.shape[0].frame.space.tenant, len(rows) * width)
         except DriveFailed:
             volume.end()
         except Exception:

@@ -1,6 +1,7 @@
 """One round of a pull: reserve slots, have the sources fill them, and commit or quarantine."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from kvd.fetch import metrics
-from kvd.fetch.filling import Copies, fill, local_rounds
+from kvd.fetch.filling import Copies, fill, local_rounds, round_bytes
 from kvd.fetch.inventory import STEP, Inventory, common_runs, take_inventory
 from kvd.fetch.selection import fetches_for
 from kvd.fetch.source import Copy, Source
@@ -38,7 +39,7 @@ class Outcome(NamedTuple):
 
 
 class Fetcher:
-    """Runs the rounds of all the node's pulls, at most `max_pulls` from the same sources.
+    """Runs the node's pulls in rounds, at most `max_pulls` of a tenant from the same sources.
 
     Rounds that want the same blocks go one after the other, so the later ones find them there.
     A put never waits for a round.
@@ -48,14 +49,15 @@ class Fetcher:
         self._store = store
         self._writers = writers
         self._max_pulls = max_pulls
-        self._turns: WeakValueDictionary[frozenset[str], asyncio.Semaphore] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
         self._local = local_rounds(store.pool.capacity)
         self._local_turns = asyncio.Semaphore(self._local.at_once)
+        self._asking: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by tenant
 
-    def round_keys(self, block_bytes: int, has_local_source: bool) -> int:
+    def round_keys(self, tenant: str, block_bytes: int, has_local_source: bool) -> int:
         """How many blocks of this size make a round."""
         size = self._local.size if has_local_source else _ROUND_BYTES
-        return min(max(size // block_bytes, 1), STEP)
+        return min(max(round_bytes(self._store, tenant, size) // block_bytes, 1), STEP)
 
     async def fetch(
         self, work: Round, subscriptions: Sequence[Subscription], pins: ExitStack
@@ -92,16 +94,19 @@ class Fetcher:
         self, work: Round, subscriptions: Sequence[Subscription]
     ) -> AsyncIterator[None]:
         """Wait for a turn. They are counted by source, so that a stalled one holds up no other."""
-        needed = []
-        if names := frozenset(s.source.name for s in subscriptions if not s.source.is_local):
-            needed.append(self._turns.setdefault(names, asyncio.Semaphore(self._max_pulls)))
+        tenant = work.space.tenant
+        names = frozenset(s.source.name for s in subscriptions if not s.source.is_local)
         local = (s.offered[work.space] for s in subscriptions if s.source.is_local)
-        if any(inventory.begun[work.positions].any() for inventory in local):
-            needed.append(self._local_turns)
+        reads_locally = any(inventory.begun[work.positions].any() for inventory in local)
         async with AsyncExitStack() as taken:
             with metrics.WAITING.labels("turn").track_inprogress():
-                for turns in needed:
-                    await taken.enter_async_context(turns)
+                if names:
+                    turns = asyncio.Semaphore(self._max_pulls)
+                    await taken.enter_async_context(self._turns.setdefault((tenant, names), turns))
+                if reads_locally:
+                    # One round of each tenant stands in line, so tenants take turns.
+                    async with self._asking[tenant]:
+                        await taken.enter_async_context(self._local_turns)
             yield
 
     async def _reserve(

@@ -27,6 +27,11 @@ def local_rounds(capacity: int) -> Rounds:
     return Rounds(min(capacity // 8 // size, 8), size)
 
 
+def round_bytes(store: Store, tenant: str, most: int) -> int:
+    """The size of a tenant's rounds: its private slots must fit in its share."""
+    return min(most, store.shares.of(tenant) // 8) if store.shares.is_shared else most
+
+
 def may_read_locally(store: Store) -> bool:
     """Whether the pool can afford one more read that hangs."""
     usage = store.usage()

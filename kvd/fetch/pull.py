@@ -117,7 +117,8 @@ class Pull:
             positions = start + np.flatnonzero(availability.lacking[start:count])
             wants = self._wants[space]
             size = sum(space.bytes_of(want.region) for want in wants)
-            step = fetcher.round_keys(size, any(s.source.is_local for s in self._subscriptions))
+            is_local = any(s.source.is_local for s in self._subscriptions)
+            step = fetcher.round_keys(space.tenant, size, is_local)
             parts = (positions[first : first + step] for first in range(0, len(positions), step))
             rounds = deque(Round(space, wants, self._keys[some], some) for some in parts)
             if len(rounds) > 1 and all(s.source.is_local for s in self._subscriptions):

@@ -1,6 +1,7 @@
 """Shares out the pool among pulls from a source that holds far more than fits."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -17,21 +18,19 @@ _Claim = dict[Space, np.ndarray]  # a digest of each key whose block a pull is t
 
 
 class Room:
-    """Keeps what pulls pin, and will lease, within the cap on leases. The rest is for puts.
+    """Keeps what pulls pin, and will lease, within their tenant's cap on leases.
 
-    Blocks that several pulls want count once.
+    The rest is for puts. Blocks that several pulls want count once.
     """
 
-    def __init__(self, leases: Leases, limit: int) -> None:
+    def __init__(self, leases: Leases) -> None:
         self._leases = leases
-        self._limit = limit
         self._claims: dict[object, _Claim] = {}
-        self._claimed = 0  # bytes
+        self._claimed = Counter[str]()  # bytes, by tenant
 
-    @property
-    def is_shared(self) -> bool:
-        """Whether leases or pulls hold any of it."""
-        return bool(self._claimed or self._leases.leased_bytes)
+    def is_shared(self, tenant: str) -> bool:
+        """Whether leases or pulls hold any of a tenant's."""
+        return bool(self._claimed[tenant] or self._leases.leased_by(tenant))
 
     @contextmanager
     def claim(
@@ -42,26 +41,28 @@ class Room:
         sizes = {s: sum(s.bytes_of(want.region) for want in joined(wants[s])) for s in wants}
         digests = keys @ _MIX
         new = {s: found[s].lacking & ~self._is_claimed(s, digests) for s in wants}
-        free = max(self._limit - self._leases.leased_bytes - self._claimed, 0)
+        tenant = next(iter(wants)).tenant
+        limit = self._leases.limit_of(tenant)
+        free = max(limit - self._leases.leased_by(tenant) - self._claimed[tenant], 0)
 
         def cost(blocks: Mapping[Space, np.ndarray], count: int) -> int:
             return sum(sizes[s] * int(blocks[s][kept(s, count)].sum()) for s in wants)
 
         def too_many(most: int) -> bool:
             count = resumable(whole, most)
-            return cost(new, count) > free or cost(whole, count) > self._limit
+            return cost(new, count) > free or cost(whole, count) > limit
 
         count = resumable(whole, len(keys))
         if too_many(count):
             count = resumable(whole, bisect_left(range(count), True, 1, key=too_many) - 1)
         name, size = object(), cost(new, count)
         self._claims[name] = {s: digests[kept(s, count)][new[s][kept(s, count)]] for s in wants}
-        self._claimed += size
+        self._claimed[tenant] += size
         try:
             yield count
         finally:
             del self._claims[name]
-            self._claimed -= size
+            self._claimed[tenant] -= size
 
     def _is_claimed(self, space: Space, digests: np.ndarray) -> np.ndarray:
         claimed = [claim[space] for claim in self._claims.values() if space in claim]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvd.errors import PullFailed
-from kvd.fetch.filling import fill, local_rounds, may_read_locally
+from kvd.fetch.filling import fill, local_rounds, may_read_locally, round_bytes
 from kvd.fetch.source import Copy, Query, Source
 from kvd.fetch.subscription import Subscription
 from kvd.fetch.tasks import stop_all
@@ -34,8 +34,12 @@ class Staging:
         self._store = store
         self._writers = writers
         self._new_source = new_source
-        count, self.round_bytes = local_rounds(store.pool.capacity)
+        count, self._round_bytes = local_rounds(store.pool.capacity)
         self.turns = asyncio.Semaphore(count)
+
+    def round_bytes(self, tenant: str) -> int:
+        """The most that a reader should stage at once."""
+        return round_bytes(self._store, tenant, self._round_bytes)
 
     @asynccontextmanager
     async def subscribe(self, query: Query) -> AsyncIterator[Subscription | None]:

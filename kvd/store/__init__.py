@@ -16,6 +16,7 @@ from kvd.store.pool import LEAST_INDEX_BYTES, Pool
 from kvd.store.pool_header import PoolHeader
 from kvd.store.ranking import Ranking
 from kvd.store.shape_text import shape_from_text, shape_to_text
+from kvd.store.shares import Shares
 from kvd.store.store import Store
 from kvd.store.writes import Slots, Write, Writers
 
@@ -36,6 +37,7 @@ __all__ = [
     "Ranking",
     "RetainedKeys",
     "Run",
+    "Shares",
     "Slots",
     "Store",
     "Use",

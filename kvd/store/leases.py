@@ -3,12 +3,13 @@
 import asyncio
 import secrets
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from kvd.errors import InvalidRequest, PoolFull
-from kvd.geometry.model import Model, Space
+from kvd.geometry.model import Model, Space, tenant_of
 from kvd.geometry.shard import Wants
 from kvd.store.eviction import Use
 from kvd.store.holds import Hold
@@ -40,7 +41,10 @@ class Lease:
 
 
 class Leases:
-    """The live leases. They hold at most `limit` bytes, so a dead reader cannot fill the pool."""
+    """The live leases. They hold at most `limit` bytes, so a dead reader cannot fill the pool.
+
+    A lease cannot be taken back, so it never borrows: a tenant has its share of the limit.
+    """
 
     def __init__(self, store: Store, limit: int) -> None:
         self._store, self._index = store, store._index
@@ -49,11 +53,32 @@ class Leases:
         self._promises: dict[Space, dict[int, set[Hold]]] = {}  # by granules a block
         self._timers: dict[bytes, asyncio.TimerHandle] = {}
         self.live: dict[bytes, Lease] = {}
+        self._counts: Counter[str] = Counter()  # by tenant
         self.expired = 0
 
     @property
     def leased_bytes(self) -> int:
-        return int(self._index.tables.state[0]["leased"]) * GRANULE
+        return int(self._index.tables.accounts["leased"].sum()) * GRANULE
+
+    def leased_by(self, tenant: str) -> int:
+        """The bytes that a tenant's leases hold."""
+        return int(self._store.shares.account(tenant)["leased"]) * GRANULE
+
+    def limit_of(self, tenant: str) -> int:
+        """The most bytes that a tenant's leases may hold now."""
+        shares = self._store.shares
+        if not shares.is_shared:
+            return self._limit
+        quarantined = int(shares.account(tenant)["quarantined"]) * GRANULE
+        return max(min(int(self._limit * shares.part(tenant)), shares.of(tenant) - quarantined), 0)
+
+    def fit_to_shares(self) -> None:
+        """End the newest leases of each tenant whose cap has shrunk below what they hold."""
+        shares = self._store.shares
+        for lease in reversed(list(self.live.values())):
+            tenant = tenant_of(lease.model)
+            if self.leased_by(tenant) > self._limit * shares.part(tenant):
+                self.release(lease.id)
 
     def grant(
         self,
@@ -72,25 +97,27 @@ class Leases:
         """
         if not 0 < ttl <= MAX_TTL:
             raise InvalidRequest(f"ttl is {ttl}; give seconds above 0 and up to {MAX_TTL:.0f}")
-        store = self._store
+        store, tenant = self._store, tenant_of(model)
+        limit = self.limit_of(tenant)
         found, rows = prefix.lookup(self._index, wants, keys)
         lease = Lease(model, wants, found, ttl, pending, {})
         total = self._total_with(lease, keys, rows)
-        if len(self.live) >= MAX_LEASES or (total > self._limit and not partial):
-            raise self._full(total)
-        if total > self._limit:
+        if self._counts[tenant] >= self._most_leases(tenant) or (total > limit and not partial):
+            raise self._full(tenant, total)
+        if total > limit:
             lease.count = self._most_that_fit(lease, keys, rows)
         growth = store.expect(wants, keys, found)
         try:
             for space in wants:
                 if not self._hold(lease, space, keys, rows[space]):
-                    raise self._full(total)
+                    raise self._full(tenant, total)
         except BaseException:
             self._let_go(lease)
             raise
         for hold in lease.holds.values():
             store.use(hold.rows, Use.HANDOFF if pending else kind, growth)
         self.live[lease.id] = lease
+        self._counts[tenant] += 1
         self.renew(lease.id)
         return lease
 
@@ -106,6 +133,7 @@ class Leases:
     def release(self, lease_id: bytes) -> None:
         if lease := self.live.pop(lease_id, None):
             self._timers.pop(lease_id).cancel()
+            self._counts[tenant_of(lease.model)] -= 1
             self._let_go(lease)
 
     def _promise(self, lease: Lease, space: Space) -> int:
@@ -116,14 +144,14 @@ class Leases:
         return granules(min(size, self._store.pool.capacity))
 
     def _total_with(self, lease: Lease, keys: np.ndarray, rows: _Rows) -> int:
-        """The bytes that all leases would hold with this one."""
+        """The bytes that its tenant's leases would hold with this one."""
         more = 0
         for space in lease.wants:
             kept = prefix.kept(space, len(keys) if lease.pending else lease.count)
             first = first_occurrences(keys[kept])
             held = rows[space][kept] if first is None else rows[space][kept][first]
             more += charges.cost(self._index.tables, held, self._promise(lease, space))
-        return self.leased_bytes + more * GRANULE
+        return self.leased_by(tenant_of(lease.model)) + more * GRANULE
 
     def _most_that_fit(self, lease: Lease, keys: np.ndarray, rows: _Rows) -> int:
         """The count at which the model can resume with the most blocks under the cap."""
@@ -131,7 +159,7 @@ class Leases:
 
         def too_many(most: int) -> bool:
             shorter = replace(lease, count=prefix.resumable(whole, most))
-            return self._total_with(shorter, keys, rows) > self._limit
+            return self._total_with(shorter, keys, rows) > self.limit_of(tenant_of(lease.model))
 
         return prefix.resumable(whole, bisect_left(range(lease.count), True, 1, key=too_many) - 1)
 
@@ -174,9 +202,15 @@ class Leases:
         self.expired += 1
         self.release(lease_id)
 
-    def _full(self, total: int) -> PoolFull:
+    def _most_leases(self, tenant: str) -> int:
+        return int(MAX_LEASES * self._store.shares.equal_part(tenant))
+
+    def _full(self, tenant: str, total: int) -> PoolFull:
+        room = "pool_size"
+        if self._store.shares.is_shared:
+            room = f"the share of tenant {tenant}" if tenant else "what the tenants' shares leave"
         return PoolFull(
-            f"{len(self.live)} leases and this one would hold {total} bytes; the caps are "
-            f"{self._limit} bytes and {MAX_LEASES} leases. Release leases sooner, or raise "
-            "lease_limit or pool_size"
+            f"{self._counts[tenant]} leases and this one would hold {total} bytes; the caps are "
+            f"{self.limit_of(tenant)} bytes and {self._most_leases(tenant)} leases. Release leases "
+            f"sooner, or raise lease_limit or {room}"
         )

@@ -1,7 +1,7 @@
 """The names of blocks that lie outside the pool, ranked by the pool's own eviction policy."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,15 @@ from kvd.store import eviction
 from kvd.store.eviction import Use
 from kvd.store.index import hash_table, ranked
 from kvd.store.index.keys import keys_in
-from kvd.store.index.tables import MARKS
+from kvd.store.index.tables import ACCOUNT, ACCOUNTS, MARKS, MAX_IDS
+from kvd.store.shares import Shares
 
 _STATE = np.dtype(
     [
         (name, "i8")
-        for name in (
-            *("capacity", "allocated", "names", "buckets", "block_limit", "unused_block"),
-            *("retained", "retention_limit"),  # in blocks
-        )
+        for name in ("capacity", "accounts", "names", "buckets", "block_limit", "unused_block")
     ]
+    + [("account_of", "u1", MAX_IDS)]
 )
 _FIELDS = [
     ("key", "u8", 4),
@@ -30,6 +29,7 @@ _FIELDS = [
     ("key_size", "u1"),
     ("pins", "u1"),  # any but 0 keeps it from eviction
     ("retained", "u1"),
+    ("account", "u1"),
 ]
 _MOST_VICTIMS = 1 << 13  # in one call, so that it takes about a millisecond
 
@@ -38,20 +38,25 @@ class Ranking:
     """Finds a block's row by its name, knows its parent, and chooses which block goes next.
 
     The owner numbers the spaces from 1, and sets `shape`, `pins` and its own `fields` in `rows`.
-    Those are 0 in a new row, and must stay 0 in row 0, which means "none". `capacity` is in the
-    unit of `advance`. A block takes 38 bytes beside its row.
+    Those are 0 in a new row, and must stay 0 in row 0, which means "none". Sizes count in
+    `unit` bytes. A block takes 38 bytes beside its row.
     """
 
-    def __init__(self, rows: int, capacity: int, fields: Sequence[tuple[str, str]]) -> None:
+    def __init__(
+        self, rows: int, capacity: int, unit: int, fields: Sequence[tuple[str, str]]
+    ) -> None:
         self.rows = np.zeros(rows, _row_type(fields))
         marks, state = np.zeros(1, MARKS), np.zeros(1, _STATE)
         buckets = np.zeros(rows + 1, np.uint32)
-        self._tables: Any = ranked.RankedTables(marks, self.rows, state, self.rows, buckets)
+        self._accounts = accounts = np.zeros(ACCOUNTS, ACCOUNT)  # `retained` counts blocks here
+        self._tables: Any = ranked.RankedTables(
+            marks, self.rows, state, accounts, self.rows, buckets
+        )
         # A disk is so large that few blocks return after their eviction.
         self._policy = eviction.new_policy(rows, ghosts_per_block=0.5)
-        self._state = state[0]
         marks["blocks"] = state["buckets"] = 1
         state["capacity"], state["block_limit"] = capacity, rows
+        self.shares = Shares(self._tables, self._policy, unit)
 
     @property
     def used_rows(self) -> int:
@@ -60,7 +65,7 @@ class Ranking:
 
     def prepare(self, number: int, space: Space) -> None:
         """Say which space a number stands for."""
-        eviction.prepare(self._policy, number, space)
+        self.shares.prepare(number, space)
 
     def find(self, number: int, keys: np.ndarray) -> np.ndarray:
         """The row of each packed key, or 0."""
@@ -98,9 +103,19 @@ class Ranking:
         # The policy takes the first row's fate for that of all, and these need not be one chain.
         eviction.release(self._tables, self._policy, np.append(0, rows), time.monotonic_ns())
 
-    def advance(self, amount: int) -> None:
-        """Note that so much was written. That is the policy's clock."""
-        self._state["allocated"] += amount
+    def advance(self, tenant: str, amount: int) -> None:
+        """Note that a tenant has written so much. That is the policy's clock."""
+        eviction.advance(self._tables, self.shares.number(tenant), amount)
+
+    def set_used(self, used: Mapping[str, int]) -> None:
+        """Say how much each tenant has. Call it before `evict` and `excess`."""
+        self._accounts["used"] = 0
+        for tenant, amount in used.items():
+            self.shares.account(tenant)["used"] += amount
+
+    def excess(self) -> np.ndarray:
+        """For each number of an account, how far it is over its share."""
+        return self._accounts["used"] - self._accounts["share"]
 
     def returned(self, rows: np.ndarray) -> np.ndarray:
         """For each row, whether its block has been used again since it was first put."""
@@ -112,7 +127,7 @@ class Ranking:
 
     def link(self, rows: np.ndarray, parents: np.ndarray) -> None:
         """Give blocks their parents. 0 changes nothing."""
-        eviction.link_all(self._policy, rows, parents)
+        eviction.link_all(self._tables, self._policy, rows, parents)
 
     def orphans(self, rows: np.ndarray, seen: np.ndarray | None = None) -> np.ndarray:
         """For each row, whether some block before it in its chain has been dropped.
@@ -121,22 +136,27 @@ class Ranking:
         """
         orphans = np.zeros(len(rows), np.bool_)
         seen = np.zeros(self.used_rows, np.uint8) if seen is None else seen
-        ranked.find_orphans(self._policy, rows, seen, orphans)
+        ranked.find_orphans(self._tables, self._policy, rows, seen, orphans)
         return orphans
 
     def set_retained(self, rows: np.ndarray, retained: np.ndarray) -> None:
         """Say for each block whether it goes last. That holds for up to half of all blocks."""
         ranked.set_retained(self._tables, self._policy, rows, retained)
 
-    def evict(self, sizes: np.ndarray, amount: int) -> tuple[np.ndarray, np.ndarray]:
-        """Drop blocks without children, up to `amount` of `sizes[shape]` if it is quickly done.
+    def evict(
+        self, tenant: str, wanted: int, sizes: np.ndarray, amount: int
+    ) -> tuple[np.ndarray, np.ndarray, bool]:
+        """Drop up to `amount` of `sizes[shape]`, if it is quickly done, for a tenant's `wanted`.
 
-        Returns their rows, and what stood in those.
+        Returns the rows, what stood in those, and whether that leaves orphans.
         """
-        self._state["retention_limit"] = self._state["names"] // 2
+        self._accounts["retention_limit"] = self._accounts["names"] // 2
         rows, former = np.empty(_MOST_VICTIMS, np.int64), np.empty(_MOST_VICTIMS, self.rows.dtype)
-        count = ranked.evict(self._tables, self._policy, sizes, amount, rows, former)
-        return rows[:count].copy(), former[:count]
+        claimant = self.shares.number(tenant)
+        count, orphaned = ranked.evict(
+            self._tables, self._policy, claimant, wanted, sizes, amount, rows, former
+        )
+        return rows[:count].copy(), former[:count], orphaned
 
     def drop(self, rows: np.ndarray, evicted: bool) -> bool:
         """Free these rows, which must differ. Returns whether that leaves orphans."""

@@ -44,6 +44,7 @@ class Store:
         self.pool = pool
         self.capacity = pool.capacity
         self._index = Index(pool)
+        self.shares = self._index.shares
         self._events = EventStream(self._index)
         self.watching = RowWatch(self._events).watching
         # It is told the packed keys of each `use`, and with None those of each `expect`. That is
@@ -145,8 +146,9 @@ class Store:
         return keys_in(self._index.tables.names, eviction.parents(self._index.policy, rows))
 
     def limit_retention(self, size: int) -> None:
-        """Spare retained blocks only while they take at most so many bytes."""
-        self._index.state["retention_limit"] = size // GRANULE
+        """Spare retained blocks only while they take at most their tenant's part of these bytes."""
+        accounts = self._index.tables.accounts
+        accounts["retention_limit"] = size // GRANULE * accounts["part"]
 
     def mark_retained(self, space: Space, keys: np.ndarray) -> None:
         """Tell the eviction policy that these keys have come into `retained`, or have left it."""

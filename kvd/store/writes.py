@@ -1,6 +1,7 @@
 """Writes: wait for rivals, reserve slots, and commit them once the bytes are there."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
@@ -14,7 +15,11 @@ from kvd.store.holds import Hold
 from kvd.store.index import blocks, reservation
 from kvd.store.index.index import Index
 from kvd.store.index.tables import GRANULE, granules
+from kvd.store.shares import POLL_SECONDS
 from kvd.store.store import Store
+
+_MOST_POLLS = 2500  # for which a write waits for room that other tenants' copies have pinned
+_NO_ROWS = np.zeros(0, np.int64)
 
 
 class Slots(NamedTuple):
@@ -39,9 +44,13 @@ class Write:
         hold: Hold,
         regions: Sequence[Region],
         active: Iterable["Write"],
+        evicting: asyncio.Lock,
     ) -> None:
         self._pool, self._index, self._events = store.pool, store._index, store._events
-        self._active = active
+        self._active, self._evicting = active, evicting
+        self._tenant = hold.space.tenant
+        self._placing = _NO_ROWS
+        self._polls, self._is_recalling = 0, False
         self.hold = hold
         self.regions = regions
         self.ended = asyncio.Event()
@@ -77,29 +86,46 @@ class Write:
         fits = sum(frame.size for frame in frames) <= pool.capacity
         nodes, done = pool.nodes, start
         zone = nodes.index(numa_node) if numa_node in nodes else reservation.ANY_ZONE
+        size, shares = sum(granules(frame.size) for frame in frames), index.shares
+
+        def attempt(patient: bool) -> tuple[int, int]:
+            index.catalog.add(self.hold.space, frames)
+            index.expect_rows(extents[done - start :].size)
+            sizes = np.array([(index.catalog.find(f), granules(f.size)) for f in frames])
+            rows, out = self.hold.rows[done:stop], extents[done - start :]
+            outcome = reservation.reserve(
+                index.tables, index.policy, rows, sizes, length, private, patient, zone, out
+            )
+            self._events.announce()
+            return outcome
+
         while done < min(stop, self.count):
-            reason = reservation.FULL
-            if fits:
-                index.catalog.add(self.hold.space, frames)
-                index.expect_rows(extents[done - start :].size)
-                sizes = np.array([(index.catalog.find(f), granules(f.size)) for f in frames])
-                rows, out = self.hold.rows[done:stop], extents[done - start :]
-                more, reason = reservation.reserve(
-                    index.tables, index.policy, rows, sizes, length, private, zone, out
-                )
-                done += more
-                self._events.announce()
+            # So that this write's own slots do not stand in the way of its next ones.
+            self._place(
+                self.hold.rows[start:stop] if shares.is_shared and not private else _NO_ROWS
+            )
+            more, reason, patient = 0, reservation.FULL, False
+            if fits and not shares.is_shared:
+                more, reason = attempt(False)
+            elif fits:
+                # Else another tenant could take the hole that one large slot is gathering.
+                async with self._evicting:
+                    while True:
+                        patient = self._polls < _MOST_POLLS and shares.may_recall(
+                            self._tenant, size
+                        )
+                        more, reason = attempt(patient)
+                        if more or reason != reservation.PAUSED:
+                            break
+                        await asyncio.sleep(0)
+            done += more
             if not fits or reason == reservation.CAPPED:
                 self._shorten(done)
             elif reason == reservation.FULL:
-                if other := next((w for w in self._active if w.copying), None):
-                    await other.ended.wait()
-                else:
-                    # Later blocks are of no use without this one, so they give way to it: first
-                    # half of them, then half of the rest.
-                    self._shorten(done + (self.count - done) // 2)
+                await self._make_way(done, patient)
             if done < min(stop, self.count):
                 await asyncio.sleep(0)
+        self._stop_reserving()
         return [part._replace(extents=part.extents[: max(done - start, 0)]) for part in slots]
 
     def commit(self, written: Sequence[Slots]) -> None:
@@ -112,13 +138,45 @@ class Write:
 
     def quarantine(self) -> "Quarantine":
         """Keep the private slots that are not committed out of use, past this write's end."""
-        return Quarantine(self._index, self._take_private())
+        return Quarantine(self._index, self._tenant, self._take_private())
 
     def end(self) -> None:
         """Free what was not committed, and let rival writes start."""
+        self._stop_reserving()
         self._free_private()
         blocks.stop_writing(self._index.tables, self.hold.rows)
         self.ended.set()
+
+    async def _make_way(self, done: int, patient: bool) -> None:
+        """Wait for room, or make some, for the block after the first `done`."""
+        self._recall(patient)
+        if patient:
+            self._polls += 1
+            await asyncio.sleep(POLL_SECONDS)
+        elif other := next(
+            (w for w in self._active if w.copying and w._tenant == self._tenant), None
+        ):
+            await other.ended.wait()
+        else:
+            # Later blocks are of no use without this one, so they give way to it: first half of
+            # them, then half of the rest.
+            self._shorten(done + (self.count - done) // 2)
+
+    def _place(self, rows: np.ndarray) -> None:
+        """Let the slots of these blocks slide, and no longer those of the last call."""
+        if len(rows) != len(self._placing):
+            placing = self._index.tables.blocks["placing"]
+            placing[self._placing], placing[rows], self._placing = 0, 1, rows
+
+    def _stop_reserving(self) -> None:
+        self._place(_NO_ROWS)
+        self._recall(False)
+
+    def _recall(self, is_recalling: bool) -> None:
+        """Say whether this write waits for borrowed room. Meanwhile, borrowers pin no more."""
+        if is_recalling != self._is_recalling:
+            self._index.state["recalls"] += is_recalling - self._is_recalling
+            self._is_recalling = is_recalling
 
     def _take_private(self, first: int = 0) -> np.ndarray:
         """Part with the private slots that are not committed, from the key `first` on."""
@@ -137,6 +195,7 @@ class Write:
             reservation.free_all(self._index.tables, self._take_private(first))
 
     def _shorten(self, count: int) -> None:
+        self._place(_NO_ROWS)
         self._free_private(count)
         blocks.stop_writing(self._index.tables, self.hold.rows[count:])
         self.hold.shorten(count)
@@ -145,20 +204,25 @@ class Write:
 class Quarantine:
     """Slots that a late write may still reach. Call `lift` once that is impossible."""
 
-    def __init__(self, index: Index, extents: np.ndarray) -> None:
-        self._index = index
+    def __init__(self, index: Index, tenant: str, extents: np.ndarray) -> None:
+        self._index, self._account = index, index.shares.account(tenant)
         self._extents = extents
         frames, counts = np.unique(index.tables.extents["frame"][extents], return_counts=True)
         self.size = sum(
             count * granules(index.catalog.frames[frame].size) * GRANULE
             for frame, count in zip(frames.tolist(), counts.tolist(), strict=True)
         )
-        index.quarantined += self.size
+        self._count(self.size)
 
     def lift(self) -> None:
         reservation.free_all(self._index.tables, self._extents)
-        self._index.quarantined -= self.size
+        self._count(-self.size)
         self._extents, self.size = self._extents[:0], 0
+
+    def _count(self, change: int) -> None:
+        self._index.quarantined += change
+        for name in "used", "pinned", "quarantined":
+            self._account[name] += change // GRANULE
 
 
 class Writers:
@@ -167,7 +231,8 @@ class Writers:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._active: dict[Write, None] = {}
-        self._turn = asyncio.Lock()
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by tenant
+        self._evicting = asyncio.Lock()
 
     @asynccontextmanager
     async def write(
@@ -179,10 +244,11 @@ class Writers:
         if the first fails. A `slow` write holds up only other slow ones: it must reserve private
         slots, and commit straight after `wait_for_puts`.
         """
+        await self._store.shares.give_way(space.tenant)
         with self._store.hold_or_create(space, keys) as hold:
             while rival := self._rival(hold, regions, slow):
                 await rival.ended.wait()
-            write = Write(self._store, hold, regions, self._active)
+            write = Write(self._store, hold, regions, self._active, self._evicting)
             write.slow = slow
             self._active[write] = None
             try:
@@ -197,7 +263,7 @@ class Writers:
 
         So a burst larger than the pool goes through in order, where all at once would fail.
         """
-        async with self._turn:
+        async with self._turns[write.hold.space.tenant]:
             yield
         write.copying = True
 

@@ -62,3 +62,15 @@ def test_a_cancelled_copy_ends_only_when_the_threads_have_let_go():
 
     asyncio.run(scenario())
     assert not pool.any()
+
+
+def test_a_flood_of_gets_takes_turns_with_another_tenants_puts():
+    gate, order = threading.Event(), []
+    mover = CpuMover(1, on_start=gate.wait)
+    tenants, moves = ["red"] * 20 + ["blue"] * 3, [move_of(*(pair := buffers(PAGE)))]
+    futures = [mover.submit(moves, tenant == "blue", tenant) for tenant in tenants]
+    for tenant, future in zip(tenants, futures, strict=True):
+        future.add_done_callback(lambda _, tenant=tenant: order.append(tenant))
+    gate.set()
+    futures[19].result(60)
+    assert order[:6] == ["red", "blue"] * 3 and (pair[0] == pair[1]).all()

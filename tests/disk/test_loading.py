@@ -46,7 +46,7 @@ async def test_a_block_takes_under_100_bytes(tmp_path):
         (tmp_path / "data").unlink()
     assert disk.stats().blocks == count
     ranking = disk._blocks.ranking
-    row = sum(table.itemsize for table in (*ranking._tables[3:], ranking._policy.rows))
+    row = sum(table.itemsize for table in (*ranking._tables[4:], ranking._policy.rows))
     ghosts = ranking._policy.ghosts.itemsize * ranking._policy.state["ghosts_per_block"][0]
     assert row + ghosts + traced / count < 100
 

@@ -7,6 +7,7 @@ import kvd
 from kvd.geometry.model import space_of
 from kvd.geometry.piece import frames_of
 from kvd.geometry.shard import want_of, wants_of
+from kvd.protocol import wire
 from kvd.store import Leases, Pool, Store, Writers, pack_keys
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -17,6 +18,10 @@ def model_of(size, name="m", layers=1, **group):
     """Blocks of `size` bytes, in eight heads."""
     shape = {"layers": layers, "kv_heads": 8, "head_dim": size // 8 // layers, "planes": 1}
     return kvd.Model(name, block_tokens=1, dtype="uint8", **shape | group)
+
+
+def of_tenant(tenant, model):
+    return wire.model_from(wire.model_message(model), tenant)
 
 
 def numbered(count, start=0):

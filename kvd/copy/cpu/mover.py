@@ -1,4 +1,4 @@
-"""Spreads copies over threads, with gets ahead of puts."""
+"""Spreads copies over threads. Tenants take turns, and each one's gets go ahead of its puts."""
 
 import asyncio
 import threading
@@ -11,6 +11,8 @@ import numpy as np
 
 from kvd.copy import drained
 from kvd.copy.cpu.kernel import copy_rows
+from kvd.copy.turns import Turns
+from kvd.geometry.model import OPERATOR
 from kvd.geometry.plan import COLUMNS, Move
 
 # Between chunks a thread needs the GIL, so they start large. They shrink toward a job's end, so
@@ -23,8 +25,13 @@ _Chunk = tuple[Move, int, int]  # steps of a move, from and to
 
 class _CpuCopy:
     def __init__(
-        self, moves: Sequence[Move], to_pool: bool, done: Callable[[Exception | None], None]
+        self,
+        moves: Sequence[Move],
+        to_pool: bool,
+        tenant: str,
+        done: Callable[[Exception | None], None],
     ) -> None:
+        self.tenant = tenant
         self.to_pool = to_pool
         self.done = done
         self.waiting: deque[_Chunk] = deque(
@@ -52,6 +59,18 @@ class _CpuCopy:
         return move, start, end
 
 
+class _Line:
+    """One tenant's copies that have chunks waiting."""
+
+    def __init__(self) -> None:
+        self.gets: deque[_CpuCopy] = deque()
+        self.puts: deque[_CpuCopy] = deque()
+        self.gets_wait = np.zeros(1, np.int64)  # while it is set, puts stop at their next step
+
+    def __bool__(self) -> bool:
+        return bool(self.gets or self.puts)
+
+
 class CpuMover:
     """Copies between host addresses. `on_start` runs first in each thread."""
 
@@ -59,32 +78,32 @@ class CpuMover:
 
     def __init__(self, threads: int, on_start: Callable[[], None] = lambda: None) -> None:
         nothing = np.zeros((1, COLUMNS), np.int64)
-        self._gets_wait = np.zeros(1, np.int64)  # while it is set, puts stop at their next step
-        copy_rows(nothing, nothing[0], nothing, True, 0, 0, self._gets_wait)
+        copy_rows(nothing, nothing[0], nothing, True, 0, 0, nothing[0])
         self._work = threading.Condition(threading.Lock())
-        self._gets: deque[_CpuCopy] = deque()
-        self._puts: deque[_CpuCopy] = deque()
+        self._turns = Turns(_Line)
         self._busy_since: list[float | None] = [None] * threads
         for index in range(threads):
             threading.Thread(
                 target=self._serve, args=(index, on_start), name=f"copy-{index}", daemon=True
             ).start()
 
-    async def run(self, moves: Sequence[Move], to_pool: bool) -> None:
+    async def run(self, moves: Sequence[Move], to_pool: bool, tenant: str = OPERATOR) -> None:
         loop = asyncio.get_running_loop()
         future = loop.create_future()
 
         def done(error: Exception | None) -> None:
             loop.call_soon_threadsafe(_settle, future, error)
 
-        job = _CpuCopy(moves, to_pool, done)
+        job = _CpuCopy(moves, to_pool, tenant, done)
         self._start(job)
         await drained(future, job.abandon)
 
-    def submit(self, moves: Sequence[Move], to_pool: bool) -> "Future[None]":
+    def submit(
+        self, moves: Sequence[Move], to_pool: bool, tenant: str = OPERATOR
+    ) -> "Future[None]":
         """As `run`, from any thread."""
         future: Future[None] = Future()
-        self._start(_CpuCopy(moves, to_pool, lambda error: _settle(future, error)))
+        self._start(_CpuCopy(moves, to_pool, tenant, lambda error: _settle(future, error)))
         return future
 
     def stuck_for(self) -> float:
@@ -96,44 +115,47 @@ class CpuMover:
         if not job.waiting:
             return job.done(None)
         with self._work:
-            (self._puts if job.to_pool else self._gets).append(job)
-            self._gets_wait[0] = len(self._gets)
+            line = self._turns.line_of(job.tenant)
+            (line.puts if job.to_pool else line.gets).append(job)
+            line.gets_wait[0] = len(line.gets)
             self._work.notify(-(-job.size // _SMALLEST_CHUNK))
 
     def _serve(self, index: int, on_start: Callable[[], None]) -> None:
         on_start()
         while True:
-            job, (move, start, stop) = self._next()
+            line, job, (move, start, stop) = self._next()
             self._busy_since[index] = time.monotonic()
             reached = stop
             try:
                 if not job.abandoned:
                     arrays = move.plan.rows, move.slots, move.pages
-                    reached = copy_rows(*arrays, job.to_pool, start, stop, self._gets_wait)
+                    reached = copy_rows(*arrays, job.to_pool, start, stop, line.gets_wait)
             except Exception as error:
                 job.error = error
             self._busy_since[index] = None
-            if self._hand_back(job, (move, reached, stop)):
+            if self._hand_back(line, job, (move, reached, stop)):
                 job.done(job.error)
 
-    def _next(self) -> tuple[_CpuCopy, _Chunk]:
+    def _next(self) -> tuple[_Line, _CpuCopy, _Chunk]:
         with self._work:
-            while not (queue := self._gets or self._puts):
+            while not (line := self._turns.next()):
                 self._work.wait()
-            job = queue[0]
+            queue = line.gets or line.puts
+            job, before = queue[0], queue[0].size
             chunk = job.take(len(self._busy_since))
+            self._turns.charge(job.tenant, before - job.size)
             if not job.waiting:
                 queue.popleft()
-                self._gets_wait[0] = len(self._gets)
-            return job, chunk
+                line.gets_wait[0] = len(line.gets)
+            return line, job, chunk
 
-    def _hand_back(self, job: _CpuCopy, rest: _Chunk) -> bool:
+    def _hand_back(self, line: _Line, job: _CpuCopy, rest: _Chunk) -> bool:
         """Queue what a put left undone when it gave way. Returns whether the job has ended."""
         with self._work:
             job.running -= 1
             if rest[1] < rest[2]:
                 if not job.waiting:
-                    self._puts.appendleft(job)
+                    line.puts.appendleft(job)
                 job.waiting.appendleft(rest)
             return not job.running and not job.waiting
 

@@ -1,8 +1,10 @@
-"""The thread that runs one direction's copies for one GPU, two batches at a time."""
+"""The thread that runs one direction's copies for one GPU, two batches at a time.
+
+Tenants take turns, batch by batch.
+"""
 
 import itertools
 import logging
-import queue
 import threading
 import time
 from collections import deque
@@ -14,7 +16,9 @@ from kvd.copy.cpu.mover import CpuMover
 from kvd.copy.cuda import metrics
 from kvd.copy.cuda.routes import Batch, Steps
 from kvd.copy.cuda.streams import Stage, Streams
+from kvd.copy.turns import Turns
 from kvd.errors import Unavailable
+from kvd.geometry.model import OPERATOR
 from kvd.geometry.plan import Move
 from kvd.system.libcuda import Context, CudaError
 from kvd.system.process import exit_now
@@ -31,7 +35,8 @@ def end_daemon() -> NoReturn:
 class GpuCopy:
     """`future` ends only when none of the batches can touch memory any more."""
 
-    def __init__(self, batches: Iterator[Batch]) -> None:
+    def __init__(self, batches: Iterator[Batch], tenant: str = OPERATOR) -> None:
+        self.tenant = tenant
         self.batches = batches
         self.future: Future[None] = Future()
         self.error: Exception | None = None
@@ -67,7 +72,8 @@ class Lane:
         self._context, self._to_pool, self._cpu = context, to_pool, cpu
         self.streams = Streams(context.device, to_pool, kernel)
         self._stages = itertools.cycle([Stage(buffer_bytes, bool(kernel)) for _ in range(2)])
-        self._jobs: queue.SimpleQueue[GpuCopy] = queue.SimpleQueue()
+        self._turns = Turns(deque[GpuCopy])
+        self._work = threading.Condition(threading.Lock())
         self._flying: deque[_Flight] = deque()
         self.busy_since: float | None = None
 
@@ -76,7 +82,9 @@ class Lane:
         threading.Thread(target=self._run, name=name, daemon=True).start()
 
     def submit(self, job: GpuCopy) -> None:
-        self._jobs.put(job)
+        with self._work:
+            self._turns.line_of(job.tenant).append(job)
+            self._work.notify()
 
     def check(self) -> None:
         """End the daemon unless the streams can run dry: a spoilt context fails every call."""
@@ -90,31 +98,42 @@ class Lane:
         try:
             with self._context.current():
                 while True:
-                    self._serve(self._next_job())
+                    self._serve(self._next_line())
         except Exception:
             end_daemon()
 
-    def _next_job(self) -> GpuCopy:
-        while self._flying and self._jobs.empty():
+    def _next_line(self) -> deque[GpuCopy]:
+        while True:
+            with self._work:
+                if line := self._turns.next():
+                    return line
+                if not self._flying:
+                    self.busy_since = None
+                    self._work.wait()
+                    continue
             self._finish_oldest()
-        self.busy_since = None
-        return self._jobs.get()
 
-    def _serve(self, job: GpuCopy) -> None:
+    def _serve(self, line: deque[GpuCopy]) -> None:
+        """Begin the next batch of the line's first job, or take that job off the line."""
+        job = line[0]
         try:
-            while not (job.abandoned or job.error) and (batch := next(job.batches, None)):
+            if not (job.abandoned or job.error) and (batch := next(job.batches, None)):
                 if len(self._flying) == 2:
                     self._finish_oldest()
                 self._begin(job, batch)
+                with self._work:
+                    self._turns.charge(job.tenant, batch.size)
+                return
         except Exception as error:
             self._fail(error, job)
+        line.popleft()
         job.release()
 
     def _begin(self, job: GpuCopy, batch: Batch) -> None:
         stage = next(self._stages)
         steps = batch.steps(stage.buffers)
         if steps.cpu and not self._to_pool:
-            self._run_on_cpu(steps.cpu)
+            self._run_on_cpu(steps.cpu, job.tenant)
         self.busy_since = time.monotonic()
         self.streams.enqueue(steps, stage)
         job.holds += 1
@@ -126,16 +145,16 @@ class Lane:
         try:
             stage.wait()
             if steps.cpu and self._to_pool:
-                self._run_on_cpu(steps.cpu)
+                self._run_on_cpu(steps.cpu, job.tenant)
         except Exception as error:
             return self._fail(error, job)
         metrics.BYTES[batch.route].inc(batch.size)
         self._flying.popleft()
         job.release()
 
-    def _run_on_cpu(self, move: Move) -> None:
+    def _run_on_cpu(self, move: Move, tenant: str) -> None:
         self.busy_since = None  # waiting in line is no stall, and the CPU's threads report theirs
-        self._cpu.submit([move], self._to_pool).result()
+        self._cpu.submit([move], self._to_pool, tenant).result()
 
     def _fail(self, error: Exception, culprit: GpuCopy) -> None:
         """Fail all that is in flight: CUDA may report one batch's error in a call for the next."""

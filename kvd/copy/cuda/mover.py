@@ -17,6 +17,7 @@ from kvd.copy.cuda.routes import BUFFER_BYTES, Terms, batches_of, long_run, shor
 from kvd.copy.cuda.settings import CudaSettings
 from kvd.copy.cuda.streams import load_kernel
 from kvd.errors import Unavailable
+from kvd.geometry.model import OPERATOR
 from kvd.geometry.plan import Move, Plan, nest
 from kvd.system import libcuda
 
@@ -56,12 +57,19 @@ class Gpu:
             lane.start()
 
     def submit(
-        self, moves: Sequence[Move], to_pool: bool, allocations: np.ndarray, choice: str = ""
+        self,
+        moves: Sequence[Move],
+        to_pool: bool,
+        allocations: np.ndarray,
+        choice: str = "",
+        tenant: str = OPERATOR,
     ) -> GpuCopy:
         lane = self._lanes[to_pool]
         run = long_run(lane.streams.batched)
         terms = Terms(choice or self._choice, self._pinner.pinned, allocations, run)
-        job = GpuCopy(batch for move in moves for batch in batches_of(move, to_pool, terms))
+        job = GpuCopy(
+            (batch for move in moves for batch in batches_of(move, to_pool, terms)), tenant
+        )
         lane.submit(job)
         return job
 
@@ -119,9 +127,9 @@ class GpuMover:
     def dma_run(self) -> int | None:
         return self._gpu.dma_run
 
-    async def run(self, moves: Sequence[Move], to_pool: bool) -> None:
+    async def run(self, moves: Sequence[Move], to_pool: bool, tenant: str = OPERATOR) -> None:
         if moves:
-            job = self._gpu.submit(moves, to_pool, self._allocations)
+            job = self._gpu.submit(moves, to_pool, self._allocations, tenant=tenant)
             await drained(asyncio.wrap_future(job.future), job.abandon)
 
 

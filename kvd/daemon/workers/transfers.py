@@ -82,8 +82,8 @@ class Transfers:
                 slots = await self._reserve(write, worker, request, len(keys))
             moves = list(self._put_moves(layout, request, slots))
             if chain is not None:
-                chain.append(self._store.hold(layout.space, write.hold.rows))
-            await worker.mover.run(moves, to_pool=True)
+                self._add_to_chain(chain, write.hold, True)
+            await worker.mover.run(moves, True, layout.space.tenant)
             write.commit(slots)
             stored = write.count
         _record("put", worker, moves, started)
@@ -94,6 +94,7 @@ class Transfers:
         self, worker: Endpoint, keys: np.ndarray, request: Request, chain: list[Hold] | None = None
     ) -> None:
         started, layout, store = time.perf_counter(), worker.layout, self._store
+        await store.shares.give_way(layout.space.tenant)
         rows = store.find(layout.space, keys)
         moves, loaded = [], 0
         for run, length in self._runs(layout, rows, request, len(keys)):
@@ -109,8 +110,8 @@ class Transfers:
             if chain is None:
                 store.use(hold.rows, Use.GET)
             else:
-                chain.append(store.hold(layout.space, hold.rows))
-            await worker.mover.run(moves, to_pool=False)
+                self._add_to_chain(chain, hold, False)
+            await worker.mover.run(moves, False, layout.space.tenant)
         _record("get", worker, moves, started)
         if loaded < len(keys):
             raise missing(loaded, len(keys))
@@ -121,6 +122,12 @@ class Transfers:
             self._store.use(rows, Use.PUT if to_pool else Use.GET)
         while chain:
             chain.pop().release()
+
+    def _add_to_chain(self, chain: list[Hold], hold: Hold, to_pool: bool) -> None:
+        """A worker may never send the rest, so a chain holds no borrowed room."""
+        chain.append(self._store.hold(hold.space, hold.rows))
+        if self._store.shares.pins_too_much(hold.space.tenant):
+            self.end_chain(chain, to_pool)
 
     async def _reserve(
         self, write: Write, worker: Endpoint, request: Request, keys: int

@@ -84,7 +84,7 @@ class StagedOffer:
         async with staging.turns:
             for piece, target, positions, slots in copies:
                 frame = piece.frame.narrowed(target.region)
-                step = max(staging.round_bytes // frame.size, 1)
+                step = max(staging.round_bytes(frame.space.tenant) // frame.size, 1)
                 for start in range(0, len(positions), step):
                     some = positions[start : start + step]
                     keys = self._query.keys[some]

@@ -23,34 +23,41 @@ from kvd.store.eviction.policy import (
     class_of,
     growth_of,
     new_policy,
+    open_account,
 )
 from kvd.store.eviction.uses import Use
 from kvd.store.index import hash_table
 from kvd.store.index.tables import Tables
 from kvd.system.native import compiled, i64
 
-__all__ = ["Policy", "Use", "expect", "new_policy"]
+__all__ = ["Policy", "Use", "expect", "new_policy", "open_account"]
 
 UNKNOWN = -1  # a request's growth, where `expect` has not told it
 GONE = -1  # in place of a parent that has been dropped
+_LEAST_PART = 64  # for its clock, an account has at least this part of the capacity
 
 
-def prepare(policy: Policy, number: int, space: Space) -> None:
+def prepare(policy: Policy, account: int, number: int, space: Space) -> None:
     """Get ready to admit blocks of this space, and to evict others for them."""
-    policy.state["chained"][0, number] = not (space.group.window or space.group.state)
-    policy.state["now"][0] = max(policy.state["now"][0], time.monotonic_ns())
+    policy.state["chained"][account, number] = not (space.group.window or space.group.state)
+    policy.state["now"][account] = max(policy.state["now"][account], time.monotonic_ns())
 
 
 def unlearn(policy: Policy) -> None:
     """Forget what the traffic so far has shown."""
-    policy.state["reused"] = policy.state["waited"] = 0
+    for state in _opened(policy):
+        state["reused"] = state["waited"] = 0
 
 
 def evicted_ages(policy: Policy) -> tuple[list[tuple[str, int]], float]:
     """Seconds from a block's last touch to its eviction: cumulative buckets, and the sum."""
     bounds = [*(str(1 << i) for i in range(SECONDS_BINS - 1)), "+Inf"]
-    counts = itertools.accumulate(policy.state["evicted_ages"][0].tolist())
-    return list(zip(bounds, counts, strict=True)), float(policy.state["evicted_seconds"][0])
+    counts = itertools.accumulate(_opened(policy)["evicted_ages"].sum(axis=0).tolist())
+    return list(zip(bounds, counts, strict=True)), float(_opened(policy)["evicted_seconds"].sum())
+
+
+def _opened(policy: Policy) -> np.ndarray:
+    return policy.state[: np.count_nonzero(policy.state["heads"])]
 
 
 def parents(policy: Policy, chain: np.ndarray) -> np.ndarray:
@@ -76,25 +83,28 @@ def is_orphan(policy: Policy, block: int) -> bool:
 
 
 @compiled
-def link(policy: Policy, block: int, parent: int) -> None:
+def link(t: Tables, policy: Policy, block: int, parent: int) -> None:
     """Give a block a parent that no request has shown, or GONE."""
+    state = policy.state[t.blocks[block].account]
     if parent == GONE:
-        queues.make_orphan(policy.state[0], policy.rows, block)
+        queues.make_orphan(state, policy.rows, block)
     elif parent != block:
-        queues.set_parent(policy.state[0], policy.rows, block, parent)
+        queues.set_parent(state, policy.rows, block, parent)
 
 
 @compiled
-def link_all(policy: Policy, chain: np.ndarray, parents: np.ndarray) -> None:
+def link_all(t: Tables, policy: Policy, chain: np.ndarray, parents: np.ndarray) -> None:
     for i in range(len(chain)):
         if chain[i] and parents[i]:
-            link(policy, chain[i], parents[i])
+            link(t, policy, chain[i], parents[i])
 
 
 @compiled
 def admit(t: Tables, policy: Policy, block: int) -> None:
     """Start to track a new row. If it has no piece yet, it must be pinned, and later released."""
-    state, rows = policy.state[0], policy.rows
+    account = t.blocks[block].account = t.state[0].account_of[t.names[block].space]
+    t.accounts[account].names += 1
+    state, rows = policy.state[account], policy.rows
     row = rows[block]
     ghosts.fault_in(state, policy.ghosts, block)
     count, growth, age = ghosts.find(state, policy.ghosts, hash_table.hash_of(t, block), True)
@@ -118,8 +128,9 @@ def admit(t: Tables, policy: Policy, block: int) -> None:
 @compiled
 def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, now: int) -> None:
     """Record a request's touch of these blocks, in order. A 0 is a block that is not there."""
-    state, rows = policy.state[0], policy.rows
-    _catch_up(t, policy, now)
+    account = _account_of(t, chain)
+    state, rows = policy.state[account], policy.rows
+    _catch_up(t, policy, account, now)
     if len(chain) and state.chained[t.names[chain[0]].space]:
         _link(state, rows, chain, uses.is_question(kind))
     if growth == UNKNOWN:
@@ -145,13 +156,13 @@ def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, no
 @compiled
 def release(t: Tables, policy: Policy, chain: np.ndarray, now: int) -> None:
     """Queue those of these blocks that have lost their last pin. They age from now."""
-    state, rows = policy.state[0], policy.rows
-    _catch_up(t, policy, now)
+    rows = policy.rows
+    _catch_up(t, policy, _account_of(t, chain), now)
     orphans = len(chain) > 0 and queues.is_orphan(rows, chain[0])
     for i in range(len(chain) - 1, -1, -1):
         block = chain[i]
         if block and t.blocks[block].first and not t.blocks[block].pins:
-            row = rows[block]
+            state, row = policy.state[t.blocks[block].account], rows[block]
             hit_density.leave_cohort(state, class_of(row.uses, row.growth), age_of(state, row))
             if row.step <= uses.WRITTEN:
                 row.began = state.epoch & 0xFF
@@ -163,35 +174,64 @@ def release(t: Tables, policy: Policy, chain: np.ndarray, now: int) -> None:
 
 
 @compiled
-def victim(t: Tables, policy: Policy) -> int:
-    """The unpinned block that should go next, or 0. Within their limit, retained ones go last."""
-    rows, too_many = policy.rows, t.state[0].retained > t.state[0].retention_limit
+def advance(t: Tables, number: int, size: int) -> None:
+    """Note that an account has written so much. That is its clock: a flood ages only its own."""
+    account, capacity = t.accounts[number], t.state[0].capacity
+    room = min(max(account.share, account.used, capacity // _LEAST_PART, 1), capacity)
+    account.allocated += i64(size * (capacity / room))
+
+
+@compiled
+def victim_for(t: Tables, policy: Policy, claimant: int, size: int) -> int:
+    """The block that should go so that an account can have `size` more, or 0.
+
+    It is of the account that is furthest over its share, the claimant's counted with that size.
+    """
+    if t.state[0].accounts == 1:
+        return victim(t, policy, claimant)
+    found, most = i64(0), 0
+    for number in range(t.state[0].accounts):
+        excess = t.accounts[number].used + size * (number == claimant) - t.accounts[number].share
+        block = victim(t, policy, number) if excess > most else i64(0)
+        if block:
+            found, most = block, excess
+    return found
+
+
+@compiled
+def victim(t: Tables, policy: Policy, number: int) -> int:
+    """An account's unpinned block that goes next, or 0. Within a limit, retained ones go last."""
+    state, rows = policy.state[number], policy.rows
+    too_many = t.accounts[number].retained > t.accounts[number].retention_limit
     while True:
-        block = queues.first_spared(rows) if too_many else 0
-        block = block or queues.first(policy.state[0], rows)
+        block = queues.first_spared(state, rows) if too_many else 0
+        block = block or queues.first(state, rows)
         sparing = block != 0 and not too_many
-        block = block or queues.first_spared(rows)
+        block = block or queues.first_spared(state, rows)
         if block and t.blocks[block].pins:
             queues.remove(rows, block)
         elif sparing and t.blocks[block].retained:
-            queues.spare(rows, block)
+            queues.spare(state, rows, block)
         else:
             return block
 
 
 @compiled
-def stop_sparing(policy: Policy, block: int) -> None:
+def stop_sparing(t: Tables, policy: Policy, block: int) -> None:
     """Give a block that is no longer retained the place that its age and uses earn it."""
     if policy.rows[block].older:
         queues.remove(policy.rows, block)
-        queues.add(policy.state[0], policy.rows, block)
+        queues.add(policy.state[t.blocks[block].account], policy.rows, block)
 
 
 @compiled
 def forget(t: Tables, policy: Policy, block: int, evicted: bool) -> None:
     """Stop tracking a block, before it loses its row. An evicted one leaves a ghost."""
-    state, rows = policy.state[0], policy.rows
+    number = t.blocks[block].account
+    state, rows = policy.state[number], policy.rows
     row, age = rows[block], age_of(state, rows[block])
+    t.accounts[number].names -= 1
+    t.accounts[number].evictions += evicted
     if evicted:
         ghosts.fit(state, policy.ghosts, t.state[0].names)
         ghosts.add(state, policy.ghosts, hash_table.hash_of(t, block), row, age)
@@ -206,10 +246,18 @@ def forget(t: Tables, policy: Policy, block: int, evicted: bool) -> None:
 
 
 @compiled
-def _catch_up(t: Tables, policy: Policy, now: int) -> None:
-    state, totals = policy.state[0], t.state[0]
+def _account_of(t: Tables, chain: np.ndarray) -> int:
+    for block in chain:
+        if block:
+            return i64(t.blocks[block].account)
+    return 0
+
+
+@compiled
+def _catch_up(t: Tables, policy: Policy, number: int, now: int) -> None:
+    state, totals = policy.state[number], t.accounts[number]
     state.now = max(state.now, now)
-    due = totals.allocated * EPOCHS_PER_POOL // totals.capacity
+    due = totals.allocated * EPOCHS_PER_POOL // t.state[0].capacity
     if state.epoch < due:
         while state.epoch < due:
             queues.merge_oldest(state, policy.rows)

@@ -16,8 +16,9 @@ _NOTE, _FOLLOWS = 5, 8
 def note(t: Tables, policy: Policy, space: int, keys: np.ndarray, count: int) -> int:
     """Note the keys that a request missed, which found `count`. Returns its growth."""
     state, known = policy.state[0], count
+    own = policy.state[t.state[0].account_of[space]]
     while known < len(keys) and (
-        ghosts.find(state, policy.ghosts, _hash(space, keys[known]), False)[0]
+        ghosts.find(own, policy.ghosts, _hash(space, keys[known]), False)[0]
         or hash_table.find(t, space, keys[known])
     ):
         known += 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvd.store.index.tables import MAX_IDS
+from kvd.store.index.tables import ACCOUNTS, MAX_IDS
 from kvd.system.native import compiled, i64
 
 # Time is counted in bytes written, so the speed of the traffic does not matter.
@@ -41,14 +41,15 @@ ROW = np.dtype(
         ("began", "u1"),  # the epoch of that step
     ]
 )
-STATE = np.dtype(
+STATE = np.dtype(  # each account has its own clock, lessons and queues
     [
+        ("heads", "i8"),  # the row of its first queue's head
         ("now", "i8"),  # the latest `touched`
         ("admitted", "i8"),  # `now` at the latest admission
         ("epoch", "i8"),
         ("ghost_buckets", "i8"),
         ("ghosts_per_block", "f8"),
-        ("expected", "i8"),  # keys noted so far
+        ("expected", "i8"),  # keys noted so far. This and the next are account 0's, for all
         ("matched", "i8"),  # where the latest one was found
         ("first", "i8", CLASSES),  # the age that goes first; -1: none; HORIZON: to be found
         ("cohorts", "i8", (CLASSES, HORIZON)),  # blocks, there or evicted, by their epoch
@@ -67,8 +68,8 @@ QUEUES = CLASSES * HORIZON + 3
 class Policy(NamedTuple):
     """Every array of the policy, as one argument for compiled code."""
 
-    state: np.ndarray  # STATE [1]
-    rows: np.ndarray  # ROW [block], then the head of each queue
+    state: np.ndarray  # STATE [account]
+    rows: np.ndarray  # ROW [block], then the head of each account's queues
     ghosts: np.ndarray  # uint32 [bucket, way]
     expected: np.ndarray  # uint64 [place, 6]: a packed key and a note
     places: np.ndarray  # uint16 [hash]: a place in `expected`
@@ -77,17 +78,23 @@ class Policy(NamedTuple):
 def new_policy(blocks: int, ghosts_per_block: float = GHOSTS_PER_BLOCK) -> Policy:
     """The tables for so many rows. Zeroed memory costs nothing until it is touched."""
     policy = Policy(
-        np.zeros(1, STATE),
-        np.zeros(blocks + QUEUES, ROW),
+        np.zeros(ACCOUNTS, STATE),
+        np.zeros(blocks + ACCOUNTS * QUEUES, ROW),
         np.zeros((blocks * GHOSTS_PER_BLOCK // GHOST_WAYS + 1, GHOST_WAYS), np.uint32),
         np.zeros((EXPECTED_KEYS, 6), np.uint64),
         np.zeros(8 * EXPECTED_KEYS, np.uint16),
     )
-    heads = policy.rows[blocks:]
-    heads["older"] = heads["newer"] = np.arange(blocks, blocks + QUEUES)
-    policy.state["now"] = time.monotonic_ns()
-    policy.state["ghosts_per_block"] = ghosts_per_block
+    policy.state["ghosts_per_block"][0] = ghosts_per_block
     return policy
+
+
+def open_account(policy: Policy, number: int) -> None:
+    """Give an account its empty queues."""
+    state, first = policy.state[number], len(policy.rows) - (ACCOUNTS - number) * QUEUES
+    heads = policy.rows[first : first + QUEUES]
+    heads["older"] = heads["newer"] = np.arange(first, first + QUEUES)
+    state["heads"], state["now"] = first, time.monotonic_ns()
+    state["ghosts_per_block"] = policy.state["ghosts_per_block"][0]
 
 
 @compiled

@@ -8,10 +8,10 @@ has come wait in one that goes last.
 
 import numpy as np
 
-from kvd.store.eviction.policy import CLASSES, HORIZON, QUEUES, age_of, class_of
+from kvd.store.eviction.policy import CLASSES, HORIZON, age_of, class_of
 from kvd.system.native import compiled, i64
 
-_PARENTS, _ORPHANS, _SPARED = 1, 2, 3  # the heads of these queues, counted from the end of the rows
+_PARENTS, _ORPHANS, _SPARED = range(3)  # the first of an account's queues
 _SORTING_STEPS = 8
 
 
@@ -28,10 +28,10 @@ def add(state: np.record, rows: np.ndarray, block: int) -> None:
     """Queue a block that is in no queue."""
     row = rows[block]
     if row.children or is_orphan(rows, block):
-        _insert(rows, block, len(rows) - (_PARENTS if row.children else _ORPHANS))
+        _insert(rows, block, state.heads + (_PARENTS if row.children else _ORPHANS))
         return
     kind = class_of(row.uses, row.growth)
-    head = _head(state, rows, kind, age_of(state, row))
+    head = _head(state, kind, age_of(state, row))
     state.first[kind] = HORIZON
     place = head
     if rows[rows[head].older].touched > row.touched:
@@ -75,47 +75,47 @@ def set_parent(state: np.record, rows: np.ndarray, block: int, parent: int) -> N
         if rows[parent].older:
             # To the front: a chain that outgrows the pool gives way at its end.
             remove(rows, parent)
-            _insert(rows, parent, i64(rows[len(rows) - _PARENTS].newer))
+            _insert(rows, parent, i64(rows[state.heads + _PARENTS].newer))
 
 
 @compiled
 def first(state: np.record, rows: np.ndarray) -> int:
     """The queued block of least hit density, among equals the least recently touched, or 0."""
-    block, least = _front(rows, len(rows) - _ORPHANS), np.inf
+    block, least = _front(rows, state.heads + _ORPHANS), np.inf
     if block:
         return block
     for kind in range(CLASSES):
         age = state.first[kind]
-        if age == HORIZON or (age >= 0 and not _front(rows, _head(state, rows, kind, age))):
+        if age == HORIZON or (age >= 0 and not _front(rows, _head(state, kind, age))):
             age = state.first[kind] = _first_age(state, rows, kind)
         if age >= 0:
-            front, density = _front(rows, _head(state, rows, kind, age)), state.density[kind, age]
+            front, density = _front(rows, _head(state, kind, age)), state.density[kind, age]
             if density < least or (density == least and rows[front].touched < rows[block].touched):
                 block, least = front, density
-    return block or _front(rows, len(rows) - _PARENTS)
+    return block or _front(rows, state.heads + _PARENTS)
 
 
 @compiled
-def spare(rows: np.ndarray, block: int) -> None:
+def spare(state: np.record, rows: np.ndarray, block: int) -> None:
     """Move a block to the queue that goes last. There too, the childless stand in front."""
-    head = len(rows) - _SPARED
+    head = state.heads + _SPARED
     remove(rows, block)
     _insert(rows, block, head if rows[block].children else i64(rows[head].newer))
 
 
 @compiled
-def first_spared(rows: np.ndarray) -> int:
-    return _front(rows, len(rows) - _SPARED)
+def first_spared(state: np.record, rows: np.ndarray) -> int:
+    return _front(rows, state.heads + _SPARED)
 
 
 @compiled
 def merge_oldest(state: np.record, rows: np.ndarray) -> None:
     """Move the oldest queues' blocks to the second oldest: the next epoch takes those queues."""
     for kind in range(CLASSES):
-        oldest = _head(state, rows, kind, HORIZON - 1)
+        oldest = _head(state, kind, HORIZON - 1)
         front = _front(rows, oldest)
         if front:
-            head, back = _head(state, rows, kind, HORIZON - 2), rows[oldest].older
+            head, back = _head(state, kind, HORIZON - 2), rows[oldest].older
             rows[back].newer, rows[rows[head].newer].older = rows[head].newer, back
             rows[head].newer, rows[front].older = front, head
             rows[oldest].older = rows[oldest].newer = oldest
@@ -127,14 +127,14 @@ def merge_oldest(state: np.record, rows: np.ndarray) -> None:
 def _first_age(state: np.record, rows: np.ndarray, kind: int) -> int:
     found, least = -1, np.inf
     for age in range(HORIZON - 1, -1, -1):
-        if state.density[kind, age] < least and _front(rows, _head(state, rows, kind, age)):
+        if state.density[kind, age] < least and _front(rows, _head(state, kind, age)):
             found, least = age, state.density[kind, age]
     return found
 
 
 @compiled
-def _head(state: np.record, rows: np.ndarray, kind: int, age: int) -> int:
-    return len(rows) - QUEUES + kind * HORIZON + (state.epoch - age) % HORIZON
+def _head(state: np.record, kind: int, age: int) -> int:
+    return state.heads + _SPARED + 1 + kind * HORIZON + (state.epoch - age) % HORIZON
 
 
 @compiled

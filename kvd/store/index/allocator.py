@@ -61,7 +61,6 @@ def _take(t: Tables, hole: int, size: int, frame: int) -> int:
     state.frame_slots[frame] += 1
     state.free -= size
     state.reserved += size
-    state.allocated += size
     return hole
 
 
@@ -88,6 +87,31 @@ def free(t: Tables, extent: int) -> int:
         extent = before
     list_hole(t, extent)
     return extent
+
+
+@compiled
+def swap(t: Tables, hole: int, extent: int) -> None:
+    """Let a slot and the hole below it change places. The bytes are the caller's to move."""
+    row, slot, size = t.extents[hole], t.extents[extent], size_of(t, extent)
+    after = i64(slot.after)
+    _unlist(t, hole)
+    if after and not t.extents[after].frame:
+        _unlist(t, after)
+        _drop_extent(t, after)
+    t.extents[row.before].after, slot.before = extent, row.before
+    slot.start, row.start = row.start, row.start + size
+    link_after(t, extent, hole)
+    list_hole(t, hole)
+
+
+@compiled
+def large_hole(t: Tables) -> int:
+    """A hole of the largest size class that has any, or 0."""
+    for size_class in range(BINS - 1, -1, -1):
+        for zone in range(len(t.bins)):
+            if t.bins[zone, size_class]:
+                return i64(t.bins[zone, size_class])
+    return 0
 
 
 @compiled

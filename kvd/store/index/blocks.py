@@ -13,23 +13,43 @@ from kvd.system.native import compiled, i64
 def pin(t: Tables, rows: np.ndarray) -> None:
     for block in rows:
         if block:
-            t.blocks[block].pins += 1
+            _pin(t, block)
+
+
+@compiled
+def _pin(t: Tables, block: int) -> None:
+    row = t.blocks[block]
+    if not row.pins:
+        t.accounts[row.account].pinned += i64(row.size)
+    row.pins += 1
 
 
 @compiled
 def pin_or_create(t: Tables, policy: Policy, space: int, keys: np.ndarray, rows: np.ndarray) -> int:
     """Pin a row for each key. Returns how many leading keys got one."""
+    number = i64(t.state[0].account_of[space])
     for i in range(len(keys)):
         block = hash_table.find(t, space, keys[i])
         while not block:
+            if not _may_have_row(t, number):
+                return i
             block = hash_table.create(t, space, keys[i])
             if block:
                 eviction.admit(t, policy, block)
-            elif not evict_one(t, policy):
+                t.accounts[number].empty += 1
+            elif not evict_one(t, policy, number):
                 return i
-        t.blocks[block].pins += 1
+        _pin(t, block)
         rows[i] = block
     return len(keys)
+
+
+@compiled
+def _may_have_row(t: Tables, number: int) -> bool:
+    """The table has a row for each granule, and some to spare. Empty rows cannot be evicted."""
+    account, accounts = t.accounts[number], t.state[0].accounts
+    safe = account.empty + min(account.names - account.empty, account.share)
+    return accounts == 1 or safe < account.share + (len(t.names) - t.state[0].capacity) // accounts
 
 
 @compiled
@@ -39,6 +59,8 @@ def unpin(t: Tables, policy: Policy, rows: np.ndarray) -> None:
         if rows[i]:
             row = t.blocks[rows[i]]
             row.pins -= 1
+            if not row.pins:
+                t.accounts[row.account].pinned -= i64(row.size)
             if not row.pins and not (row.first and t.names[rows[i]].space):
                 drop(t, policy, rows[i], False)
 
@@ -56,7 +78,10 @@ def drop(t: Tables, policy: Policy, block: int, evicted: bool) -> int:
         following = i64(t.extents[extent].next)
         hole = allocator.free(t, extent)
         extent = following
-    t.blocks[block].first = t.blocks[block].size = 0
+    row = t.blocks[block]
+    t.accounts[row.account].used -= i64(row.size)
+    t.accounts[row.account].empty -= row.size == 0
+    row.first = row.size = 0
     hash_table.recycle(t, block)
     return hole
 
@@ -70,7 +95,7 @@ def unindex(t: Tables, block: int) -> None:
         t.usage[space].granules -= size
     row = t.blocks[block]
     if row.retained:
-        t.state[0].retained -= i64(row.size)
+        t.accounts[row.account].retained -= i64(row.size)
         row.retained = 0
     hash_table.erase(t, block)
 
@@ -81,16 +106,16 @@ def set_retained(t: Tables, policy: Policy, rows: np.ndarray, retained: np.ndarr
     for i in range(len(rows) - 1, -1, -1):
         row, wanted = t.blocks[rows[i]], i64(retained[i])
         if rows[i] and i64(row.retained) != wanted:
-            t.state[0].retained += (2 * wanted - 1) * i64(row.size)
+            t.accounts[row.account].retained += (2 * wanted - 1) * i64(row.size)
             row.retained = wanted
             if not wanted:
-                eviction.stop_sparing(policy, rows[i])
+                eviction.stop_sparing(t, policy, rows[i])
 
 
 @compiled
-def evict_one(t: Tables, policy: Policy) -> int:
-    """Evict the policy's victim. Returns a hole that it left, or 0 if every block is pinned."""
-    block = eviction.victim(t, policy)
+def evict_one(t: Tables, policy: Policy, claimant: int) -> int:
+    """Evict a block for an account. Returns a hole that it left, or 0 if none may go."""
+    block = eviction.victim_for(t, policy, claimant, i64(0)) or eviction.victim(t, policy, claimant)
     return drop(t, policy, block, True) if block else 0
 
 
@@ -115,17 +140,26 @@ def charge(t: Tables, block: int) -> int:
 @compiled
 def resize(t: Tables, block: int, change: int) -> None:
     """Note that a block has gained or lost slots."""
-    t.state[0].leased -= charge(t, block)
-    t.blocks[block].size += change
-    t.state[0].retained += change * i64(t.blocks[block].retained)
-    t.state[0].leased += charge(t, block)
+    row = t.blocks[block]
+    account = t.accounts[row.account]
+    account.leased -= charge(t, block)
+    account.empty -= row.size == 0
+    row.size += change
+    account.empty += row.size == 0
+    account.leased += charge(t, block)
+    account.used += change
+    account.pinned += change * (row.pins > 0)
+    account.retained += change * i64(row.retained)
+    if change > 0:
+        eviction.advance(t, i64(row.account), change)
 
 
 @compiled
 def may_grow(t: Tables, block: int, more: int) -> bool:
     """Whether leases stay within their cap if a block gains so many granules."""
-    row, state = t.blocks[block], t.state[0]
-    return not row.leases or state.leased + row.size + more - charge(t, block) <= state.lease_limit
+    row = t.blocks[block]
+    account, more = t.accounts[row.account], i64(row.size) + more - charge(t, block)
+    return not row.leases or account.leased + more <= t.state[0].lease_limit * account.part
 
 
 @compiled

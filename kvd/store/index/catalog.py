@@ -4,14 +4,14 @@ import itertools
 import json
 import struct
 import zlib
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from kvd.errors import PoolFull
-from kvd.geometry.model import Group, Space
+from kvd.geometry.model import OPERATOR, Group, Space
 from kvd.geometry.piece import PIECE_LAYERS, Frame
 from kvd.geometry.region import Region
 from kvd.geometry.shard import Packing
@@ -57,12 +57,19 @@ class Catalog:
     """Numbers spaces and frames. When it is full, the least recently used go with their blocks.
 
     A number is good only while a slot has that frame, or while `keep` counts its user.
-    `evict` drops the blocks in some rows.
+    `evict` drops the blocks in some rows. A tenant has the fraction `part_of` it, and no more:
+    a pinned block's entries cannot go, so borrowed ones might never come back.
     """
 
     def __init__(
-        self, memory: IndexMemory, tables: Tables, evict: Callable[[np.ndarray], None]
+        self,
+        memory: IndexMemory,
+        tables: Tables,
+        evict: Callable[[np.ndarray], None],
+        part_of: Callable[[str], float],
     ) -> None:
+        self._part_of = part_of
+        self._loads: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2, np.int64))
         self._memory = memory
         self._tables = tables
         self._evict = evict
@@ -99,8 +106,9 @@ class Catalog:
             return
         load = len(self._spaces.text) + len(self._frames.text), len(self.spaces) + len(self.frames)
         more = np.array([sum(len(text) + _NUMBERS_BYTES for text in new.values()), len(new)])
-        if _fullness(more + load) > self._sweep_at:
-            self._sweep(self.find(space), [self.find(frame) for frame in frames], more)
+        is_over = _fullness(more + self._loads[space.tenant]) > self._part_of(space.tenant)
+        if is_over or _fullness(more + load) > self._sweep_at:
+            self._sweep(space, [self.find(frame) for frame in frames], more)
         for entry, text in new.items():
             self._enter(entry, text)
         self._save()
@@ -131,46 +139,61 @@ class Catalog:
         if isinstance(entry, Space):
             number = self._spaces.add(entry, text, number)
             self._members[number], self._summed = [], None
+            self._loads[entry.tenant] += len(self._spaces.texts[number]) + 1, 1
         else:
             space = self._ids[entry.space]
             number = self._frames.add(entry, f"[{space},{text}]", number)
             self._members[space].append(number)
+            self._loads[entry.space.tenant] += len(self._frames.texts[number]) + 1, 1
         self._ids[entry] = number
 
-    def _sweep(self, space: int, frames: list[int], more: np.ndarray) -> None:
+    def _sweep(self, space: Space, frames: list[int], more: np.ndarray) -> None:
         """Drop unused entries, and old ones if need be, for `more` bytes and entries of a space."""
-        kept = {space, *map(self.find, self._kept)}
+        kept = {self.find(space), *map(self.find, self._kept)}
         used = np.flatnonzero(self._tables.state["frame_slots"][0]).tolist()
         members = self._members_among(kept, {*used, *frames})
-        if _fullness(more + self._load(members)) > _EVICT_ABOVE:
-            members = self._evict_oldest(members, kept, frames, more)
+        is_full = _fullness(more + self._load(members)) > _EVICT_ABOVE
+        own, part = self._by_tenant(members)[space.tenant], self._part_of(space.tenant)
+        if _fullness(more + self._load(own)) > part * _EVICT_ABOVE:
+            members = self._evict_oldest(members, space.tenant, kept, frames, more)
+        # Others are over their parts only after a change of the tenants.
+        for tenant, own in self._by_tenant(members).items() if is_full else ():
+            if _fullness(self._load(own)) > self._part_of(tenant):
+                members = self._evict_oldest(members, tenant, kept, frames, 0 * more)
+        if _fullness(more + self._load(members)) > 1:
+            raise _full(len(members))
         if retired := {n: space for n, space in self.spaces.items() if n not in members}:
             self.on_retire(retired)
         self._spaces.retain(members)
         self._frames.retain(itertools.chain(*members.values()))
         self._members, self._summed = members, None
+        self._loads.clear()
+        self._loads.update({t: self._load(own) for t, own in self._by_tenant(members).items()})
         self._ids = {e: n for table in (self.spaces, self.frames) for n, e in table.items()}
         # Waiting for twice the size spreads a sweep's cost over many additions.
         self._sweep_at = min(max(2 * _fullness(more + self._load(members)), _FIRST_SWEEP), 1)
 
     def _evict_oldest(
-        self, members: _Members, kept: set[int], frames: list[int], more: np.ndarray
+        self, members: _Members, tenant: str, kept: set[int], frames: list[int], more: np.ndarray
     ) -> _Members:
-        """Evict the blocks of the least recently used spaces. Returns what is left."""
+        """Evict the blocks of a tenant's least recently used spaces. Returns what is left."""
+        left, members, part = (
+            members.copy(),
+            self._by_tenant(members)[tenant],
+            self._part_of(tenant),
+        )
         slots = self._tables.extents[: self._tables.marks[0]["extents"]]
         owners, numbers = slots["block"][slots["frame"] != 0], slots["frame"][slots["frame"] != 0]
         pinned = (owners == 0) | (self._tables.blocks["pins"][owners] != 0)
         staying = self._members_among(kept, {*np.unique(numbers[pinned]).tolist(), *frames})
-        if _fullness(more + self._load(staying)) > 1:
-            raise PoolFull(
-                f"{len(staying)} cache groups are leased or being copied, and with their kinds of "
-                "shard they are all that the pool can name; release leases"
-            )
-        left, load = members.copy(), more + self._load(members)
+        staying = self._by_tenant(staying)[tenant]
+        if more.any() and _fullness(more + self._load(staying)) > part:
+            raise _full(len(staying))
+        load = more + self._load(members)
         loads = {space: self._load({space: own}) for space, own in members.items()}
         # A space that has most of the catalog to itself must not drive out all the others first.
-        for space in sorted(members, key=lambda space: _fullness(loads[space]) < 1 / 2):
-            if _fullness(load) <= _EVICT_DOWN_TO:
+        for space in sorted(members, key=lambda space: _fullness(loads[space]) < part / 2):
+            if _fullness(load) <= part * _EVICT_DOWN_TO:
                 break
             load -= loads[space]
             if space in staying:
@@ -181,6 +204,12 @@ class Catalog:
         gone = ~np.isin(numbers, list(itertools.chain(*left.values())))
         self._evict(owners[gone].astype(np.int64))
         return left
+
+    def _by_tenant(self, members: _Members) -> dict[str, _Members]:
+        found: dict[str, _Members] = defaultdict(OrderedDict)
+        for space, own in members.items():
+            found[self.spaces[space].tenant][space] = own
+        return found
 
     def _members_among(self, spaces: set[int], frames: set[int]) -> _Members:
         """These spaces, and these frames with theirs."""
@@ -209,6 +238,13 @@ class Catalog:
         self._memory.catalogs[1 - other][: _PREFIX.size] = 0
 
 
+def _full(spaces: int) -> PoolFull:
+    return PoolFull(
+        f"{spaces} cache groups are leased or being copied, and with their kinds of shard they "
+        "are all that the pool can name; release leases"
+    )
+
+
 def _fullness(load: np.ndarray) -> float:
     """The share of the catalog that so many bytes and entries take."""
     return max(load[0] / _CAPACITY, load[1] / (MAX_IDS - 1))
@@ -219,11 +255,14 @@ def _fields(entry: Any) -> list[Any]:
         paging = [entry.page_tokens] if entry.page_tokens else []
         return [[hex(axis) for axis in entry.region], entry.order, entry.packing, *paging]
     names = [entry.identity.hex(), entry.model_name, entry.group_name]
-    return [*names, entry.block_tokens, entry.group._fields()]
+    tenant = [entry.tenant] if entry.tenant else []
+    return [*names, entry.block_tokens, entry.group._fields(), *tenant]
 
 
-def _space_from(identity: str, model: str, group: str, tokens: int, fields: Any) -> Space:
-    return Space(bytes.fromhex(identity), model, group, tokens, Group(**fields))
+def _space_from(
+    identity: str, model: str, group: str, tokens: int, fields: Any, tenant: str = OPERATOR
+) -> Space:
+    return Space(bytes.fromhex(identity), model, group, tokens, Group(**fields), tenant)
 
 
 def _frame_from(

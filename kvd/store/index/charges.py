@@ -27,7 +27,7 @@ def add(t: Tables, rows: np.ndarray, leases: int, promise: int) -> None:
             if promise > row.promised:
                 row.promised, row.promises = promise, 0
             row.promises += promise > 0 and promise == row.promised
-            t.state[0].leased += blocks.charge(t, block) - before
+            t.accounts[row.account].leased += blocks.charge(t, block) - before
 
 
 @compiled
@@ -40,4 +40,4 @@ def take_off(t: Tables, rows: np.ndarray, promise: int) -> None:
             row.promises -= promise > 0 and promise == row.promised
             if not row.promises:
                 row.promised = 0
-            t.state[0].leased += blocks.charge(t, block) - before
+            t.accounts[row.account].leased += blocks.charge(t, block) - before

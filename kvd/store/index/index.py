@@ -13,6 +13,7 @@ from kvd.store.index.recovery import recover
 from kvd.store.index.retained import RetainedKeys
 from kvd.store.index.tables import GRANULE, new_tables
 from kvd.store.pool import Pool
+from kvd.store.shares import Shares
 
 
 class Run(NamedTuple):
@@ -31,20 +32,24 @@ class Index:
         self._pool, memory = pool, pool._index_memory
         self.tables = new_tables(memory.marks, memory.names, memory.extents, pool.zones)
         self.policy = eviction.new_policy(len(memory.names))
-        self.catalog = Catalog(memory, self.tables, self._evict)
         self.retained = RetainedKeys()
         self.quarantined = 0  # bytes of reserved slots that a late write may still reach
         self.state = self.tables.state[0]
         self.state["capacity"] = self.state["lease_limit"] = pool.capacity // GRANULE
         self.state["zone_size"] = pool.zone_size // GRANULE
+        self.state["address"] = pool.address
+        self.shares = Shares(self.tables, self.policy, GRANULE)
+        self.catalog = Catalog(memory, self.tables, self._evict, self.shares.equal_part)
         self._spare_rows = 0
         if max(memory.marks[0].item()) > len(memory.names):
             raise ValueError("the index is longer than its tables")
         self.catalog.load()
         for number, space in self.catalog.spaces.items():
-            eviction.prepare(self.policy, number, space)
+            self.shares.prepare(number, space)
         self.expect_rows(int(memory.marks[0]["extents"]) + 1)
         recover(self.tables, self.policy, self.catalog)
+        for number, space in self.catalog.spaces.items():
+            self.shares.account(space.tenant)["used"] += self.tables.usage["granules"][number]
 
     @property
     def used_rows(self) -> int:
@@ -66,7 +71,7 @@ class Index:
         rows = np.zeros(len(keys), np.int64)
         number = self.catalog.find(space)
         self.catalog.touch(number)
-        eviction.prepare(self.policy, number, space)
+        self.shares.prepare(number, space)
         rows = rows[: blocks.pin_or_create(self.tables, self.policy, number, keys, rows)]
         if self.retained.blocks:
             self.mark_retained(space, keys[: len(rows)], rows)

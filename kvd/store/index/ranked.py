@@ -18,6 +18,7 @@ class RankedTables(NamedTuple):
     marks: np.ndarray
     names: np.ndarray
     state: np.ndarray
+    accounts: np.ndarray
     blocks: np.ndarray
     buckets: np.ndarray
 
@@ -55,19 +56,31 @@ def drop(t: Any, policy: Policy, rows: np.ndarray, evicted: bool) -> None:
 
 @compiled
 def evict(
-    t: Any, policy: Policy, sizes: np.ndarray, amount: int, rows: np.ndarray, former: np.ndarray
-) -> int:
-    """Drop childless victims until their `sizes[shape]` reach `amount`. Returns how many."""
-    count = 0
+    t: Any,
+    policy: Policy,
+    claimant: int,
+    wanted: int,
+    sizes: np.ndarray,
+    amount: int,
+    rows: np.ndarray,
+    former: np.ndarray,
+) -> tuple[int, bool]:
+    """Drop victims for an account that wants more, until their `sizes[shape]` reach `amount`.
+
+    Returns how many, and whether any had children. The claimant's own never has.
+    """
+    count, orphaned = 0, False
     while amount > 0 and count < len(rows):
-        block = eviction.victim(t, policy)
-        if not block or policy.rows[block].children:
+        block = eviction.victim_for(t, policy, claimant, wanted)
+        number, has_children = t.blocks[block].account, policy.rows[block].children > 0
+        if not block or (has_children and number == claimant):
             break
         rows[count], former[count] = block, t.names[block]
         amount -= sizes[t.names[block].shape]
-        count += 1
+        t.accounts[number].used -= sizes[t.names[block].shape]
+        count, orphaned = count + 1, orphaned or has_children
         _drop(t, policy, block, i64(1) > 0)
-    return count
+    return count, orphaned
 
 
 @compiled
@@ -75,14 +88,16 @@ def set_retained(t: Any, policy: Policy, rows: np.ndarray, retained: np.ndarray)
     for i in range(len(rows) - 1, -1, -1):
         row, wanted = t.blocks[rows[i]], i64(retained[i])
         if rows[i] and i64(row.retained) != wanted:
-            t.state[0].retained += 2 * wanted - 1
+            t.accounts[row.account].retained += 2 * wanted - 1
             row.retained = wanted
             if not wanted:
-                eviction.stop_sparing(policy, rows[i])
+                eviction.stop_sparing(t, policy, rows[i])
 
 
 @compiled
-def find_orphans(policy: Policy, rows: np.ndarray, seen: np.ndarray, orphans: np.ndarray) -> None:
+def find_orphans(
+    t: Any, policy: Policy, rows: np.ndarray, seen: np.ndarray, orphans: np.ndarray
+) -> None:
     """Mark the rows that have lost an ancestor. `seen` spares walking a chain twice."""
     for i in range(len(rows)):
         block = rows[i]
@@ -95,7 +110,7 @@ def find_orphans(policy: Policy, rows: np.ndarray, seen: np.ndarray, orphans: np
             parent = eviction.parent_of(policy, block)
             seen[block] = _UNSEEN if orphans[i] else _ROOTED
             if orphans[i]:
-                eviction.link(policy, block, i64(eviction.GONE))
+                eviction.link(t, policy, block, i64(eviction.GONE))
             block = parent
 
 
@@ -103,7 +118,7 @@ def find_orphans(policy: Policy, rows: np.ndarray, seen: np.ndarray, orphans: np
 def _drop(t: Any, policy: Policy, block: int, evicted: bool) -> None:
     if t.names[block].space:
         eviction.forget(t, policy, block, evicted)
-        t.state[0].retained -= i64(t.blocks[block].retained)
+        t.accounts[t.blocks[block].account].retained -= i64(t.blocks[block].retained)
         hash_table.erase(t, block)
         t.names[block] = t.names[0]
         hash_table.recycle(t, block)

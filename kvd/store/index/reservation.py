@@ -4,13 +4,13 @@ import numpy as np
 
 from kvd.store import eviction
 from kvd.store.eviction import Policy
-from kvd.store.index import allocator, blocks
+from kvd.store.index import allocator, blocks, gathering
+from kvd.store.index.gathering import LATER
 from kvd.store.index.tables import Tables, size_of
 from kvd.system.native import compiled, i64
 
 # A call returns after about this many evictions, so that the event loop gets a turn.
 _EVICTIONS_PER_CALL = 1024
-_LATER = -1
 # So that a GPU gets slots on its NUMA node, up to this part of the pool may stand free on others.
 _IDLE_PART = 32
 # A search among retained blocks ends after so many runs that were too short. Else each slot of a
@@ -30,6 +30,7 @@ def reserve(
     frames: np.ndarray,
     length: int,
     private: bool,
+    patient: bool,
     zone: int,
     extents: np.ndarray,
 ) -> tuple[int, int]:
@@ -37,32 +38,46 @@ def reserve(
 
     A block's slot with the same frame is used again, so a block that is written layer by layer has
     one piece. Private slots are always new, and join their block only when they are committed.
-    New slots are in `zone` if that costs little.
+    New slots are in `zone` if that costs little. `gathering.make_room` says what `patient` means.
     Returns how many leading blocks have all their slots, and why it stopped there.
     """
-    budget = t.state[0].evictions + _EVICTIONS_PER_CALL
+    state = t.state[0]
+    budget, state.slid = state.evictions + _EVICTIONS_PER_CALL, 0
     for i in range(len(rows)):
-        if t.state[0].evictions > budget:
+        if gathering.is_spent(t, budget):
             return i, PAUSED
         block, slots = rows[i], extents[i]
         for j in range(len(frames)):
             if not slots[j] and not private:
                 slots[j] = _existing(t, block, frames[j, 0], length)
-        if not blocks.may_grow(t, block, _lacking(frames, slots)[2]):
+        lacking, claimant = _lacking(frames, slots)[2], i64(t.blocks[block].account)
+        if not blocks.may_grow(t, block, lacking):
             return i, CAPPED
+        # Borrowed room must come back soon, and a private slot's writer may hang.
+        is_bounded = state.accounts > 1 and lacking > 0 and (private or state.recalls > 0)
+        if is_bounded and t.accounts[claimant].pinned + lacking > t.accounts[claimant].share:
+            return i, FULL
         for j in range(len(frames)):
             if slots[j]:
                 continue
-            extent = _in_zone(t, policy, zone, frames, slots, j, budget) if zone != ANY_ZONE else 0
-            extent = extent or allocator.allocate(t, frames[j, 1], frames[j, 0])
-            extent = extent or _evict_for(t, policy, frames, slots, j, budget)
-            if extent == _LATER:
+            frame, size, extent = frames[j, 0], frames[j, 1], i64(0)
+            if zone != ANY_ZONE:
+                extent = _in_zone(t, policy, claimant, zone, frames, slots, j, budget)
+            extent = extent or allocator.allocate(t, size, frame)
+            if not extent and state.accounts == 1:
+                extent = _evict_for(t, policy, frames, slots, j, budget)
+            elif not extent:
+                extent = gathering.make_room(
+                    t, policy, claimant, frame, size, lacking, patient, budget
+                )
+            if extent == LATER:
                 return i, PAUSED
-            t.state[0].evicting_for = 0
+            state.evicting_for = 0
             if not extent:
                 return i, FULL
             t.extents[extent].length = length
-            blocks.resize(t, block, frames[j, 1])
+            blocks.resize(t, block, size)
+            lacking -= size
             if not private:
                 blocks.link(t, block, extent)
             slots[j] = extent
@@ -106,27 +121,28 @@ def _lacking(frames: np.ndarray, slots: np.ndarray) -> tuple[int, int, int]:
 def _in_zone(
     t: Tables,
     policy: Policy,
+    claimant: int,
     zone: int,
     frames: np.ndarray,
     slots: np.ndarray,
     j: int,
     budget: int,
 ) -> int:
-    """A block's slot `j` in a zone, 0, or _LATER. It evicts ahead, but in the policy's order.
+    """A block's slot `j` in a zone, 0, or LATER. It evicts ahead, but in the policy's order.
 
     The holes that this leaves in other zones are for the GPUs there.
     """
     state, frame, size = t.state[0], frames[j, 0], frames[j, 1]
     extent = allocator.allocate_in(t, zone, size, frame)
     while not extent and state.free < state.capacity // _IDLE_PART:
-        victim = eviction.victim(t, policy)
-        count, largest, _ = _lacking(frames, slots)
+        count, largest, total = _lacking(frames, slots)
+        victim = eviction.victim_for(t, policy, claimant, total)
         if not victim or t.blocks[victim].retained:
             return 0
         if not _find_window(t, i64(t.blocks[victim].first), largest, 2 * count - 1, i64(0)):
             return 0
         if state.evictions > budget:
-            return _LATER
+            return LATER
         blocks.drop(t, policy, victim, True)
         extent = allocator.allocate_in(t, zone, size, frame)
     return extent
@@ -136,12 +152,13 @@ def _in_zone(
 def _evict_for(
     t: Tables, policy: Policy, frames: np.ndarray, slots: np.ndarray, j: int, budget: int
 ) -> int:
-    """Evict until a block's slot `j` fits. Returns it, or _LATER once evictions pass `budget`.
+    """Evict until a block's slot `j` fits. Returns it, or LATER once evictions pass `budget`.
 
-    Returns 0, and evicts nothing, unless all the slots that the block lacks will fit.
+    Returns 0, and evicts nothing, unless all the slots that the block lacks will fit. It is for a
+    pool without tenants.
     """
     state, frame, size = t.state[0], frames[j, 0], frames[j, 1]
-    victim = eviction.victim(t, policy)
+    victim = eviction.victim(t, policy, i64(0))
     origin = i64(t.blocks[victim].first)
     count, largest, total = _lacking(frames, slots)
     # Wherever a slot comes to lie, it spoils at most two windows for the others.
@@ -157,12 +174,12 @@ def _evict_for(
         state.evicting_for, state.free_target = size, state.free + 2 * size
     while victim and state.free < state.free_target:
         if state.evictions > budget:
-            return _LATER
+            return LATER
         origin = blocks.drop(t, policy, victim, True)
         extent = allocator.allocate(t, size, frame)
         if extent:
             return extent
-        victim = eviction.victim(t, policy)
+        victim = eviction.victim(t, policy, i64(0))
     _clear_window(t, policy, _window_to_clear(t, origin, size), size)
     return allocator.allocate(t, size, frame)
 
@@ -170,8 +187,7 @@ def _evict_for(
 @compiled
 def _window_to_clear(t: Tables, origin: int, size: int) -> int:
     """A window of `size` granules, if possible without retained blocks, or 0."""
-    state = t.state[0]
-    sparing = 0 < state.retained <= state.retention_limit
+    sparing = 0 < t.accounts[0].retained <= t.accounts[0].retention_limit
     window = _find_window(t, origin, size, i64(1), i64(1)) if sparing else 0
     return window or _find_window(t, origin, size, i64(1), i64(0))
 

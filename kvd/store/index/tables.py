@@ -15,6 +15,7 @@ from kvd.system.native import compiled, i64
 GRANULE = 2048
 MAX_CAPACITY = (2**32 - 2**21) * GRANULE
 MAX_IDS = 1 << 16  # of spaces, and of frames
+ACCOUNTS = 128  # the operator's, the tenants', and those of tenants that have left
 
 # NAME, EXTENT and MARKS lie in the pool's file: changing them changes its format.
 NAME = np.dtype([("key", "<u8", 4), ("key_size", "<u4"), ("space", "<u4")])  # space 0: no block
@@ -44,21 +45,24 @@ BLOCK = np.dtype(
         ("size", "u4"),  # granules in its slots, committed or not
         ("promised", "u4"),  # the most granules that a pending lease expects it to have
         ("promises", "u4"),  # the leases that expect just that
-        ("retained", "u4"),  # 1 if it goes only when no other block can
+        ("retained", "u1"),  # 1 if it goes only when no other block can
+        ("placing", "u1"),  # 1 while a writer reserves for it, and has taken no address yet
+        ("account", "u2"),
     ]
 )
 STATE = np.dtype(
     [
         (name, "i8")
         for name in (
-            "capacity",  # this and the next seven in granules
+            "capacity",  # this and the next four in granules
             "free",
             "stored",
             "reserved",
-            "leased",
-            "lease_limit",
-            "retained",
-            "retention_limit",  # above this, retained blocks are not spared
+            "lease_limit",  # each account has its `part` of it
+            "accounts",  # those in use
+            "recalls",  # writes that wait for room which others have borrowed
+            "address",  # of the slots
+            "slid",  # granules that this call has moved
             "names",  # blocks in the hash table
             "buckets",
             "block_limit",  # rows that have memory behind them
@@ -68,13 +72,32 @@ STATE = np.dtype(
             "evictions",
             "evicting_for",  # the slot size for which blocks are evicted, over several calls
             "free_target",  # and the free granules at which the policy's victims have done enough
-            "allocated",  # granules, since the start: the clock of eviction
             "listeners",  # with none, no event is recorded
             "events",  # recorded so far
             "zone_size",  # in granules. A zone is the part of the pool that is on one NUMA node.
         )
     ]
     + [("frame_slots", "i8", MAX_IDS)]  # for each frame, the slots that have it
+    + [("account_of", "u1", MAX_IDS)]  # for each space
+)
+ACCOUNT = np.dtype(  # a tenant's books
+    [
+        (name, "i8")
+        for name in (
+            "share",  # this and the next seven in granules
+            "used",  # stored, reserved or in quarantine
+            "pinned",  # in quarantine too
+            "quarantined",
+            "leased",
+            "retained",
+            "retention_limit",  # above this, retained blocks are not spared
+            "allocated",  # the clock of eviction: `capacity` for each turnover of its blocks
+            "names",  # its rows
+            "empty",  # those without a slot
+            "evictions",
+        )
+    ]
+    + [("part", "f8")]  # `share`, as a fraction of the capacity
 )
 USAGE = np.dtype([("blocks", "i8"), ("granules", "i8")])
 BINS = 256
@@ -89,6 +112,7 @@ class Tables(NamedTuple):
     names: np.ndarray  # NAME [block]
     extents: np.ndarray  # EXTENT [extent]
     state: np.ndarray  # STATE [1]
+    accounts: np.ndarray  # ACCOUNT [ACCOUNTS]
     blocks: np.ndarray  # BLOCK [block]
     buckets: np.ndarray  # uint32: the first block of each hash bucket
     bins: np.ndarray  # uint32 [zone, size class]: the first of the holes that start in the zone
@@ -109,6 +133,7 @@ def new_tables(marks: np.ndarray, names: np.ndarray, extents: np.ndarray, zones:
         names,
         extents,
         np.zeros(1, STATE),
+        np.zeros(ACCOUNTS, ACCOUNT),
         np.zeros(len(names), BLOCK),
         np.zeros(len(names) + 1, np.uint32),
         np.zeros((zones, BINS), np.uint32),

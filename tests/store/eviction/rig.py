@@ -51,7 +51,7 @@ def lru_hits(requests, pool):
 class _NoCopies:
     dma_run = None
 
-    async def run(self, moves, to_pool):
+    async def run(self, moves, to_pool, tenant):
         pass
 
 

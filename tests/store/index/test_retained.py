@@ -32,7 +32,7 @@ def test_blocks_that_outgrow_the_limit_are_not_spared():
         rig.put(MODEL, numbered(10, start))
     assert rig.store.has_whole(SPACE, pack_keys(keys)).sum() == 16
     rig.remove(MODEL, keys)
-    assert rig.store._index.state["retained"] == 0
+    assert rig.store.shares.account("")["retained"] == 0
 
 
 def test_large_blocks_fit_where_every_other_block_is_retained():
