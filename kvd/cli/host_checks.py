@@ -23,6 +23,7 @@ from kvd.daemon.numa import Placement
 from kvd.errors import Error
 from kvd.protocol.address import checked_socket, default_socket, grpc_target, own_socket
 from kvd.protocol.connection import Connection
+from kvd.store import LEAST_INDEX_BYTES
 from kvd.system import limits
 from kvd.system.units import format_size
 from kvd.v1 import kvd_pb2 as pb
@@ -40,13 +41,15 @@ class _Daemon(NamedTuple):
 
 
 def check_all(settings: Settings) -> Iterator[tuple[str, Finding]]:
-    """Run each check. If a daemon is running, its pool and its limits are what is judged."""
+    """Run each check. If a daemon is running, the settings are judged by its limits."""
     finding, running = _socket(settings)
     yield "socket", finding
+    if running and "pool_size" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"pool_size": running.pool_size})
     checks: list[tuple[str, Callable[[], Finding]]] = [
         ("settings", lambda: _settings(settings)),
         ("memory", lambda: _memory(settings, running)),
-        ("memlock", lambda: _memlock(running or _Daemon(0, settings.pool_size))),
+        ("memlock", lambda: _memlock(settings.pool_size, running.pid if running else 0)),
         ("huge pages", lambda: _huge_pages(settings)),
         ("NIXL", lambda: check_transport(settings)),
         ("GPU", _gpu),
@@ -133,17 +136,48 @@ def _settings(settings: Settings) -> Finding:
 
 def _memory(settings: Settings, running: _Daemon | None) -> Finding:
     if running:
-        return Finding(OK, f"the daemon has its pool of {format_size(running.pool_size)}")
+        return _memory_after_restart(settings, running)
     with pool_file.preview(settings) as file:
         placement = Placement(settings.numa)
         startup.check_room(settings.pool_size, file, placement, usual_index_bytes(settings))
     available = format_size(limits.memory().available)
-    return Finding(OK, f"there is room for the pool; {available} are available")
+    found = f"there is room for the pool; {available} are available"
+    if file and file.survives and file.parts.capacity != settings.pool_size:
+        return _resizing(f"{found}. A start", file.parts.capacity, settings.pool_size)
+    return Finding(OK, found)
 
 
-def _memlock(subject: _Daemon) -> Finding:
-    whose = "the daemon" if subject.pid else "a daemon started from this shell"
-    if shortfall := limits.memlock_shortfall(subject.pool_size, subject.pid):
+def _memory_after_restart(settings: Settings, running: _Daemon) -> Finding:
+    old, new, path = running.pool_size, settings.pool_size, settings.pool_file
+    found = f"the daemon has its pool of {format_size(old)}"
+    if new == old:
+        return Finding(OK, found)
+    if path and os.path.exists(path) and not os.access(path, os.R_OK):
+        found += f", and this user cannot read {path} to see if {format_size(new)} would fit"
+        return Finding(WARN, found, "run kvd doctor as the daemon's user")
+    with pool_file.preview(settings) as file:
+        held = 0 if file else old + LEAST_INDEX_BYTES
+        startup.check_room(new, file, Placement(settings.numa), 0, held, running.pid)
+    if file and not file.survives:
+        return Finding(WARN, f"{found}, and {path} has none to take over", "check pool_file")
+    if not file:
+        found += ". Under systemd, which keeps it, a restart"
+    return _resizing(f"{found}. A restart" if file else found, old, new)
+
+
+def _resizing(subject: str, old: int, new: int) -> Finding:
+    if new > old:
+        return Finding(OK, f"{subject} grows it to {format_size(new)}, and keeps every block")
+    return Finding(
+        WARN,
+        f"{subject} shrinks it to {format_size(new)}, and drops the blocks that do not fit",
+        f"if that is not meant, set pool_size = {old}",
+    )
+
+
+def _memlock(pool_size: int, pid: int) -> Finding:
+    whose = "the daemon" if pid else "a daemon started from this shell"
+    if shortfall := limits.memlock_shortfall(pool_size, pid):
         level = WARN if limits.has_pinning_device() else NOTE
         return finding_from(level, f"for {whose}, {shortfall}")
     return Finding(OK, f"{whose} may lock its pool")

@@ -1,11 +1,10 @@
 """The disk in the daemon's life: made from the settings, started, flushed and stopped."""
 
-import asyncio
 import logging
-from contextlib import suppress
 
 from kvd.daemon.config.disk import DiskSettings
 from kvd.disk import MAX_DISK_SIZE, MAX_DRIVES, Disk, index_bytes
+from kvd.disk.waiting import within
 from kvd.errors import InvalidRequest
 from kvd.store import Store
 from kvd.system import limits, systemd
@@ -15,7 +14,7 @@ log = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 60.0
 # A small index is read in this time, so the first request finds its hits. A large one goes on.
-_LOAD_SECONDS = 0.5
+_LOAD_SECONDS, _SMALL_INDEX = 0.5, 1 << 18
 _LAST_FLUSH_SECONDS = 2.0  # engines are recomputing meanwhile
 _USUAL_BLOCK = 1 << 20  # 16 tokens of an 8B model, in fp8
 
@@ -77,8 +76,8 @@ def new_disk(settings: DiskSettings, store: Store) -> Disk | None:
 async def start_disk(disk: Disk) -> None:
     systemd.progress("opening the disk")
     await disk.start()
-    with suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(disk.loaded(), _LOAD_SECONDS)
+    if disk.records_found <= _SMALL_INDEX:
+        await within(_LOAD_SECONDS, disk.loaded())
 
 
 async def flush_disk(disk: Disk | None, timeout: float, tenant: str | None) -> int:

@@ -22,6 +22,7 @@ _CALLS = {
     "aarch64": {"mbind": 235, "set_mempolicy": 237},
 }
 _DEFAULT, _PREFERRED, _BIND, _INTERLEAVE = range(4)
+_MOVE_PAGES = 2
 _MAX_NODES = 1024
 _NODES = Path("/sys/devices/system/node")
 _NVIDIA = Path("/dev/nvidiactl")
@@ -92,6 +93,17 @@ class Placement:
         finally:
             _call("set_mempolicy", _DEFAULT, 0, 0)
 
+    def gather(self, pool: Pool, zone: int) -> None:
+        """Move a zone's mapped pages to its node: a resize shifts the zones under the pages."""
+        if not pool.nodes:
+            return
+        start, mask = zone * pool.zone_size, _mask([pool.nodes[zone]])
+        span = pool.address + start, min(pool.zone_size, pool.capacity - start)
+        try:
+            _call("mbind", *span, _PREFERRED, ctypes.addressof(mask), _MAX_NODES + 1, _MOVE_PAGES)
+        except OSError as error:
+            log.warning("a part of the pool stays off NUMA node %d (%s)", pool.nodes[zone], error)
+
     def pin_thread(self) -> None:
         """Keep the calling copy thread on the pool's nodes: each thread on the next in turn."""
         allowed = os.sched_getaffinity(0)
@@ -105,8 +117,7 @@ class Placement:
 
     def _apply(self, mode: int, nodes: list[int], mapping: tuple[int, int] | None = None) -> bool:
         """Give this thread a policy, and a mapping too."""
-        bits = sum(1 << node for node in nodes)
-        mask = ctypes.create_string_buffer(bits.to_bytes(_MAX_NODES // 8, "little"))
+        mask = _mask(nodes)
         policy = (mode, ctypes.addressof(mask), _MAX_NODES + 1)
         try:
             if mapping:
@@ -124,6 +135,11 @@ class Placement:
         if mapping:
             log.info("the pool is %s NUMA nodes %s", "on" if self.bound else "spread over", nodes)
         return True
+
+
+def _mask(nodes: list[int]) -> "ctypes.Array[ctypes.c_char]":
+    bits = sum(1 << node for node in nodes)
+    return ctypes.create_string_buffer(bits.to_bytes(_MAX_NODES // 8, "little"))
 
 
 def _call(name: str, *arguments: int) -> None:

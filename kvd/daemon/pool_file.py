@@ -12,9 +12,11 @@ from kvd.daemon.config.settings import Settings
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.store import PoolHeader
 from kvd.system import limits, systemd
-from kvd.system.units import format_size
+from kvd.system.mapping import punch_hole
 
 log = logging.getLogger(__name__)
+
+_COPY_STEP = 8 << 20
 
 
 def claim(settings: Settings) -> "PoolFile | None":
@@ -35,6 +37,7 @@ def claim(settings: Settings) -> "PoolFile | None":
         return file
     if stored is None and not systemd.has_fd_store():
         return None
+    # Without MFD_ALLOW_SEALING, nobody can seal it against a resize.
     return PoolFile(os.memfd_create("kvd-pool") if stored is None else stored, None, settings)
 
 
@@ -89,6 +92,7 @@ class PoolFile:
         self.kind = limits.file_system(fd) if path else "memfd"
         self._capacity = settings.pool_size
         self._page = os.fstatvfs(fd).f_bsize if self.kind == "hugetlbfs" else mmap.PAGESIZE
+        # A surviving pool has its own capacity here, until `resize`.
         self.parts = PoolHeader.usual_parts(self._capacity)
         self._format = PoolHeader.FORMAT
         self._with_systemd = bool(os.fstat(fd).st_size) and not path
@@ -104,8 +108,40 @@ class PoolFile:
         return os.fstat(self.fd).st_blocks * 512
 
     @property
-    def _size(self) -> int:
-        return -(-self.parts.end // self._page) * self._page
+    def is_placed(self) -> bool:
+        """Whether an earlier start gave all slots their memory. A sparse copy has lost it."""
+        return self._header().is_placed and self.allocated >= self._capacity
+
+    @property
+    def moving_bytes(self) -> int:
+        """The bytes of the index that `resize` will hold twice, before the pool grows."""
+        copies = self._header().table_copies(self.parts, self.parts.resized(self._capacity))
+        return sum(size for _, _, size in copies)
+
+    def resize(self) -> None:
+        """Give a surviving pool the size of the settings. No piece may lie past that.
+
+        Until the header's switch, nothing changes that the old size uses. `trim` frees the rest.
+        """
+        old, new = self.parts, self.parts.resized(self._capacity)
+        size = max(os.fstat(self.fd).st_size, self._whole(new.end))
+        os.ftruncate(self.fd, size)
+        for source, target, length in self._header().table_copies(old, new):
+            for done in range(0, length, _COPY_STEP):
+                data = os.pread(self.fd, min(_COPY_STEP, length - done), source + done)
+                self._write(target + done, data)
+        with mmap.mmap(self.fd, self._page) as page:
+            PoolHeader.switch(page, old, new)
+        self.parts = new
+
+    def trim(self) -> None:
+        """Free what the pool's parts do not use, which a resize leaves, finished or not."""
+        size, needed = os.fstat(self.fd).st_size, self._whole(self.parts.end)
+        for start, stop in self.parts.gaps(size):
+            punch_hole(self.fd, start, stop)
+        if size > needed:
+            with suppress(PermissionError):  # a seal; the memory is free all the same
+                os.ftruncate(self.fd, needed)
 
     def upgrade(self) -> None:
         """Make a surviving pool of format 1 one of format 2. Only its header changes."""
@@ -127,13 +163,11 @@ class PoolFile:
         header, magic = PoolHeader.new(self._capacity, limits.boot_id()).data, PoolHeader.MAGIC
         os.ftruncate(self.fd, 0)
         if self.kind == "hugetlbfs":  # which has no write()
-            os.posix_fallocate(self.fd, 0, self._page)
-            with mmap.mmap(self.fd, self._page) as page:
-                page[len(magic) : len(header)] = header[len(magic) :]
-                page[: len(magic)] = magic
+            self._write(len(magic), header[len(magic) :])
+            self._write(0, magic)
         else:
             os.pwrite(self.fd, header, 0)
-        os.ftruncate(self.fd, self._size)
+        os.ftruncate(self.fd, self._whole(self.parts.end))
 
     def keep(self) -> None:
         if not self.path and not self._with_systemd:
@@ -145,10 +179,22 @@ class PoolFile:
             with suppress(OSError):
                 os.ftruncate(self.fd, 0)
 
+    def _header(self) -> PoolHeader:
+        return PoolHeader(os.pread(self.fd, PoolHeader.SIZE, 0))
+
+    def _whole(self, size: int) -> int:
+        return -(-size // self._page) * self._page
+
+    def _write(self, offset: int, data: bytes) -> None:
+        """Write through a mapping, which hugetlbfs needs. Raises OSError if memory runs out."""
+        start, stop = offset - offset % self._page, self._whole(offset + len(data))
+        os.posix_fallocate(self.fd, start, stop - start)
+        with mmap.mmap(self.fd, stop - start, offset=start) as pages:
+            pages[offset - start : offset - start + len(data)] = data
+
     def _inspect(self, discard: bool) -> bool:
         """Whether there is a cache to recover."""
-        size = os.fstat(self.fd).st_size
-        header = PoolHeader(os.pread(self.fd, PoolHeader.SIZE, 0))
+        size, header = os.fstat(self.fd).st_size, self._header()
         if self.kind == "hugetlbfs":
             half_made = size == self._page and header.magic in (header.MAGIC, b"")
         else:
@@ -162,9 +208,8 @@ class PoolFile:
                 f"choose another --pool-file, or {remove}"
             )
         self._format = header.format
-        parts = header.parts(self._capacity)
-        self.parts = parts or self.parts
-        if misfit := self._misfit(self._format, header.capacity, size):
+        parts = header.parts()
+        if misfit := self._misfit(self._format, self._whole(parts.end) if parts else 0, size):
             self._loss, cure = misfit
             if not discard:
                 raise InvalidRequest(
@@ -175,17 +220,16 @@ class PoolFile:
             self._loss = "is damaged (its header does not say where its parts lie)"
         elif header.boot_id != (boot := limits.boot_id()) or not (boot or self.in_memory):
             self._loss = "may not have survived a reboot whole"
+        else:
+            self.parts = parts
         return not self._loss
 
-    def _misfit(self, version: int, capacity: int, size: int) -> tuple[str, str] | None:
+    def _misfit(self, version: int, needed: int, size: int) -> tuple[str, str] | None:
         if not 1 <= version <= PoolHeader.FORMAT:
             age = "newer" if version > PoolHeader.FORMAT else "unknown"
             ours = PoolHeader.FORMAT
             problem = f"has the {age} format version {version}, where this kvd has {ours}"
             return problem, "run the release that wrote it"
-        if capacity != self._capacity:
-            sizes = f"{format_size(capacity)}, where pool_size is {format_size(self._capacity)}"
-            return f"has a size of {sizes}", f"set pool_size = {capacity}"
-        if size < self._size or (version == 1 and size > self._size):
-            return f"has a size of {size} bytes, where its header needs {self._size}", "restore it"
+        if size < needed or (version == 1 and size > needed):
+            return f"has a size of {size} bytes, where its header needs {needed}", "restore it"
         return None

@@ -10,6 +10,7 @@ from prometheus_client import REGISTRY
 
 from kvd.daemon import pool_file, startup
 from kvd.daemon.config.settings import Settings
+from kvd.daemon.config.tenants import shares_of
 from kvd.daemon.disk import check_disk, report_index, start_disk, stop_disk, usual_index_bytes
 from kvd.daemon.node import Node
 from kvd.daemon.numa import Placement
@@ -95,7 +96,8 @@ async def _prepare(settings: Settings, health: Health) -> Node:
     # Again, since a compiler may have taken memory.
     startup.check_room(settings.pool_size, file, placement, usual_index_bytes(settings))
     startup.report_limits(settings.pool_size, file)
-    store = startup.open_store(settings.pool_size, file, placement)
+    shares = shares_of(settings.tenants, settings.pool_size)
+    store = startup.open_store(settings.pool_size, file, placement, shares)
     report_index(settings)
     systemd.progress("starting the copy threads")
     return Node(settings, store, placement)

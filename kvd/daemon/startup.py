@@ -2,7 +2,10 @@
 
 import logging
 import os
+import threading
 import time
+from collections.abc import Mapping
+from functools import partial
 
 from kvd.daemon.config.settings import Settings
 from kvd.daemon.numa import Placement
@@ -10,7 +13,7 @@ from kvd.daemon.pool_file import PoolFile
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.peer.access import Access
 from kvd.peer.directory.settings import endpoint_of
-from kvd.store import LEAST_INDEX_BYTES, MAX_CAPACITY, Pool, Store
+from kvd.store import LEAST_INDEX_BYTES, MAX_CAPACITY, Pool, Store, shrink
 from kvd.system import limits, systemd
 from kvd.system.units import format_size
 
@@ -28,17 +31,29 @@ def check_peers(settings: Settings) -> None:
         endpoint_of(settings)
 
 
-def check_room(capacity: int, file: PoolFile | None, placement: Placement, disk_index: int) -> None:
-    """Too little memory would otherwise show as the OOM killer, or as SIGBUS."""
+def check_room(
+    capacity: int,
+    file: PoolFile | None,
+    placement: Placement,
+    disk_index: int,
+    held: int = 0,
+    pid: int = 0,
+) -> None:
+    """Too little memory would otherwise show as the OOM killer, or as SIGBUS.
+
+    To judge a restart, give the running daemon's `pid`, and as `held` a pool that is no `file`.
+    """
     # What a surviving file holds is either used again or freed first, so it is not needed twice.
-    needed = capacity + LEAST_INDEX_BYTES - (file.allocated if file else 0)
+    needed = capacity + LEAST_INDEX_BYTES - held - (file.allocated if file else 0)
+    if file and (moving := file.moving_bytes):
+        needed = max(needed + moving, moving)
     for_pool = 0
     if needed > 0:
         if file and file.path:
             _check_file_system(file, needed)
         if not file or file.kind != "hugetlbfs":
             for_pool = needed + _HEADROOM + capacity // _PAGE_TABLE_SHARE
-    _check_memory(capacity, for_pool, disk_index, placement)
+    _check_memory(capacity, for_pool, disk_index, placement, pid)
     if capacity > MAX_CAPACITY:
         raise InvalidRequest(f"a pool holds at most {format_size(MAX_CAPACITY)}; lower pool_size")
 
@@ -50,8 +65,10 @@ def report_limits(capacity: int, file: PoolFile | None) -> None:
         log.warning("%s is not on tmpfs or hugetlbfs, so puts wait for a disk", file.name)
 
 
-def _check_memory(capacity: int, for_pool: int, disk_index: int, placement: Placement) -> None:
-    _, available, limiter, cure = limits.memory()
+def _check_memory(
+    capacity: int, for_pool: int, disk_index: int, placement: Placement, pid: int
+) -> None:
+    _, available, limiter, cure = limits.memory(pid=pid)
     if placement.bound and 0 < placement.available() < available:
         available, limiter = placement.available(), f"the binding to NUMA nodes {placement.nodes}"
         cure = "bind to more nodes"
@@ -84,12 +101,16 @@ def _cure(file: PoolFile | None) -> str:
     return f"lower pool_size (--pool-size), or {other}"
 
 
-def open_store(capacity: int, file: PoolFile | None, placement: Placement) -> Store:
+def open_store(
+    capacity: int,
+    file: PoolFile | None,
+    placement: Placement,
+    shares: Mapping[str, int] | None = None,
+) -> Store:
+    """The store, with what survives. In a smaller pool, tenants keep the bytes of `shares`."""
     try:
-        store, progress = _recovered(capacity, file, placement.zone_nodes()), _Progress(capacity)
-        for zone in range(store.pool.zones):
-            with placement.allocating(store.pool, zone):
-                store.pool.fault_in(zone, progress, fresh=not (file and file.survives))
+        store = _recovered(capacity, file, placement.zone_nodes(), shares or {})
+        _give_memory(store.pool, file, placement)
     except (OSError, MemoryError) as error:
         if file:
             file.abandon()
@@ -97,18 +118,23 @@ def open_store(capacity: int, file: PoolFile | None, placement: Placement) -> St
             f"there is no memory for a pool of {format_size(capacity)} ({error}); {_cure(file)}"
         ) from None
     if file:
-        file.upgrade()
         file.keep()
     return store
 
 
-def _recovered(capacity: int, file: PoolFile | None, nodes: list[int]) -> Store:
+def _recovered(
+    capacity: int, file: PoolFile | None, nodes: list[int], shares: Mapping[str, int]
+) -> Store:
     if not file:
         return Store(Pool(capacity, nodes=nodes))
     damage = None
     if file.survives:
         systemd.progress("recovering the index")
+        file.upgrade()
+        file.trim()
         try:
+            if file.parts.capacity != capacity:
+                _resize(capacity, file, shares)
             store = Store(Pool(capacity, file.fd, file.parts, nodes))
         except ValueError as error:
             damage = f"is damaged ({error})"
@@ -120,13 +146,39 @@ def _recovered(capacity: int, file: PoolFile | None, nodes: list[int]) -> Store:
     return Store(Pool(capacity, file.fd, file.parts, nodes))
 
 
+def _resize(capacity: int, file: PoolFile, shares: Mapping[str, int]) -> None:
+    old = file.parts.capacity
+    log.info("resizing %s from %s to %s", file.name, format_size(old), format_size(capacity))
+    if capacity < old:
+        dropped = shrink(Pool(old, file.fd, file.parts), capacity, shares, _Progress("moving"))
+        log.info("%d blocks do not fit, and were dropped", dropped)
+    file.resize()
+    file.trim()
+
+
+def _give_memory(pool: Pool, file: PoolFile | None, placement: Placement) -> None:
+    """Fault the slots in. Those that an earlier start has placed are mapped while kvd serves."""
+    if file and file.is_placed:
+        with placement.allocating(pool, 0):  # for the index's rows to come
+            threading.Thread(target=pool.map_in, name="mapping", daemon=True).start()
+        return
+    fresh = not (file and file.survives and file.allocated >= pool.capacity)
+    progress = partial(_Progress("faulting in"), total=pool.capacity)
+    for zone in range(pool.zones):
+        with placement.allocating(pool, zone):
+            pool.fault_in(zone, progress, fresh=fresh)
+        if file and file.survives:
+            placement.gather(pool, zone)
+    pool.mark_placed()
+
+
 class _Progress:
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
         self._logged = time.monotonic()
 
-    def __call__(self, done: int) -> None:
-        text = f"faulting in {format_size(self._capacity)}: {100 * done // self._capacity}%"
+    def __call__(self, done: int, total: int) -> None:
+        text = f"{self._doing} {format_size(total)}: {100 * done // max(total, 1)}%"
         systemd.progress(text)
         if time.monotonic() - self._logged > _LOG_SECONDS:
             self._logged = time.monotonic()

@@ -11,7 +11,7 @@ from kvd.geometry.model import Model, space_of
 from kvd.geometry.piece import frames_of
 from kvd.geometry.plan import COLUMNS, Move, Plan
 from kvd.geometry.shard import wants_of
-from kvd.store import Leases, Pool, Store, Writers, pack_keys
+from kvd.store import Leases, Pool, Store, Writers, pack_keys, shrink
 
 
 async def warm_up() -> None:
@@ -39,3 +39,4 @@ async def _warm_up_store() -> None:
     store.retained.count(space, keys, 1)
     store.mark_retained(space, keys)
     await store.clear(None)
+    shrink(store.pool, 0, {}, lambda *_: None)

@@ -141,6 +141,11 @@ class Disk:
         """Whether some drive's index is still being read."""
         return self._is_settling or any(keeper.is_loading for keeper in self._keepers)
 
+    @property
+    def records_found(self) -> int:
+        """How many records the drives' headers announced, which is what a load must read."""
+        return sum(keeper.records_found for keeper in self._keepers)
+
     async def loaded(self) -> None:
         """Wait until each drive is in use, or has failed."""
         await self._changed.until(lambda: not self.loading)

@@ -40,6 +40,7 @@ class Keeper:
         self.volume: Volume | None = None  # while it is loaded
         self.is_loading = True
         self.has_answered = False  # to its first opening
+        self.records_found = 0  # by the header that it read last
         self.refusal: DriveRefused | None = None
         self._id = ""  # in the last header that it has loaded
         self._owed: list[Removal] = []  # those that may not be durable on this drive
@@ -93,6 +94,7 @@ class Keeper:
         volume = Volume(self.number, self.drive, files, *parts)
         if header := await read_header(volume):
             volume.id, volume.sequence = header.id, header.sequence
+            self.records_found = header.records
             self.budget.restore(header.budget)
             roster.learn(header)
             for other in blocks.volumes.values():

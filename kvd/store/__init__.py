@@ -17,6 +17,7 @@ from kvd.store.pool_header import PoolHeader
 from kvd.store.ranking import Ranking
 from kvd.store.shape_text import shape_from_text, shape_to_text
 from kvd.store.shares import Shares
+from kvd.store.shrinking import shrink
 from kvd.store.store import Store
 from kvd.store.writes import Slots, Write, Writers
 
@@ -49,4 +50,5 @@ __all__ = [
     "resumable",
     "shape_from_text",
     "shape_to_text",
+    "shrink",
 ]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvd.store.index.tables import EXTENT, MARKS, NAME
+from kvd.store.index.tables import EXTENT, GRANULE, NAME
 from kvd.store.pool_header import HEADER
 from kvd.store.pool_layout import CATALOGS_END, HUGE_PAGE, Parts, usual_parts, whole_pages
 from kvd.system.mapping import MADV_POPULATE_WRITE, advise
@@ -24,6 +24,7 @@ CATALOG_BYTES = (CATALOGS_END - 4096) // 2
 LEAST_INDEX_BYTES = 6 * HUGE_PAGE  # the header, the catalog, and a page of each table
 
 _FAULT_STEP = 256 << 20
+_MAP_STEP = 16 << 20  # each step keeps other threads from mapping memory
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
 
@@ -53,6 +54,8 @@ class IndexMemory(NamedTuple):
     marks: np.ndarray  # MARKS [1]
     names: np.ndarray  # NAME [block]
     extents: np.ndarray  # EXTENT [extent]
+    move: np.ndarray  # MOVE [1]
+    slots: np.ndarray  # uint64 [granule, word]
 
 
 class Pool:
@@ -84,12 +87,16 @@ class Pool:
         for advice in (mmap.MADV_DONTDUMP, mmap.MADV_DONTFORK):
             advise(self._base, len(memory), advice)
         self._back(0, CATALOGS_END)
+        header = np.frombuffer(memory, HEADER, 1)
+        slots = memory[self._slots_at :][: capacity // GRANULE * GRANULE]
         self._index_memory = IndexMemory(
-            np.frombuffer(memory, HEADER, 1),
+            header,
             memory[4096 : 4096 + 2 * CATALOG_BYTES].reshape(2, -1),
-            np.frombuffer(memory, MARKS, 1, HEADER.itemsize - MARKS.itemsize),
+            header["marks"],
             np.frombuffer(memory, NAME, rows, self._names_at),
             np.frombuffer(memory, EXTENT, rows, self._extents_at),
+            header["move"],
+            slots.view(np.uint64).reshape(-1, GRANULE // 8),
         )
 
     def fault_in(self, zone: int, progress: Callable[[int], None], fresh: bool) -> None:
@@ -110,6 +117,15 @@ class Pool:
                     raise OSError(code, os.strerror(code))
                 self._memory[offset : offset + size : mmap.PAGESIZE] |= 0
             progress(start + size)
+
+    def mark_placed(self) -> None:
+        """Tell later starts that every slot has its memory, so that they need not wait for it."""
+        self._index_memory.header["placed"] = self.capacity
+
+    def map_in(self) -> None:
+        """Map slots that have their memory already. Copies may run meanwhile."""
+        for start in range(0, self.capacity, _MAP_STEP):
+            advise(self.address + start, min(_MAP_STEP, self.capacity - start), _MADV_POPULATE_READ)
 
     def _grow(self, table: np.ndarray, have: int, want: int) -> int:
         """Put memory behind rows `have` to `want` of a table. Returns the rows that have it."""

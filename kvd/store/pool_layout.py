@@ -38,6 +38,26 @@ class Parts(NamedTuple):
     def end(self) -> int:
         return max(stop for _, stop in self._spans())
 
+    def resized(self, capacity: int) -> "Parts":
+        """The parts for another capacity. The slots stay, and so do the tables if they can.
+
+        Else they go behind the slots, clear of the old tables, from which they are copied.
+        """
+        if (in_place := self._replace(capacity=capacity)).is_sound():
+            return in_place
+        rows = max(self.rows, usual_parts(capacity).rows)
+        names, extents = (whole_pages(rows * row.itemsize) for row in (NAME, EXTENT))
+        at = self.slots + whole_pages(capacity)
+        for start, stop in sorted(self._spans()[:2]):
+            if start < at + names + extents and at < stop:
+                at = stop
+        return Parts(capacity, rows, at, at + names, self.slots)
+
+    def gaps(self, size: int) -> list[tuple[int, int]]:
+        """The start and the stop of each stretch that no part has, in a file of this size."""
+        spans = [(0, CATALOGS_END), *sorted(self._spans()), (size, size)]
+        return [(end, start) for (_, end), (start, _) in itertools.pairwise(spans) if end < start]
+
     def record(self) -> bytes:
         fields = _FIELDS.pack(*self)
         return _RECORD.pack(fields, zlib.crc32(fields))

@@ -138,6 +138,7 @@ class Store:
         """Tell the eviction policy that a request touched these blocks, in this order."""
         index = self._index
         eviction.use(index.tables, index.policy, rows, int(kind), growth, time.monotonic_ns())
+        index.note_use(rows)
         if self.tap and (number := int(index.tables.names["space"][rows].max(initial=0))):
             self.tap(index.catalog.spaces[number], keys_in(index.tables.names, rows), kind)
 

@@ -40,12 +40,12 @@ def figures(path: "str | Path") -> dict[str, int]:
     return {name: int(value) * (1024 if unit else 1) for name, value, unit in lines}
 
 
-def memory(root: Path = _ROOT) -> Memory:
-    """The memory that this process may use, by the tightest of the host and its cgroups."""
+def memory(root: Path = _ROOT, pid: int = 0) -> Memory:
+    """The memory that this process or that may use, by the tightest of the host and its cgroups."""
     info = figures(root / "proc/meminfo")
     total = info.get("MemTotal") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     room = [(info.get("MemAvailable", total), "the host", "free some memory")]
-    for folder in _cgroups("memory", root):
+    for folder in _cgroups("memory", root, pid):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             if (text := read(folder / limit_file)).isdigit():
                 limit, stat = int(text), figures(folder / "memory.stat")
@@ -132,9 +132,10 @@ def _mounts(root: Path) -> Iterator[_Mount]:
         yield _Mount(left[0], subtree, point, right[0], right[-1].split(","))
 
 
-def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """The folder of this process's cgroup and of each above it, in cgroup v1 and v2."""
-    lines = (line.split(":", 2) for line in read(root / "proc/self/cgroup").splitlines())
+def _cgroups(controller: str, root: Path, pid: int = 0) -> Iterator[Path]:
+    """The folder of a process's cgroup and of each above it, in cgroup v1 and v2."""
+    listed = read(root / f"proc/{pid or 'self'}/cgroup")
+    lines = (line.split(":", 2) for line in listed.splitlines())
     paths = {name: PurePosixPath(path) for _, names, path in lines for name in names.split(",")}
     for mount in _mounts(root):
         if mount.kind == "cgroup2" or (mount.kind == "cgroup" and controller in mount.options):

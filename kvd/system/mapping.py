@@ -1,4 +1,4 @@
-"""Maps the memfds through which a worker shares its tensors.
+"""Maps shared memory, such as the memfds of a worker's tensors, and gives it back.
 
 This goes through libc because Python's mmap keeps a descriptor open for each mapping.
 """
@@ -12,7 +12,9 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 
+_PUNCH_HOLE_KEEP_SIZE = 3
 MADV_POPULATE_WRITE = 23  # new in Linux 5.14
 
 
@@ -31,3 +33,8 @@ def unmap(address: int, size: int) -> None:
 def advise(address: int, size: int, advice: int) -> bool:
     """Call madvise, without the GIL. Returns whether the kernel took the advice."""
     return not _libc.madvise(address, size, advice)
+
+
+def punch_hole(fd: int, start: int, stop: int) -> bool:
+    """Free this part of a file, which then reads as zeros. Returns whether the kernel did."""
+    return not _libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, start, stop - start)

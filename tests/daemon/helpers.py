@@ -1,5 +1,6 @@
 """What the tests of the daemon's life share."""
 
+import json
 import os
 import socket
 import subprocess
@@ -41,6 +42,14 @@ def is_served(client, name, blocks=3):
 def run_kvd(*arguments, env=None):
     command = [sys.executable, "-m", "kvd", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
+
+
+def torture(module, path, rounds):
+    """What a program of this folder prints after so many rounds on a pool file."""
+    command = [sys.executable, "-m", f"tests.daemon.{module}", path, str(rounds), "1"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def refusal(**flags):

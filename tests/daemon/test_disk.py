@@ -29,7 +29,9 @@ def test_a_size_without_a_path_is_not_ignored_in_silence(caplog):
 
 
 def test_the_disks_index_counts_as_memory(monkeypatch, caplog):
-    monkeypatch.setattr(limits, "memory", lambda: limits.Memory(1 << 40, 1 << 30, "it", "add some"))
+    monkeypatch.setattr(
+        limits, "memory", lambda **_: limits.Memory(1 << 40, 1 << 30, "it", "add some")
+    )
 
     def check(**disk):
         settings = Settings(**disk)

@@ -1,13 +1,10 @@
 """A pool in a file: what survives, what is refused, and what starts empty."""
 
 import hashlib
-import json
 import os
 import random
 import shutil
 import struct
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -17,7 +14,15 @@ import pytest
 import kvd
 from kvd.v1 import kvd_pb2 as pb
 from tests import oracle
-from tests.daemon.helpers import is_served, kv_of, memory_folder, refusal, small_model, store
+from tests.daemon.helpers import (
+    is_served,
+    kv_of,
+    memory_folder,
+    refusal,
+    small_model,
+    store,
+    torture,
+)
 from tests.daemon.samples import (
     BOOT_ID_AT,
     FORMAT_AT,
@@ -76,7 +81,6 @@ def test_the_stored_sample_of_format_1_is_served(sample):
 
 
 UNFIT = {
-    "size": (lambda path: None, 2 * SAMPLE_SIZE, "size of 1 MiB.*set pool_size = 1048576"),
     "newer": (lambda path: patch(path, FORMAT_AT, struct.pack("<Q", 3)), SAMPLE_SIZE, "newer"),
     "cut short": (lambda path: os.truncate(path, 1 << 20), SAMPLE_SIZE, "1048576 bytes"),
 }
@@ -130,13 +134,6 @@ def test_a_pool_from_before_a_reboot_starts_empty(sample, caplog):
 def test_a_pool_whose_creation_was_cut_short_starts_empty(sample):
     os.truncate(sample, 88)
     assert blocks_at_start(sample) == 0
-
-
-def torture(module, path, rounds):
-    command = [sys.executable, "-m", f"tests.daemon.{module}", path, str(rounds), "1"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
 
 
 def test_a_damaged_pool_never_crashes_or_serves_wrong_bytes(path):

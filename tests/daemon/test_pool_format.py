@@ -68,7 +68,6 @@ def test_the_header_says_where_the_parts_lie(path):
     for old, new in ((names, new_names), (extents, new_extents)):
         patch(path, new, data[old : old + 4096])
     patch(path, RECORDS_AT + 48, record(8 * MIB, rows + 4096, new_names, new_extents, slots))
-    assert blocks_at_start(path) == 9  # until the capacity changes, the first record holds
     patch(path, CAPACITY_AT, struct.pack("<Q", 8 * MIB))
     patch(path, names, bytes(4096))
     assert serves_the_sample(path, 8 * MIB)

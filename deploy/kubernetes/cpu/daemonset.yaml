@@ -49,7 +49,7 @@ spec:
           env:
             - { name: KVD_POOL_SIZE, value: 16GiB }
             - { name: KVD_POOL_FILE, value: /pool/kvd.pool }
-            # After a resize or a rollback, start empty. Otherwise each node needs a visit.
+            # After a rollback, start empty. Otherwise each node needs a visit.
             - { name: KVD_DISCARD_UNFIT_POOL, value: "true" }
           ports:
             - { name: metrics, containerPort: 9477 }

@@ -86,7 +86,7 @@ class _DaemonSettings(BaseModel, frozen=True, extra="forbid", use_attribute_docs
     pool_file: str = ""
     """A file on tmpfs or hugetlbfs, in which the cache outlives the daemon."""
     discard_unfit_pool: bool = False
-    """Start empty if the surviving pool has another size or format."""
+    """Start empty if the surviving pool has a later format, or is cut short."""
     host_layout: Literal["auto", "HND", "NHD"] = "auto"
     """Blocks' layout: `HND`, `NHD`, or `auto` to keep a writer's pages whole where that pays."""
     copy_threads: int = Field(default_factory=lambda: min(limits.cpus(), 8), ge=1, le=256)

@@ -7,7 +7,7 @@ layers out.
 import numpy as np
 
 from kvd.store.index.tables import EXTENT, Tables
-from kvd.system.native import compiled, fence
+from kvd.system.native import compiled, fence, i64
 
 _Checksum = EXTENT["checksum"].type
 _ANY_LAYERS = np.uint64(0)
@@ -16,7 +16,8 @@ _ANY_LAYERS = np.uint64(0)
 @compiled
 def fill(t: Tables, extent: int, word: np.uint64) -> None:
     """Commit the layers in `word`. The process may die after any of these stores."""
-    slot, identity = t.extents[extent], _identity(t, extent)
+    slot = t.extents[extent]
+    identity = _identity(t, extent, i64(slot.start))
     slot.checksum = _checksum(identity, _ANY_LAYERS)
     fence()
     slot.filled |= word
@@ -34,25 +35,29 @@ def empty(t: Tables, extent: int) -> None:
 
 
 @compiled
-def all_intact(t: Tables, extents: np.ndarray) -> bool:
-    """Whether each of these pieces has the right checksum."""
-    for extent in extents:
-        slot, identity = t.extents[extent], _identity(t, extent)
-        exact = slot.checksum == _checksum(identity, slot.filled)
-        if not exact and slot.checksum != _checksum(identity, _ANY_LAYERS):
-            return False
-    return True
+def is_intact(t: Tables, extent: int) -> bool:
+    """Whether a piece has the right checksum."""
+    slot = t.extents[extent]
+    identity = _identity(t, extent, i64(slot.start))
+    exact = slot.checksum == _checksum(identity, slot.filled)
+    return exact or slot.checksum == _checksum(identity, _ANY_LAYERS)
 
 
 @compiled
-def _identity(t: Tables, extent: int) -> np.uint64:
+def if_moved(t: Tables, extent: int, start: int) -> int:
+    """The checksum that a piece would have at another start."""
+    return _checksum(_identity(t, extent, start), t.extents[extent].filled)
+
+
+@compiled
+def _identity(t: Tables, extent: int, start: int) -> np.uint64:
     """A hash of a piece's key, start, frame and length."""
     slot = t.extents[extent]
     name = t.names[slot.block]
     mixed = np.uint64(0)
     for word in range(4):
         mixed = _mix(mixed, name.key[word])
-    mixed = _mix(mixed, np.uint64(name.key_size) << np.uint64(32) | np.uint64(slot.start))
+    mixed = _mix(mixed, np.uint64(name.key_size) << np.uint64(32) | np.uint64(start))
     return _mix(mixed, np.uint64(slot.frame) << np.uint64(16) | np.uint64(slot.length))
 
 

@@ -55,7 +55,7 @@ def create(t: Tables, space: int, key: np.ndarray) -> int:
 
 @compiled
 def insert(t: Tables, block: int) -> None:
-    _push(t, block)
+    push(t, block)
     state = t.state[0]
     state.names += 1
     if state.names > state.buckets:
@@ -66,7 +66,7 @@ def insert(t: Tables, block: int) -> None:
         t.buckets[source] = 0
         while moved:
             following = i64(t.blocks[moved].chain)
-            _push(t, moved)
+            push(t, moved)
             moved = following
 
 
@@ -101,7 +101,8 @@ def hash_of(t: Tables, block: int) -> int:
 
 
 @compiled
-def _push(t: Tables, block: int) -> None:
+def push(t: Tables, block: int) -> None:
+    """Put a block in its bucket, without counting it."""
     bucket = _bucket_of(t, block)
     t.blocks[block].chain = t.buckets[bucket]
     t.buckets[bucket] = block

@@ -7,7 +7,7 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.geometry.piece import Piece, Shape, word_to_layers
 from kvd.store import eviction
-from kvd.store.index import blocks, event_ring, hash_table
+from kvd.store.index import blocks, event_ring, hash_table, moves, recency
 from kvd.store.index.catalog import Catalog
 from kvd.store.index.recovery import recover
 from kvd.store.index.retained import RetainedKeys
@@ -46,8 +46,9 @@ class Index:
         self.catalog.load()
         for number, space in self.catalog.spaces.items():
             self.shares.prepare(number, space)
-        self.expect_rows(int(memory.marks[0]["extents"]) + 1)
-        recover(self.tables, self.policy, self.catalog)
+        moves.finish_interrupted(self.tables, memory.move, memory.slots)
+        self._header, self._clock = memory.header, int(memory.header["clock"][0])
+        recover(self.tables, self.policy, self.catalog, self.expect_rows)
         for number, space in self.catalog.spaces.items():
             self.shares.account(space.tenant)["used"] += self.tables.usage["granules"][number]
 
@@ -76,6 +77,10 @@ class Index:
         if self.retained.blocks:
             self.mark_retained(space, keys[: len(rows)], rows)
         return rows
+
+    def note_use(self, rows: np.ndarray) -> None:
+        """Note in the pool's file that a request touched these blocks, in this order."""
+        recency.note(self.tables, self.policy, self._header, self._clock, rows)
 
     def mark_retained(self, space: Space, keys: np.ndarray, rows: np.ndarray) -> None:
         """Make the rows of these keys agree with `retained`."""

@@ -18,7 +18,15 @@ MAX_IDS = 1 << 16  # of spaces, and of frames
 ACCOUNTS = 128  # the operator's, the tenants', and those of tenants that have left
 
 # NAME, EXTENT and MARKS lie in the pool's file: changing them changes its format.
-NAME = np.dtype([("key", "<u8", 4), ("key_size", "<u4"), ("space", "<u4")])  # space 0: no block
+NAME = np.dtype(
+    [
+        ("key", "<u8", 4),
+        ("key_size", "<u2"),
+        ("depth", "<u2"),  # this and `used`: see recency.py
+        ("space", "<u2"),  # 0: no block
+        ("used", "<u2"),
+    ]
+)
 EXTENT = np.dtype(  # a slot or a hole
     [
         ("filled", "<u8"),  # a bit for each layer of the frame that is committed
