@@ -41,6 +41,9 @@ def tenant_usage(node: Node, workers: Iterable[Attachment]) -> list[pb.StatusRep
         row(worker.tenant).workers += 1
     for lease in node.leases.live.values():
         row(tenant_of(lease.model)).leases += 1
+    for name, one in rows.items():
+        one.leased_bytes = node.leases.leased_by(name)
+        one.evictions = node.store.shares.evictions(name)
     return list(rows.values())
 
 

@@ -609,7 +609,7 @@ class StatusReply(_message.Message):
         tenant: str
         def __init__(self, model: _Optional[str] = ..., count: _Optional[int] = ..., blocks: _Optional[int] = ..., tenant: _Optional[str] = ...) -> None: ...
     class Tenant(_message.Message):
-        __slots__ = ("name", "socket", "share_bytes", "stored_bytes", "blocks", "disk_bytes", "workers", "leases")
+        __slots__ = ("name", "socket", "share_bytes", "stored_bytes", "blocks", "disk_bytes", "workers", "leases", "leased_bytes", "evictions")
         NAME_FIELD_NUMBER: _ClassVar[int]
         SOCKET_FIELD_NUMBER: _ClassVar[int]
         SHARE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -618,6 +618,8 @@ class StatusReply(_message.Message):
         DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
         WORKERS_FIELD_NUMBER: _ClassVar[int]
         LEASES_FIELD_NUMBER: _ClassVar[int]
+        LEASED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        EVICTIONS_FIELD_NUMBER: _ClassVar[int]
         name: str
         socket: str
         share_bytes: int
@@ -626,7 +628,9 @@ class StatusReply(_message.Message):
         disk_bytes: int
         workers: int
         leases: int
-        def __init__(self, name: _Optional[str] = ..., socket: _Optional[str] = ..., share_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., blocks: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., workers: _Optional[int] = ..., leases: _Optional[int] = ...) -> None: ...
+        leased_bytes: int
+        evictions: int
+        def __init__(self, name: _Optional[str] = ..., socket: _Optional[str] = ..., share_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., blocks: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., workers: _Optional[int] = ..., leases: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., evictions: _Optional[int] = ...) -> None: ...
     class Drive(_message.Message):
         __slots__ = ("path", "capacity_bytes", "used_bytes", "problem")
         PATH_FIELD_NUMBER: _ClassVar[int]

@@ -21,6 +21,7 @@ def tenants_view(whole: pb.StatusReply, tenant: str) -> pb.StatusReply:
     pool = view.pool
     pool.capacity_bytes = max(own.share_bytes, own.stored_bytes, 1)
     pool.stored_bytes, pool.blocks = own.stored_bytes, own.blocks
+    pool.leased_bytes = own.leased_bytes
     pool.free_bytes = pool.capacity_bytes - own.stored_bytes
     if whole.drives:
         capacity = sum(drive.capacity_bytes for drive in whole.drives)

@@ -178,6 +178,7 @@ def test_status_shows_a_tenant_only_itself_and_the_operator_all(host):
         assert [row.model for row in rows] == [own.model.name]
     pool = red.pool
     assert (pool.capacity_bytes, pool.stored_bytes, pool.blocks) == (16 << 20, own.size, 3)
+    assert pool.leased_bytes == own.size
 
     assert [(t.name, t.share_bytes >> 20, t.blocks, t.leases) for t in whole.tenants] == [
         ("", 40, 2, 1),
@@ -190,6 +191,19 @@ def test_status_shows_a_tenant_only_itself_and_the_operator_all(host):
     assert host.metric("kvd_tenant_share_bytes", tenant="blue") == 8 << 20
     assert host.metric("kvd_tenant_disk_bytes", tenant="red") >= own.size
     wait_until(lambda: not host.status().leases)
+
+
+def test_evictions_are_counted_for_the_tenant_that_loses_the_blocks(hosts):
+    host, kept, flood = hosts[1], Blocks(2), [Blocks(8, kib=1024) for _ in range(10)]
+    host.clear()
+    before = {t: host.metric("kvd_tenant_evictions_total", tenant=t) for t in ("red", "green")}
+    host["red"].put(kept)
+    for blocks in flood:
+        host["green"].put(blocks)
+    lost = {t: host.metric("kvd_tenant_evictions_total", tenant=t) - n for t, n in before.items()}
+    assert lost == {"red": 0, "green": 80 - host["green"].status().pool.blocks}
+    assert lost["green"] >= 16 and host["red"].has(kept)
+    host.clear()
 
 
 def test_a_daemon_without_tenants_shows_none(daemon):
