@@ -10,4 +10,4 @@ if __name__ == "__main__":
     print(f"soaking for {arguments.seconds:.0f} s with seed {arguments.seed}", flush=True)
     for name, value in soak(arguments.seconds, arguments.seed).items():
         print(f"{name:>22}: {value}")
-    print("no wrong byte, no hung future, no leak")
+    print("no wrong byte, no hung future, no leak, and nothing crossed between tenants")

@@ -1,7 +1,8 @@
-"""What a daemon holds, to compare before and after."""
+"""What a daemon holds, over time, and to compare before and after."""
 
 import itertools
 import os
+import statistics
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,9 @@ from tests.daemons import wait_until
 from tests.peer.nodes import Blocks
 
 EXECUTOR_THREADS = min(32, os.cpu_count() + 4)  # at most; one is there from the start
+# By how much a figure's median may rise from the run's third quarter to its last.
+LEVEL = {"heap_mib": 2, "threads": 2, "descriptors": 8}
+SECONDS_TO_JUDGE = 1800  # before that, bounded caches are still filling
 
 
 class Footprint(NamedTuple):
@@ -39,6 +43,33 @@ def footprint_of(daemon):
         heap >> 10,
         (process / "maps").read_text().count("kvd-pages"),
     )
+
+
+class History:
+    """A daemon's footprint over a run. It prints a line for each twentieth."""
+
+    def __init__(self, daemon, seconds):
+        self.daemon, self.seconds = daemon, seconds
+        self.started, self.samples, self.printed = time.monotonic(), [], 0
+        print(f"{'seconds':>12}", *(f"{name:>12}" for name in LEVEL), flush=True)
+
+    def sample(self):
+        elapsed, footprint = time.monotonic() - self.started, footprint_of(self.daemon)
+        self.samples.append((elapsed / self.seconds, footprint))
+        if elapsed >= self.printed * self.seconds / 20:
+            self.printed = int(20 * elapsed / self.seconds) + 1
+            print(f"{elapsed:12.0f}", *(f"{getattr(footprint, n):12}" for n in LEVEL), flush=True)
+
+    def verdicts(self):
+        """For each figure, whether it levels off, and its median in each quarter of the run."""
+        quarters = [[f for at, f in self.samples if min(int(4 * at), 3) == n] for n in range(4)]
+        verdicts = {}
+        for name, most in LEVEL.items() if all(quarters) else ():
+            medians = [statistics.median_low(getattr(f, name) for f in part) for part in quarters]
+            verdict = "GROWS" if self.seconds >= SECONDS_TO_JUDGE else "still rising; run longer"
+            verdict = "levels off" if medians[3] - medians[2] <= most else verdict
+            verdicts[name] = f"{verdict} {medians}"
+        return verdicts
 
 
 def settle(daemons, directory):

@@ -10,13 +10,16 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 
 from tests.daemons import wait_until
+from tests.end_to_end.tenants.helpers import Host
 from tests.peer.directory.servers import Server
-from tests.peer.nodes import Node
+from tests.peer.nodes import Blocks
 from tests.soak.drives import check_size, harm_drive, make_drives
-from tests.soak.footprint import footprint_of, settle
-from tests.soak.worker import COUNTS, HUNG_SECONDS, work
+from tests.soak.footprint import History, footprint_of, settle
+from tests.soak.watchers import Watcher
+from tests.soak.worker import COUNTS, HUNG_SECONDS, MODELS, TENANTS, work
 
 DAEMONS, WORKERS = 3, 3
+SHARES = {"red": "30%", "blue": "30%", "quiet": "10%"}  # the quiet one puts once
 
 
 class Workers:
@@ -89,47 +92,71 @@ def harm(rng, daemons, directory, workers):
 
 def soak(seconds, seed):
     """Returns what was done. Raises AssertionError for anything wrong."""
-    rng, faults = random.Random(seed), Counter()
+    rng, faults, kept = random.Random(seed), Counter(), Blocks(16)
     with ExitStack() as stack:
         directory = stack.enter_context(Server())
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
         drives = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvd-", dir="/var/tmp"))
         daemons = [
             stack.enter_context(
-                Node(
+                Host(
+                    SHARES,
                     env={"UCX_TLS": "tcp"},
-                    pool_size="6MiB",
+                    pool_size="12MiB",
                     pool_file=f"{folder}/{index}",
                     host_layout=["HND", "NHD"][index % 2],
                     peer_timeout=1.5,
                     directory=directory.url,
                     disk_path=make_drives(drives, index, 2 - index % 2),
-                    disk_size=6 << 20,
+                    disk_size=12 << 20,
                     disk_write_limit="off",
                 )
             )
             for index in range(DAEMONS)
         ]
-        workers = Workers(rng, [daemon.socket for daemon in daemons])
+        for daemon in daemons:
+            daemon.launch()
+        for daemon in daemons:
+            daemon.wait_ready()
+            daemon["quiet"].put(kept)
+        workers = Workers(rng, [{t: daemon[t].socket for t in TENANTS} for daemon in daemons])
         stack.callback(workers.kill)
         start = warmed_up(daemons, directory, workers)
         workers.start()
+        watched = [
+            *zip(TENANTS, MODELS * 2, [daemons[0]] * 3, strict=False),
+            ("red", MODELS[0], daemons[1]),
+        ]
+        watchers = [
+            Watcher(daemon[tenant].socket, tenant, model) for tenant, model, daemon in watched
+        ]
+        history = History(daemons[0], seconds)
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             time.sleep(rng.uniform(0.2, 1.5))
             workers.check()
+            history.sample()
+            for watcher in watchers:
+                watcher.check()
             for daemon in daemons:
                 assert daemon.process.poll() is None, f"a daemon died:\n{daemon.log[-3000:]}"
                 check_size(daemon)
             faults[harm(rng, daemons, directory, workers)] += 1
         workers.finish()
+        for watcher in watchers:
+            watcher.stop()
+            faults += watcher.counts
+        assert all(daemon["quiet"].has(kept) for daemon in daemons), "a share was not kept"
+        verdicts = history.verdicts()
         check_rest(daemons, directory, start)
+        assert not any("GROWS" in verdict for verdict in verdicts.values()), verdicts
         restored = daemons[0].metric("kvd_path_bytes_total", op="pull", path="disk")
         return {
             **workers.counts(),
             **faults,
             "MiB from one disk": int(restored) >> 20,
             "damaged blocks on it": int(daemons[0].metric("kvd_disk_corrupt_blocks_total")),
+            **verdicts,
             "start": start,
             "end": footprint_of(daemons[0]),
         }

@@ -17,9 +17,17 @@ MODELS = [
     ),
 ]
 BLOCKS, PROMPTS = 6, 60
+TENANTS = "", "red", "blue"
 HUNG_SECONDS = 120  # far longer than any pause
 EXPECTED = (kvd.Miss, kvd.PoolFull, kvd.PullFailed, kvd.Unavailable)
-COUNTS = ("puts", "blocks checked", "hand-offs", "directory pulls", "failed calls")
+COUNTS = (
+    "puts",
+    "blocks checked",
+    "hand-offs",
+    "directory pulls",
+    "tickets kept apart",
+    "failed calls",
+)
 
 
 def outcome(future):
@@ -27,20 +35,33 @@ def outcome(future):
     return future.result()
 
 
-class Prompt:
-    """Its KV follows from its number, so any process can check it."""
+def tokens_of(model, number):
+    return random.Random(number).randint(1, BLOCKS * model.block_tokens)
 
-    def __init__(self, model, number):
-        spec = model.groups["default"]
-        self.tokens = random.Random(number).randint(1, BLOCKS * model.block_tokens)
-        self.keys, self.tail = oracle.keys_and_tail(model, self.tokens, salt=bytes([number]))
+
+def keys_of(model, number, tenant):
+    """Tenants have most keys in common. The others show in events whose they are."""
+    salt = bytes([number]) + tenant.encode() * (number % 4 == 0)
+    return oracle.keys_and_tail(model, tokens_of(model, number), salt=salt)
+
+
+class Prompt:
+    """Its KV follows from its number and its tenant, so any process can check it."""
+
+    def __init__(self, model, number, tenant):
+        spec, seed = model.groups["default"], number + PROMPTS * TENANTS.index(tenant)
+        self.number, self.tokens = number, tokens_of(model, number)
+        self.keys, self.tail = keys_of(model, number, tenant)
         shape = (len(spec.layers), self.tokens, spec.kv_heads, spec.head_dim)
-        self.kv = oracle.whole_kv(*shape, spec.dtype, spec.planes, seed=number)
+        self.kv = oracle.whole_kv(*shape, spec.dtype, spec.planes, seed=seed)
 
 
 class Engine:
-    def __init__(self, rng, home, other):
-        self.rng, self.home, self.other = rng, home, other
+    """`other` is the tenant's client on another node, and `stranger` another tenant's."""
+
+    def __init__(self, rng, tenant, home, other, stranger):
+        self.rng, self.tenant = rng, tenant
+        self.home, self.other, self.stranger = home, other, stranger
         self.model = rng.choice(MODELS)
         self.ranks = oracle.draw_deployment(rng, self.model, BLOCKS)
         self.counts = Counter()
@@ -48,9 +69,11 @@ class Engine:
             rank.attach(home)
 
     def step(self):
-        action = self.rng.choice([self.put, self.get, self.hand_off, self.find])
+        action = self.rng.choice(
+            [self.put, self.get, self.hand_off, self.find] * 3 + [self.retain, self.mix_up]
+        )
         try:
-            action(Prompt(self.model, self.rng.randrange(PROMPTS)))
+            action(Prompt(self.model, self.rng.randrange(PROMPTS), self.tenant))
         except EXPECTED:
             self.counts["failed calls"] += 1
 
@@ -97,6 +120,17 @@ class Engine:
             self.counts["directory pulls"] += lease.count > local
             self.get(prompt)
 
+    def retain(self, prompt):
+        self.home.retain(self.model, prompt.keys, str(prompt.number), ttl=3)
+
+    def mix_up(self, prompt):
+        """A ticket reaches the wrong tenant."""
+        with self.home.lease(self.model, prompt.keys, ttl=3) as lease:
+            pull = self.stranger.pull(self.model, prompt.keys, lease.ticket)
+            assert wait([pull], HUNG_SECONDS).done, "a future hangs"
+        assert isinstance(pull.exception(), EXPECTED), "a ticket has served another tenant"
+        self.counts["tickets kept apart"] += 1
+
 
 def work(seed, sockets, stop, counts):
     """One engine after another, until `stop` is set. Any surprise ends the process with 1."""
@@ -105,8 +139,9 @@ def work(seed, sockets, stop, counts):
     while not stop.value:
         try:
             with ExitStack() as stack:
-                clients = [stack.enter_context(kvd.connect(s)) for s in rng.sample(sockets, 2)]
-                engine = Engine(rng, *clients)
+                (home, other), (tenant, stranger) = rng.sample(sockets, 2), rng.sample(TENANTS, 2)
+                paths = home[tenant], other[tenant], rng.choice(sockets)[stranger]
+                engine = Engine(rng, tenant, *(stack.enter_context(kvd.connect(p)) for p in paths))
                 for _ in range(40):
                     if stop.value:
                         return
