@@ -59,6 +59,7 @@ class _Session:
                         self.fd_socket, [wire.FD_SOCKET_FDS], fds[start:][: wire.FDS_PER_MESSAGE]
                     )
                 reply = self.connection.call("Attach", request, patient=True)
+            self.drops_abandoned_puts: bool = reply.drops_abandoned_puts
             self.stream: Stream = (
                 SocketStream(self.fd_socket)
                 if reply.fd_socket_transfers
@@ -71,13 +72,15 @@ class _Session:
                 raise parent.unreachable(error) from None
             raise
 
+    def hang_up(self) -> None:
+        with suppress(OSError):
+            self.fd_socket.shutdown(socket.SHUT_WR)
+
     def end(self, patient: bool) -> None:
-        """Returns when the daemon can no longer touch the pages.
+        """After `hang_up`, returns when the daemon can no longer touch the pages.
 
         Only the fd socket's close proves that. Unless `patient`, the wait ends with the timeout.
         """
-        with suppress(OSError):
-            self.fd_socket.shutdown(socket.SHUT_WR)
         self.stream.close()
         self.fd_socket.settimeout(None if patient else self.connection.timeout)
         with suppress(ConnectionError, TimeoutError):
@@ -118,6 +121,7 @@ class Attachment:
         self._connection, self._offer = connection, offer
         self._grace, self._replace = grace, replace
         self._session: _Session | None = _Session(connection, offer)
+        self._drops_abandoned_puts = self._session.drops_abandoned_puts  # of the latest daemon
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._sent: dict[int, list[Future[None]]] = {}
@@ -151,6 +155,18 @@ class Attachment:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def abandon(self) -> bool:
+        """Detach without waiting. True if no put can store what the pages hold from now on."""
+        with self._lock:
+            self._closing, session = True, self._session
+            unsent, self._unsent = self._unsent, []
+            if session:
+                session.hang_up()
+                session.stream.cancel()
+            self._wake.set()
+        _fail([future for _, future in unsent], errors.Unavailable("the cache was abandoned"))
+        return self._drops_abandoned_puts
+
     def _post(self, session: _Session, message: pb.TransferRequest, future: "Future[None]") -> None:
         message.attachment, message.id = session.id, next(self._ids)
         self._sent.setdefault(session.stream.send(message, not self._sent), []).append(future)
@@ -165,6 +181,7 @@ class Attachment:
             self._read(session)
             with self._lock:
                 self._session = None
+                session.hang_up()
                 lost = [future for futures in self._sent.values() for future in futures]
                 self._sent = {}
             # A device's memory stays taken for as long as the daemon maps it.
@@ -206,6 +223,7 @@ class Attachment:
                 closing, self._session = self._closing, session
                 unsent, self._unsent = self._unsent, []
                 if session:
+                    self._drops_abandoned_puts = session.drops_abandoned_puts
                     for message, future in unsent:
                         self._post(session, message, future)
                     return self._end_if_idle()

@@ -36,6 +36,7 @@ class Cache:
         self._on_close = on_close
         self._pid = os.getpid()
         self._choice = path.choice
+        self._is_abandoned = False
 
     @property
     def path(self) -> str:
@@ -76,6 +77,17 @@ class Cache:
             self._pages = self._path = None
             self._on_close(self)
 
+    def abandon(self) -> bool:
+        """Detach at once, even from a paused daemon. Later requests fail, and `close` is still due.
+
+        If it returns True, the pages of puts in flight may be used again: what they hold from now
+        on is never stored. An older daemon cannot promise that. Gets keep their pages in any case.
+        """
+        if os.getpid() != self._pid:
+            return False
+        self._is_abandoned = True
+        return path.abandon() if (path := self._path) else True
+
     def __enter__(self) -> "Cache":
         return self
 
@@ -87,7 +99,7 @@ class Cache:
     ) -> "Future[None]":
         path, attached = self._path, self._pages
         try:
-            if not path or not attached:
+            if not path or not attached or self._is_abandoned:
                 raise InvalidRequest("the cache is closed; attach again")
             if tail is not None:
                 tail = whole_number("tail", tail, 1, attached.space.block_tokens)

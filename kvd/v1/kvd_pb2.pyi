@@ -169,10 +169,12 @@ class Tensor(_message.Message):
     def __init__(self, memory: _Optional[int] = ..., offset: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class AttachReply(_message.Message):
-    __slots__ = ("fd_socket_transfers",)
+    __slots__ = ("fd_socket_transfers", "drops_abandoned_puts")
     FD_SOCKET_TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    DROPS_ABANDONED_PUTS_FIELD_NUMBER: _ClassVar[int]
     fd_socket_transfers: bool
-    def __init__(self, fd_socket_transfers: bool = ...) -> None: ...
+    drops_abandoned_puts: bool
+    def __init__(self, fd_socket_transfers: bool = ..., drops_abandoned_puts: bool = ...) -> None: ...
 
 class TransferRequest(_message.Message):
     __slots__ = ("attachment", "id", "op", "keys", "pages", "layers", "tail", "more")

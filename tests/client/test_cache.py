@@ -163,6 +163,29 @@ def test_a_future_outlasts_a_paused_daemon_and_the_timeout(_small, name, memory)
     assert worker.holds(kv, [1])
 
 
+@PATHS
+def test_an_abandoned_put_never_stores_what_its_pages_hold_later(_small, small, name, memory):
+    worker, kv = Worker(model_of(name), memory=memory), whole_kv(2, 16, 4, 8)
+    worker.fill(kv, [0])
+    worker.attach(small).put([b"before"], [0]).result()
+    _small.pause()
+    try:
+        put, get = worker.cache.put([b"k"], [0]), worker.cache.get([b"before"], [1])
+        assert worker.cache.abandon()
+        worker.blank()
+        assert isinstance(worker.cache.put([b"after"], [0]).exception(0), kvd.InvalidRequest)
+        assert memory == "cpu" or not get.done()  # the daemon may yet write its page
+    finally:
+        _small.resume()
+    assert put.exception(60) and get.exception(60)
+    worker.cache.close()
+    assert small.lookup(worker.model, [b"after"]) == 0
+    # The staged path may have sent the page before, and then it is whole.
+    for key in [b"before", b"k"][: 1 + small.lookup(worker.model, [b"k"])]:
+        worker.attach(small).get([key], [1]).result()
+        assert worker.holds(kv, [1])
+
+
 def test_threads_share_a_client_and_a_cache(client, name):
     worker, kv = Worker(model_of(name), page_count=128), whole_kv(2, 16 * 64, 4, 8)
     keys = worker.model.keys(range(16 * 64))

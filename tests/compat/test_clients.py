@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import pytest
+import torch
 
 import kvd
 from kvd.connectors.common.description import Description
@@ -49,3 +50,10 @@ def test_the_released_daemon_takes_no_reports_and_yet_counts_as_up(old, name):
     with closing(Reporter(old.socket, 60, model_of(name), Description("chat", {}))) as reports:
         wait_until(lambda: reports.up is not None)
         assert reports.up
+
+
+def test_the_released_daemon_makes_no_promise_about_abandoned_puts(old, name):
+    model = kvd.Model(name, block_tokens=1, layers=1, kv_heads=1, head_dim=8, dtype="float32")
+    with kvd.connect(old.socket, timeout=60) as client:
+        pages = kvd.shared_empty([4, 2, 1, 1, 8], dtype=torch.float32)
+        assert client.attach(model, [pages], layout="BKNHD").abandon() is False

@@ -42,7 +42,7 @@ class CudaPath:
     ) -> None:
         self._connection, self._pages, self._device = connection, pages, device
         self._staged: StagedPath | None = None
-        self._spare = headroom.ENGINE_BYTES
+        self._spare, self._is_abandoned = headroom.ENGINE_BYTES, False
         with self._driver():
             self._is_vmm = cuda_vmm and vmm.is_mapped(pages.tensors[0].data_ptr())
         if self._is_vmm:
@@ -73,12 +73,16 @@ class CudaPath:
             self._staged.close()
         self._free_scratch()
 
+    def abandon(self) -> bool:
+        self._is_abandoned = True
+        is_safe = self._attachment.abandon()
+        return self._staged.abandon() if self._staged else is_safe
+
     def _send(self, transfer: Transfer) -> "Future[None]":
-        return (
-            self._staged.submit(transfer)
-            if self._staged
-            else self._attachment.send(transfer.message())
-        )
+        staged = self._staged  # read first: `abandon` misses one that is made after it
+        if self._is_abandoned:
+            raise Unavailable("the cache was abandoned; attach again")
+        return staged.submit(transfer) if staged else self._attachment.send(transfer.message())
 
     @contextmanager
     def _offer(self, connection: Connection) -> Iterator[exports.Export]:

@@ -56,6 +56,9 @@ class Path(Protocol):
     def close(self) -> None:
         """Drain, then detach."""
 
+    def abandon(self) -> bool:
+        """Detach without waiting. True if no put can store what the pages hold from now on."""
+
 
 def attach_shared(connection: Connection, pages: "Pages") -> Attachment:
     """Attach tensors that all come from `shared_empty`."""
@@ -82,3 +85,6 @@ class SharedPath:
 
     def close(self) -> None:
         self._attachment.close()
+
+    def abandon(self) -> bool:
+        return self._attachment.abandon()

@@ -60,6 +60,10 @@ class StagedPath:
     def close(self) -> None:
         self._ordered.close()
 
+    def abandon(self) -> bool:
+        self._attachment.abandon()
+        return True  # only parts that were gathered before have been sent
+
     def _detach(self) -> None:
         self._attachment.close()
         self._staging.close()

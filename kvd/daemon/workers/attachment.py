@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -37,6 +37,7 @@ class Attachment:
         self.status = pb.StatusReply.Worker(pid=pid, uid=uid, tenant=tenant)
         self.fds: list[int] = []
         self.endpoint: Endpoint | None = None
+        self.has_left: Callable[[], bool] = lambda: False  # the fd socket's server knows
         self._memories, self._transfers = memories, transfers
         self._memory: WorkerMemory | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -125,7 +126,9 @@ class Attachment:
         try:
             self._memory = memory = self._memories.open(request, self.fds, self.status.uid)
             layout = _layout(request, space, memory)
-            self.endpoint = Endpoint(layout, memory.mover, memory.path, memory.numa_node)
+            self.endpoint = Endpoint(
+                layout, memory.mover, memory.path, memory.numa_node, self.has_left
+            )
         finally:
             self._close_fds()
             if not self.endpoint:

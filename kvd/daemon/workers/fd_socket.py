@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import secrets
+import select
 import socket
 import stat
 import struct
@@ -122,6 +123,7 @@ class FdServer:
             return connection.close()
         pid, uid, _ = _CREDENTIALS.unpack(peer)
         attachment = self._new_attachment(pid, uid, tenant)
+        attachment.has_left = partial(_is_shut_down, connection)
         requests = SocketRequests(connection, attachment, partial(self._read, attachment_id))
         self._open[attachment_id] = _Worker(connection, attachment, requests)
         self._counts[tenant] += 1
@@ -141,6 +143,13 @@ class FdServer:
         task = asyncio.create_task(_close(connection, attachment, patience))
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
+
+
+def _is_shut_down(connection: socket.socket) -> bool:
+    """Asks the kernel, since after a pause the loop may hear of a copy's end first."""
+    poller = select.poll()
+    poller.register(connection, select.POLLRDHUP)
+    return bool(poller.poll(0))
 
 
 async def _close(connection: socket.socket, attachment: Attachment, patience: float) -> None:

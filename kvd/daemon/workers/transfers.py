@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from kvd.copy import Mover
 from kvd.daemon.observe import metrics
-from kvd.errors import Miss, PoolFull, missing, no_room
+from kvd.errors import Miss, PoolFull, Unavailable, missing, no_room
 from kvd.geometry.layout import Layout
 from kvd.geometry.piece import Frame, Shape, cover, cut
 from kvd.geometry.plan import Move, plan_of
@@ -27,6 +27,7 @@ class Endpoint(NamedTuple):
     mover: Mover
     path: str
     numa_node: int | None = None  # its GPU's
+    has_left: Callable[[], bool] = lambda: False
 
 
 class Transfers:
@@ -84,6 +85,8 @@ class Transfers:
             if chain is not None:
                 self._add_to_chain(chain, write.hold, True)
             await worker.mover.run(moves, True, layout.space.tenant)
+            if worker.has_left():  # it may have used its pages again during the copy
+                raise Unavailable("the worker detached during the put; attach again")
             write.commit(slots)
             stored = write.count
         _record("put", worker, moves, started)
