@@ -10,9 +10,7 @@ cd "$(dirname "$0")/.."
 SGLANG=1.0.1
 TORCH=2.13.0
 TORCHVISION=0.28.0 # the release for that torch
-venv=$PWD/.venv-sglang
-pip=("$venv/bin/python" -m pip --quiet)
-unset PYTHONDONTWRITEBYTECODE
+. scripts/engine-venv.sh sglang
 
 build_engine() {
     rm -rf "$venv"
@@ -42,25 +40,6 @@ def __getattr__(name):
 
     return missing
 PYTHON
-}
-
-install_kvd() {
-    # Everything that kvd needs but nixl, which is there already without its CUDA 13 build.
-    local needs
-    mapfile -t needs < <(sed -n '/^dependencies = \[/,/^]/s/^  "\(.*\)",$/\1/p' pyproject.toml | grep -v '^nixl')
-    "${pip[@]}" install --no-compile --no-warn-conflicts "${needs[@]}"
-    "${pip[@]}" install --no-deps --editable .
-}
-
-# step NAME FILE...: runs the function NAME unless it has succeeded with these files as they are.
-step() {
-    local stamp=$venv/$1.done wanted
-    wanted=$({ pwd; cat "${@:2}"; } | sha256sum)
-    if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
-        echo "build-sglang: $1"
-        "$1"
-        echo "$wanted" >"$stamp"
-    fi
 }
 
 step build_engine scripts/build-sglang.sh

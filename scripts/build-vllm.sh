@@ -12,9 +12,7 @@ PREVIOUS_VLLM=0.34.0 # it must write the same KV under a shared name
 OLDER_VLLM=0.28.0 # the last release with cross-layer blocks
 TORCH=2.13.0
 DYNAMO=1.6.1
-venv=$PWD/.venv-vllm
-pip=("$venv/bin/python" -m pip --quiet)
-unset PYTHONDONTWRITEBYTECODE
+. scripts/engine-venv.sh vllm
 
 build_engine() {
     rm -rf "$venv"
@@ -41,29 +39,10 @@ build_engine() {
     wait "$kernels"
 }
 
-install_kvd() {
-    # Everything that kvd needs but nixl, which is there already without its CUDA 13 build.
-    local needs
-    mapfile -t needs < <(sed -n '/^dependencies = \[/,/^]/s/^  "\(.*\)",$/\1/p' pyproject.toml | grep -v '^nixl')
-    "${pip[@]}" install --no-compile --no-warn-conflicts "${needs[@]}"
-    "${pip[@]}" install --no-deps --editable .
-}
-
 install_dynamo() {
     # For its KV indexer. It pins other versions of vLLM's dependencies, so it stays apart.
     "${pip[@]}" install --no-compile --no-deps --upgrade --target "$venv/dynamo" \
         "ai-dynamo-runtime==$DYNAMO"
-}
-
-# step NAME FILE...: runs the function NAME unless it has succeeded with these files as they are.
-step() {
-    local stamp=$venv/$1.done wanted
-    wanted=$({ pwd; cat "${@:2}"; } | sha256sum)
-    if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
-        echo "build-vllm: $1"
-        "$1"
-        echo "$wanted" >"$stamp"
-    fi
 }
 
 step build_engine scripts/build-vllm.sh scripts/vllm_cpu_kernels.py

@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from kvd.connectors.common import digests
 
 MIB = 1 << 20
+_seeds = itertools.count()
 
 
 @pytest.fixture(params=["small", "large"])
@@ -31,3 +33,11 @@ def weights(tmp_path_factory):
         return root / family
 
     return of
+
+
+@pytest.fixture
+def prompt():
+    """Makes prompts that no other test has."""
+    from tests.connectors.vllm import models
+
+    return lambda length=600: models.prompt(next(_seeds), length)

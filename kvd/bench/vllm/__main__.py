@@ -31,7 +31,7 @@ def main() -> None:
                 results.append(result)
                 print(result.line(), file=sys.stderr if args.json else sys.stdout, flush=True)
     if args.json:
-        print(json.dumps([result._asdict() | {"ratio": result.ratio} for result in results]))
+        print(json.dumps([result.fields() for result in results]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """These tests run the real engine, in the environment that scripts/build-sglang.sh builds."""
 
-import itertools
 import os
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import pytest
 from kvd.bench.sglang.servers import CPU_ENVIRONMENT
 from tests.connectors.sglang import cpu_layers
 from tests.connectors.sglang.engines import Engine
-from tests.connectors.vllm import models
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.update(CPU_ENVIRONMENT)
@@ -20,7 +18,6 @@ _paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 LAYERS = {"window": cpu_layers.windows, "mamba": cpu_layers.mamba, "mla": cpu_layers.latents}
-_seeds = itertools.count()
 
 
 def pytest_collection_modifyitems(items):
@@ -46,9 +43,3 @@ def plain(start_engine):
     """TP1 with pages of one token, on the shared daemon. Tests must not change its weights."""
     with start_engine() as engine:
         yield engine
-
-
-@pytest.fixture
-def prompt():
-    """Makes prompts that no other test has."""
-    return lambda length=600: models.prompt(next(_seeds), length)

@@ -1,6 +1,5 @@
 """These tests run the real engine, in the environment that scripts/build-vllm.sh builds."""
 
-import itertools
 import os
 import sys
 from pathlib import Path
@@ -8,15 +7,12 @@ from pathlib import Path
 import pytest
 
 from kvd.bench.vllm.servers import CPU_ENVIRONMENT
-from tests.connectors.vllm import models
 from tests.connectors.vllm.engines import Engine, kvd_config
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # vLLM starts twice as fast with its bytecode
 os.environ.update(CPU_ENVIRONMENT)
 _paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
-
-_seeds = itertools.count()
 
 
 def pytest_collection_modifyitems(items):
@@ -49,12 +45,6 @@ def plain(start_engine, daemon):
     """TP1 with pages of 128 tokens, on the shared daemon. Tests must not reset its connector."""
     with start_engine(kvd_config(daemon.socket)) as engine:
         yield engine
-
-
-@pytest.fixture
-def prompt():
-    """Makes prompts that no other test has."""
-    return lambda length=600: models.prompt(next(_seeds), length)
 
 
 @pytest.fixture(scope="session")

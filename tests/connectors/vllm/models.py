@@ -1,10 +1,12 @@
 """Small models with seeded random weights, and transformers as the oracle for their tokens."""
 
+import json
 import random
 from functools import cache
 
 import torch
 import transformers as hf
+from safetensors.torch import save_file
 
 VOCAB = 768
 COMMON = {
@@ -136,3 +138,18 @@ def greedy(tokens, count=8, family="gqa"):
             torch.tensor([tokens]), max_new_tokens=count, do_sample=False, eos_token_id=[]
         )
     return output[0, len(tokens) :].tolist()
+
+
+def write_adapter(folder, seed, module="v_proj"):
+    """A LoRA adapter for the family "gqa"."""
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(seed)
+    stem = f"base_model.model.model.layers.0.self_attn.{module}"
+    weights = {
+        f"{stem}.lora_A.weight": torch.randn(8, 384) / 8,
+        f"{stem}.lora_B.weight": torch.randn({"v_proj": 192, "o_proj": 384}[module], 8),
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": [module], "peft_type": "LORA"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return str(folder)

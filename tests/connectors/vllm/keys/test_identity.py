@@ -1,30 +1,14 @@
 """All that changes the KV changes the keys, and a reset leaves the old blocks behind."""
 
-import json
 import re
 import shutil
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from tests.connectors.vllm.engines import kvd_config
-from tests.connectors.vllm.models import greedy
+from tests.connectors.vllm.models import greedy, write_adapter
 from tests.daemons import wait_until
-
-
-def write_adapter(folder, seed):
-    folder.mkdir(exist_ok=True)
-    torch.manual_seed(seed)
-    stem = "base_model.model.model.layers.0.self_attn.v_proj"
-    weights = {
-        f"{stem}.lora_A.weight": torch.randn(8, 384) / 8,
-        f"{stem}.lora_B.weight": torch.randn(192, 8),
-    }
-    save_file(weights, folder / "adapter_model.safetensors")
-    config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"], "peft_type": "LORA"}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return str(folder)
 
 
 def test_cache_salt(plain, prompt):
