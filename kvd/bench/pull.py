@@ -1,4 +1,4 @@
-"""Pulls of 1 GiB between two daemons over TCP on loopback, beside a bare socket.
+"""Pulls of 1 GiB between two daemons, beside a bare socket. All but one use TCP on loopback.
 
 Keys are pulled in another order than they were put, so no two pieces are neighbours at the source.
 """
@@ -19,7 +19,7 @@ import kvd
 from kvd.bench.engines import BLOCK_BYTES, LLAMA, Engine, fresh_keys
 from kvd.bench.local_daemon import local_daemon
 from kvd.bench.ports import free_address
-from kvd.bench.report import Result
+from kvd.bench.report import Judged, Result
 from kvd.bench.timing import timed
 from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
@@ -31,13 +31,14 @@ _TCP = {"UCX_TLS": "tcp"}
 Timer = Callable[[], float]  # does the work once, and returns its seconds
 
 
-def run() -> list[Result]:
+def run() -> list[Judged]:
     cases = {
         "pull, whole blocks": _llama_pulls(1, _SIZE, None),
         "pull, TP8 source, half of the heads": _llama_pulls(8, 2 * _SIZE, kvd.Shard(tp=(0, 2))),
         "pull, TP1 source, half of the heads": _llama_pulls(1, 2 * _SIZE, kvd.Shard(tp=(0, 2))),
         "pull, 256 KiB pieces": piece_pulls(256 << 10),
         "pull, 32 KiB pieces": piece_pulls(32 << 10),
+        "pull, whole blocks, from a daemon's memory": _llama_pulls(1, _SIZE, None, {}),
     }
     results = []
     with socket_copies() as bare:
@@ -45,7 +46,7 @@ def run() -> list[Result]:
             with case as pull:
                 rounds = [(pull(), bare()) for _ in range(_ROUNDS + 1)][1:]
             own, rival = (_SIZE / statistics.median(s) / 1e9 for s in zip(*rounds, strict=True))
-            results.append(Result(name, own, "a bare socket", rival, "GB/s"))
+            results.append(Judged(Result(name, own, "a bare socket", rival, "GB/s"), 1.0))
     return results
 
 
@@ -95,9 +96,11 @@ def socket_copies(size: int = _SIZE) -> Iterator[Timer]:
 
 
 @contextmanager
-def _llama_pulls(tp: int, stored: int, shard: kvd.Shard | None) -> Iterator[Timer]:
+def _llama_pulls(
+    tp: int, stored: int, shard: kvd.Shard | None, env: dict[str, str] = _TCP
+) -> Iterator[Timer]:
     keys = fresh_keys(stored // BLOCK_BYTES)
-    with _pair(stored) as pair:
+    with _pair(stored, env) as pair:
         with Engine(pair.source, len(keys), tp=tp) as engine:
             engine.put(keys)
         yield pair.timer(LLAMA, keys, shard)
@@ -125,10 +128,10 @@ class _Pair(NamedTuple):
 
 
 @contextmanager
-def _pair(stored: int) -> Iterator[_Pair]:
+def _pair(stored: int, env: dict[str, str] = _TCP) -> Iterator[_Pair]:
     with (
-        local_daemon(_TCP, pool_size=stored * 5 // 4, peer_listen=free_address()) as source,
-        local_daemon(_TCP, pool_size=stored * 5 // 4) as reader,
+        local_daemon(env, pool_size=stored * 5 // 4, peer_listen=free_address()) as source,
+        local_daemon(env, pool_size=stored * 5 // 4) as reader,
         kvd.connect(source.socket, timeout=60) as prefill,
         kvd.connect(reader.socket, timeout=60) as decode,
         closing(Connection(reader.socket, 60)) as operator,

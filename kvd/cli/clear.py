@@ -77,6 +77,12 @@ def _model_named(typed: str | None, tenant: str | None, status: Any) -> tuple[st
     shown = {plain(name): name for name in names}
     if typed in shown:
         return shown[typed], ""
+    # A user's name can stand for other weights too, and on other nodes for ones unknown here.
+    if titled := {plain(s.model) for s in rows if s.title == typed and s.model in names}:
+        raise InvalidRequest(
+            f"'{plain(typed)}' is only what engines call a model, so nothing was cleared; give "
+            f"its full name: {' or '.join(sorted(titled))}"
+        )
     meant = nearest(typed, shown, 0.5)
     hint = f"did you mean {meant}?" if meant else "`kvd status` lists the models"
     return typed, f"blocks of a model '{plain(typed)}'; {hint}"

@@ -5,6 +5,7 @@ import os
 import socket
 
 import grpc
+import numpy as np
 
 from kvd.cli.findings import FAIL, NOTE, OK, WARN, Finding, finding_from
 from kvd.daemon.config.settings import Settings
@@ -12,6 +13,7 @@ from kvd.errors import Error, PullFailed
 from kvd.peer.access import Access
 from kvd.peer.addresses import Address, AllowList
 from kvd.peer.directory.settings import endpoint_of, redacted
+from kvd.peer.nixl import libfabric
 from kvd.peer.nixl.rdma import RdmaPort, rdma_ports
 from kvd.peer.nixl.ucx import check_nixl
 from kvd.peer.reader.dialer import Dialer
@@ -31,7 +33,32 @@ def check_transport(settings: Settings) -> Finding:
         cure = "check the UCX_* variables, and run this again with UCX_LOG_LEVEL=debug"
         return finding._replace(cure=finding.cure or cure)
     network = describe_rdma(ports)
+    has_efa = any(port.is_efa and not port.problem for port in ports)
+    if settings.peer_transport == "LIBFABRIC" or has_efa:
+        network = describe_libfabric(ports, settings.peer_transport)
     return network._replace(found=f"{found}; {network.found}")
+
+
+def describe_libfabric(ports: list[RdmaPort], transport: str) -> Finding:
+    """For a node that has EFA, or is told to use LIBFABRIC: make an agent as the daemon would."""
+    efa = ", ".join(port.name for port in ports if port.is_efa and not port.problem)
+    if transport == "UCX":
+        found = f"peer_transport sends {efa} through UCX, and EFA needs LIBFABRIC"
+        return Finding(WARN, found, "leave peer_transport out, or set UCX_TLS=tcp")
+    if problem := libfabric.missing():
+        if transport == "auto":
+            return finding_from(WARN, f"{efa} goes through UCX, which may fail, since {problem}")
+        return finding_from(FAIL, problem)
+    memory = np.ones(4096, np.uint8)
+    try:
+        libfabric.new_agent("", memory.ctypes.data, memory.nbytes)
+    except OSError as error:
+        return finding_from(FAIL, str(error))
+    if not efa:
+        found = "pulls use LIBFABRIC, but no EFA port is usable, so it chooses another provider"
+        return Finding(WARN, found, "leave peer_transport out, or see `fi_info -p efa`")
+    found = f"pulls use LIBFABRIC, meant for {efa}; kvd has not been tested on EFA"
+    return Finding(NOTE, found, "check that `fi_info -p efa` lists them, or libfabric takes TCP")
 
 
 def describe_rdma(ports: list[RdmaPort]) -> Finding:
@@ -39,9 +66,6 @@ def describe_rdma(ports: list[RdmaPort]) -> Finding:
     names = ", ".join(port.name for port in used)
     summary = f"pulls use RDMA on {names}" if used else "no usable RDMA port, so pulls use TCP"
     found = "\n".join([summary, *(f"{port.name} {port.problem}" for port in ports if port.problem)])
-    if any(port.is_efa for port in used):
-        found += "\nkvd drives EFA through UCX, not LIBFABRIC, the back end that NIXL advises"
-        return Finding(WARN, found, "if pulls fail or are slow, set UCX_TLS=tcp")
     if ports and not used:
         cure = "for RDMA, see `rdma link`, and give kvd the devices (rdma.conf, or a device plugin)"
         return Finding(NOTE, found, cure)

@@ -13,6 +13,7 @@ from kvd.daemon.pool_file import PoolFile
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.peer.access import Access
 from kvd.peer.directory.settings import endpoint_of
+from kvd.peer.nixl import libfabric
 from kvd.store import LEAST_INDEX_BYTES, MAX_CAPACITY, Pool, Store, shrink
 from kvd.system import limits, systemd
 from kvd.system.units import format_size
@@ -27,6 +28,8 @@ _LOG_SECONDS = 5.0
 def check_peers(settings: Settings) -> None:
     """Refuse now what the cluster would refuse after the pool has been faulted in."""
     Access(settings)
+    if settings.peer_transport == "LIBFABRIC":
+        libfabric.check()
     if settings.directory:
         endpoint_of(settings)
 

@@ -37,7 +37,7 @@ class Inventory(NamedTuple):
         """For each key, whether there is a piece of its block."""
         return np.array([bool(holding.shape) for holding in self.holdings], np.bool_)[self.kinds]
 
-    def without(self, positions: Sequence[int]) -> "Inventory":
+    def without(self, positions: Sequence[int] | np.ndarray) -> "Inventory":
         """The same, with nothing for the keys at these positions."""
         kinds = self.kinds.copy()
         kinds[np.asarray(positions)] = len(self.holdings)

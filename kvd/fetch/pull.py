@@ -67,7 +67,7 @@ class Pull:
     def leave_out(self, removal: Removal) -> None:
         """Fetch none of these blocks. The store's own removal undoes a round that has begun."""
         for space in self._wants:
-            if positions := removal.among(space, self._keys).tolist():
+            if len(positions := removal.among(space, self._keys)):
                 for subscription in self._all:
                     subscription.leave_out(space, positions)
 

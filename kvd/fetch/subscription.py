@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from kvd.errors import PullFailed
 from kvd.fetch.inventory import Inventories
 from kvd.fetch.source import Copy, Query, Source
@@ -21,7 +23,7 @@ class Subscription:
         self.has_lost = False  # a block that it had offered
         self.failure: PullFailed | None = None
         self._changed = changed
-        self._lost: dict[Space, list[int]] = {}  # left out of its later offers too
+        self._lost: dict[Space, np.ndarray] = {}  # left out of its later offers too
 
     async def follow(self, query: Query) -> None:
         """Take the source's offers, until this is cancelled or the source fails."""
@@ -45,9 +47,9 @@ class Subscription:
             self.leave_out(copies[0].frame.space, lost)
         return not len(lost)
 
-    def leave_out(self, space: Space, positions: Sequence[int]) -> None:
+    def leave_out(self, space: Space, positions: Sequence[int] | np.ndarray) -> None:
         """Do without these blocks of the source, whatever it offers."""
-        self._lost.setdefault(space, []).extend(positions)
+        self._lost[space] = np.append(self._lost.get(space, np.arange(0)), positions)
         if self.has_offered:
             self._take(self.offered)
 

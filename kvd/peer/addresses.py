@@ -92,12 +92,17 @@ class _Interface(ctypes.Structure):
     )
 
 
-def interface_towards(peer: Host) -> str:
-    """The network interface by which this node reaches a peer. Raises OSError if none does."""
+def address_towards(peer: Host) -> Host:
+    """The address from which this node reaches a peer. Raises OSError if there is none."""
     family = socket.AF_INET if peer.version == 4 else socket.AF_INET6
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((str(peer), 1))  # this chooses a route, and sends nothing
-        own = ipaddress.ip_address(probe.getsockname()[0]).packed
+        return ipaddress.ip_address(probe.getsockname()[0])
+
+
+def interface_towards(peer: Host) -> str:
+    """The network interface by which this node reaches a peer. Raises OSError if none does."""
+    own = address_towards(peer).packed
     for interface, host in own_addresses():
         if host.packed == own:
             return interface

@@ -21,14 +21,13 @@ from kvd.peer.clearing.removed_keys import RemovedKeys
 from kvd.peer.clearing.screen import Screen
 from kvd.peer.clearing.stamps import Drop, Scope
 from kvd.peer.directory.tier import Tier
-from kvd.peer.nixl.agents import Agents
-from kvd.peer.nixl.ucx import Ucx
 from kvd.peer.reader.dialer import Dialer
 from kvd.peer.reader.local_lease import LocalLease
 from kvd.peer.reader.peer_health import PeerHealth
 from kvd.peer.reader.source import PeerSource
 from kvd.peer.server.port import Port
 from kvd.peer.tickets import Issuer, lease_ended, parse_ticket
+from kvd.peer.transports import Transports
 from kvd.store import Lease, Leases, Store
 from kvd.v1 import kvd_pb2 as pb
 
@@ -66,7 +65,8 @@ class Cluster:
         self._access = access = Access(settings)
         self._issuer = Issuer(leases, access.advertised)
         self._dialer = Dialer(access)
-        self._agents = Agents(Ucx(settings.peer_data_ports), store.pool)
+        self._transports = Transports(settings, access, store.pool)
+        self._agents = self._transports.agents
         self._health = PeerHealth(lambda address: self._release_at(address, ""))
         self._port: Port | None = None
         self._directory = None
@@ -101,7 +101,7 @@ class Cluster:
                 self._store,
                 self._staging,
                 self._issuer,
-                self._agents,
+                self._transports,
                 self._timeout,
                 self.screen if self._directory else None,
                 self._tenants,
@@ -110,15 +110,16 @@ class Cluster:
             self._port = port
             # On RDMA, registering the pool takes long, and no pull should wait for that.
             own = access.advertised if access.listen.host.is_unspecified else access.listen
+            is_libfabric = self._transports.prefers_libfabric(own.host.is_loopback)
             try:
-                with self._agents.towards(own.host).in_use() as agent:
+                with self._agents.towards(own.host, is_libfabric).in_use() as agent:
                     await agent.metadata()
             except PullFailed as error:
                 await port.stop()
                 raise Unavailable(f"peer_listen needs a NIXL agent, but {error}") from None
         elif interface := access.allowed.own_interface():
             # A node that only reads has nothing to wait for. If this fails, a pull tries again.
-            self._agents.on(interface)
+            self._agents.on(interface, self._transports.prefers_libfabric(is_loopback=False))
         if self._directory:
             await self._directory.start()
         if self._clears:
@@ -218,7 +219,9 @@ class Cluster:
         return self._peer(address, ticket)
 
     def _peer(self, address: Address, ticket: str) -> PeerSource:
-        return PeerSource(self._dialer, self._agents, self.screen, address, ticket, self._timeout)
+        return PeerSource(
+            self._dialer, self._transports, self.screen, address, ticket, self._timeout
+        )
 
     async def _release_at(self, address: Address, ticket: str) -> None:
         request, timeout = pb.ReleaseRequest(ticket=ticket), min(self._timeout, _RELEASE_TIMEOUT)

@@ -1,6 +1,7 @@
 """Geometry to and from the peer protocol. All that is read is checked: another node wrote it."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from kvd.geometry.model import Space
 from kvd.geometry.piece import PIECE_LAYERS, Frame, Piece
 from kvd.geometry.region import Region
 from kvd.geometry.shard import Packing
+from kvd.peer.direct.runs import TOKEN_BYTES
 from kvd.v1 import peer_pb2 as pb
 
 # The versions that this release speaks. Keep the one before a new one for as long as fleets mix.
@@ -158,6 +160,16 @@ def lanes_from(lanes: Sequence[pb.Write.Lane]) -> list[bytes]:
         if not lane.metadata or lane.checksum != hashlib.sha256(lane.metadata).digest():
             raise malformed("NIXL metadata that is corrupt")
     return metadata
+
+
+def check_way(write: pb.Write) -> None:
+    """Check what a `Write` says of the way to the reader."""
+    if not write.HasField("direct"):
+        lanes_from(write.lanes)
+    elif not 0 < write.direct.port < 1 << 16 or len(write.direct.token) != TOKEN_BYTES:
+        raise malformed("a wrong port or token")
+    if write.receipt and not (len(write.lanes) == 1 and re.fullmatch(r"\w{1,64}", write.receipt)):
+        raise malformed("a wrong receipt")
 
 
 def _set_bytes(bitset: int) -> bytes:

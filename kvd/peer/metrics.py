@@ -10,3 +10,10 @@ FALLBACKS = Counter(
     "kvd_pull_fallbacks", "Sources from the directory that failed, and so cost a miss."
 )
 AGENTS_RETIRED = Counter("kvd_nixl_agents_retired", "NIXL agents replaced after a failure.")
+DIRECT_BYTES = Counter(
+    "kvd_peer_direct_bytes",
+    "Bytes pulled without NIXL: from the memory of a daemon on this host, or over plain TCP.",
+    ["way"],
+)
+for _way in ("memory", "tcp"):
+    DIRECT_BYTES.labels(_way)

@@ -1,5 +1,7 @@
 """What an operator can set about other nodes."""
 
+from typing import Literal
+
 from pydantic import BaseModel
 
 MIN_TIMEOUT, MAX_TIMEOUT = 0.1, 120.0
@@ -23,7 +25,9 @@ class PeerSettings(BaseModel, frozen=True, extra="forbid", use_attribute_docstri
     peer_trusted_network: bool = False
     """Allow peers beyond loopback without TLS."""
     peer_data_ports: str = ""
-    """`FIRST-LAST`, to limit NIXL's TCP ports."""
+    """`FIRST-LAST`, to limit the data ports."""
+    peer_transport: Literal["auto", "UCX", "LIBFABRIC"] = "auto"
+    """The NIXL back end for all pulls, or `auto` for the best way to each node."""
     peer_timeout: float = 5.0
     """Seconds without heartbeat or progress that fail a pull."""
     peer_max_pulls: int = 8

@@ -7,26 +7,30 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromReader(_message.Message):
-    __slots__ = ("open", "write", "greeted")
+    __slots__ = ("open", "write", "greeted", "introduced")
     OPEN_FIELD_NUMBER: _ClassVar[int]
     WRITE_FIELD_NUMBER: _ClassVar[int]
     GREETED_FIELD_NUMBER: _ClassVar[int]
+    INTRODUCED_FIELD_NUMBER: _ClassVar[int]
     open: Open
     write: Write
     greeted: str
-    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., greeted: _Optional[str] = ...) -> None: ...
+    introduced: bool
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., greeted: _Optional[str] = ..., introduced: bool = ...) -> None: ...
 
 class FromSource(_message.Message):
-    __slots__ = ("failure", "offer", "greeting", "written")
+    __slots__ = ("failure", "offer", "greeting", "written", "introduction")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     GREETING_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    INTRODUCTION_FIELD_NUMBER: _ClassVar[int]
     failure: str
     offer: Offer
     greeting: str
     written: int
-    def __init__(self, failure: _Optional[str] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., greeting: _Optional[str] = ..., written: _Optional[int] = ...) -> None: ...
+    introduction: Write.Lane
+    def __init__(self, failure: _Optional[str] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., greeting: _Optional[str] = ..., written: _Optional[int] = ..., introduction: _Optional[_Union[Write.Lane, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
     __slots__ = ("oldest_version", "newest_version", "timeout", "ticket", "model", "groups", "keys", "tenant")
@@ -84,7 +88,7 @@ class Piece(_message.Message):
     def __init__(self, frame: _Optional[_Union[Region, _Mapping]] = ..., order: _Optional[str] = ..., packing: _Optional[_Union[Piece.Packing, _Mapping]] = ..., layers: _Optional[bytes] = ..., length: _Optional[int] = ..., page_tokens: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("version", "groups", "cleared")
+    __slots__ = ("version", "groups", "cleared", "libfabric", "direct", "process")
     class Shape(_message.Message):
         __slots__ = ("pieces", "growing")
         PIECES_FIELD_NUMBER: _ClassVar[int]
@@ -99,16 +103,33 @@ class Offer(_message.Message):
         shapes: _containers.RepeatedCompositeFieldContainer[Offer.Shape]
         kinds: bytes
         def __init__(self, shapes: _Optional[_Iterable[_Union[Offer.Shape, _Mapping]]] = ..., kinds: _Optional[bytes] = ...) -> None: ...
+    class Process(_message.Message):
+        __slots__ = ("pid_namespace", "pid", "mark_address", "mark")
+        PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+        PID_FIELD_NUMBER: _ClassVar[int]
+        MARK_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+        MARK_FIELD_NUMBER: _ClassVar[int]
+        pid_namespace: int
+        pid: int
+        mark_address: int
+        mark: bytes
+        def __init__(self, pid_namespace: _Optional[int] = ..., pid: _Optional[int] = ..., mark_address: _Optional[int] = ..., mark: _Optional[bytes] = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     CLEARED_FIELD_NUMBER: _ClassVar[int]
+    LIBFABRIC_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
     version: int
     groups: _containers.RepeatedCompositeFieldContainer[Offer.Group]
     cleared: int
-    def __init__(self, version: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Offer.Group, _Mapping]]] = ..., cleared: _Optional[int] = ...) -> None: ...
+    libfabric: bool
+    direct: bool
+    process: Offer.Process
+    def __init__(self, version: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Offer.Group, _Mapping]]] = ..., cleared: _Optional[int] = ..., libfabric: bool = ..., direct: bool = ..., process: _Optional[_Union[Offer.Process, _Mapping]] = ...) -> None: ...
 
 class Write(_message.Message):
-    __slots__ = ("lanes", "copies")
+    __slots__ = ("lanes", "copies", "direct", "receipt")
     class Copy(_message.Message):
         __slots__ = ("group", "piece", "region", "keys", "slots")
         GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -129,8 +150,23 @@ class Write(_message.Message):
         metadata: bytes
         checksum: bytes
         def __init__(self, metadata: _Optional[bytes] = ..., checksum: _Optional[bytes] = ...) -> None: ...
+    class Direct(_message.Message):
+        __slots__ = ("port", "listener", "token", "reads_memory")
+        PORT_FIELD_NUMBER: _ClassVar[int]
+        LISTENER_FIELD_NUMBER: _ClassVar[int]
+        TOKEN_FIELD_NUMBER: _ClassVar[int]
+        READS_MEMORY_FIELD_NUMBER: _ClassVar[int]
+        port: int
+        listener: bytes
+        token: bytes
+        reads_memory: bool
+        def __init__(self, port: _Optional[int] = ..., listener: _Optional[bytes] = ..., token: _Optional[bytes] = ..., reads_memory: bool = ...) -> None: ...
     LANES_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     lanes: _containers.RepeatedCompositeFieldContainer[Write.Lane]
     copies: _containers.RepeatedCompositeFieldContainer[Write.Copy]
-    def __init__(self, lanes: _Optional[_Iterable[_Union[Write.Lane, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Write.Copy, _Mapping]]] = ...) -> None: ...
+    direct: Write.Direct
+    receipt: str
+    def __init__(self, lanes: _Optional[_Iterable[_Union[Write.Lane, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Write.Copy, _Mapping]]] = ..., direct: _Optional[_Union[Write.Direct, _Mapping]] = ..., receipt: _Optional[str] = ...) -> None: ...

@@ -8,7 +8,8 @@ from tests.peer.nodes import started
 @pytest.fixture(scope="session")
 def three_nodes():
     with ExitStack() as stack:
-        nodes = started(stack, {}, {"host_layout": "NHD"}, {"peer_listen": None})
+        over_tcp = {"env": {"UCX_TLS": "tcp"}}
+        nodes = started(stack, {}, {"host_layout": "NHD"} | over_tcp, {"peer_listen": None})
         yield nodes
         for node in nodes:
             node.check_health()
@@ -21,6 +22,7 @@ def source(three_nodes):
 
 @pytest.fixture
 def nhd_source(three_nodes):
+    """Its memory is not read, as if it were on another host."""
     return three_nodes[1]
 
 

@@ -22,12 +22,13 @@ def run(command):
 class Network:
     """`source`, `reader` and `other`. The reader has no peer port, and gives up after `timeout`."""
 
-    def __init__(self, stack, timeout):
+    def __init__(self, stack, timeout, **pair):
         self._stack = stack
         self._hub = self._namespace()
         run(f"ip -n {self._hub} link add bridge up type bridge")
         flags = [self._host(number) for number in (1, 2, 3)]
-        flags[1] |= {"peer_listen": None, "peer_timeout": timeout}
+        flags[0] |= pair
+        flags[1] |= pair | {"peer_listen": None, "peer_timeout": timeout}
         self.source, self.reader, self.other = self.nodes = started(stack, *flags)
         self._slowed = False
 
@@ -105,10 +106,11 @@ class Network:
 
 
 @contextmanager
-def network(timeout=None):
+def network(timeout=None, **pair):
+    """`pair` has more flags for the source and the reader."""
     with ExitStack() as stack:
         try:
-            made = Network(stack, timeout)
+            made = Network(stack, timeout, **pair)
             made.slow_down()
             made.speed_up()
         except (FileNotFoundError, subprocess.CalledProcessError) as error:

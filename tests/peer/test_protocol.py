@@ -25,7 +25,7 @@ def trio():
         reading = {"peer_listen": None, "peer_data_ports": "30100-30123", "peer_timeout": 60}
         source, reader = started(
             stack,
-            {"peer_listen": address, "peer_advertise": relay.address},
+            {"peer_listen": address, "peer_advertise": relay.address, "peer_transport": "UCX"},
             reading | {"pool_size": "4MiB", "peer_max_pulls": 2},
         )
         yield source, relay, reader

@@ -143,7 +143,7 @@ def test_a_node_without_nixl_serves_its_own_workers(source, stack, tmp_path):
     for package in ("nixl_cu12", "nixl_cu13"):
         (tmp_path / f"{package}.py").touch()
     env = {"PYTHONPATH": str(tmp_path)}
-    (bare,) = started(stack, {"peer_listen": None, "env": env})
+    (bare,) = started(stack, {"peer_listen": None, "peer_transport": "UCX", "env": env})
     own, far = Blocks(2), Blocks(2)
     with bare.client.lease(own.model, own.keys, pending=True) as lease:
         bare.put(own)

@@ -16,6 +16,7 @@ from kvd.bench.vllm.setup import LOADED, POOL, Setup, expect, first_token, kvd_c
 from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
+_TCP = {"UCX_TLS": "tcp"}  # with it, neither side copies from the other's memory
 _ROLES = ("kv_producer", "kv_consumer")
 _NEW_TOKENS = 16  # Prefill has the rest of the prompt in its own cache, which makes a round short.
 
@@ -30,16 +31,19 @@ def handoff(setup: Setup) -> list[Result]:
     with ExitStack() as stack:
         near = stack.enter_context(local_daemon(pool_size=POOL, peer_listen=free_address())).socket
         far = stack.enter_context(local_daemon(pool_size=POOL)).socket
-        daemons = tuple(stack.enter_context(closing(Connection(s, 60))) for s in (near, far))
-        places = [(near, "kv_producer"), (near, "kv_consumer"), (far, "kv_consumer")]
+        remote = stack.enter_context(local_daemon(_TCP, pool_size=POOL)).socket
+        sockets = near, far, remote
+        daemons = tuple(stack.enter_context(closing(Connection(s, 60))) for s in sockets)
+        places = [(near, "kv_producer"), *((socket, "kv_consumer") for socket in sockets)]
         servers = [stack.enter_context(setup.serve(kvd_connector(*place))) for place in places]
-        prefill, beside, apart = (server.ready() for server in servers)
+        prefill, beside, apart, by_tcp = (server.ready() for server in servers)
         one = {"one daemon": _Pair(prefill, beside, daemons)}
         two = {"two daemons": _Pair(prefill, apart, daemons)}
+        tcp = {"two daemons": _Pair(prefill, by_tcp, daemons)}
         prompt = setup.prompt()
         return [
             *_contests(setup, prompt, one | two, "shared memory", {}),
-            *_contests(setup, prompt, two, "TCP", {"UCX_TLS": "tcp"}),
+            *_contests(setup, prompt, tcp, "TCP", _TCP),
         ]
 
 

@@ -44,16 +44,16 @@ class RemovedKeys:
                 np.bitwise_or.at(current, bits >> 3, (1 << (bits & 7)).astype(np.uint8))
                 await asyncio.sleep(0)
 
-    async def among(self, space: Space, stamp: int, keys: np.ndarray) -> list[int]:
+    async def among(self, space: Space, stamp: int, keys: np.ndarray) -> np.ndarray:
         """The positions of the removed ones."""
-        found: list[int] = []
+        found = np.zeros(len(keys), np.bool_)
         if (file := self._file(space.tenant)) is not None:
             for start in range(0, len(keys), _STEP):
                 bits = _bits(space, stamp, keys[start : start + _STEP])
                 is_set = file["filters"][0][:, bits >> 3] >> (bits & 7) & 1
-                found += (start + np.flatnonzero(is_set.all(axis=2).any(axis=0))).tolist()
+                found[start : start + _STEP] = is_set.all(axis=2).any(axis=0)
                 await asyncio.sleep(0)
-        return found
+        return np.flatnonzero(found)
 
     def _file(self, tenant: str) -> np.ndarray | None:
         if tenant not in self._files:

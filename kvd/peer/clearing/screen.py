@@ -38,7 +38,7 @@ class Screen:
     async def without_removed(self, offered: Inventories, keys: np.ndarray) -> Inventories:
         sound = dict(offered)
         for space, inventory in offered.items():
-            if removed := await self._removed.among(space, self._known(space), keys):
+            if len(removed := await self._removed.among(space, self._known(space), keys)):
                 sound[space] = inventory.without(removed)
         return sound
 

@@ -11,8 +11,10 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Protocol
 
 import numpy as np
 from cachetools import TTLCache
@@ -21,6 +23,7 @@ from kvd.errors import PullFailed
 from kvd.fetch.tasks import all_or_none
 from kvd.peer import metrics
 from kvd.peer.addresses import Host, interface_towards
+from kvd.peer.nixl import libfabric
 from kvd.peer.nixl.blocking_agent import Batches, BlockingAgent, RemoteAgent, Transfer
 from kvd.peer.nixl.gather import Gatherer
 from kvd.peer.nixl.lane import Lane
@@ -35,6 +38,16 @@ _GREET_AFTER = 2.0  # seconds; less than UCX takes to give up on a dropped link
 _TCP_LANES = 2
 _WIND_DOWN_SECONDS = 4.0  # in which UCX gives up on a reader that takes nothing
 _RETIRE_AFTER = 60.0  # seconds without a good write, after which a failure may be the agent's own
+
+
+class Reader(Protocol):
+    """The other end of a write, as the peer protocol reaches it."""
+
+    async def introduce(self, metadata: bytes) -> None:
+        """Return once it has loaded this agent's metadata."""
+
+    async def confirm(self, greeting: str) -> None:
+        """Return once the greeting has reached each of its lanes."""
 
 
 class Agent:
@@ -53,8 +66,8 @@ class Agent:
 
     @property
     def usable(self) -> bool:
-        """Whether new transfers may take it. One that failed to start is retired here."""
-        if any(lane.failed_to_start for lane in self._lanes):
+        """Whether new transfers may take it. One with a useless lane is retired here."""
+        if any(lane.is_useless for lane in self._lanes):
             self.retire()
         return not self._retired
 
@@ -82,23 +95,31 @@ class Agent:
         for lane in self._lanes:
             await lane.await_greeting(greeting, timeout)
 
+    async def meet(self, metadata: bytes, timeout: float) -> None:
+        """Load a source's metadata, without which LIBFABRIC lets it send nothing."""
+        await self._lanes[0].connect(metadata, timeout)
+
+    async def await_landing(self, receipt: str, size: int, timeout: float) -> None:
+        await self._lanes[0].await_landing(receipt, size, timeout)
+
     async def write(
         self,
         metadata: Sequence[bytes],
         batches: Iterator[np.ndarray],
-        confirm: Callable[[str], Awaitable[None]],
+        reader: Reader,
+        receipt: str,
         hold: Callable[[], ExitStack],
         timeout: float,
     ) -> None:
-        """Write to another agent's lanes. `confirm` returns once each has had a greeting.
+        """Write to another agent's lanes. LIBFABRIC's need a `receipt`.
 
         After a failure NIXL may go on reading. What `hold` then returns is closed once it cannot.
         """
         transfers: list[tuple[Lane, Transfer]] = []
         try:
             shared = Batches(batches)
-            remotes = await self._connect(metadata, confirm, timeout)
-            transfers = [(lane, Transfer(remote, shared)) for lane, remote in remotes]
+            remotes = await self._connect(metadata, reader, bool(receipt), timeout)
+            transfers = [(lane, Transfer(remote, shared, receipt)) for lane, remote in remotes]
             await all_or_none(*(lane.send(transfer, timeout) for lane, transfer in transfers))
             self._worked = time.monotonic()
         except BaseException:
@@ -111,7 +132,7 @@ class Agent:
             raise
 
     async def _connect(
-        self, metadata: Sequence[bytes], confirm: Callable[[str], Awaitable[None]], timeout: float
+        self, metadata: Sequence[bytes], reader: Reader, introduces: bool, timeout: float
     ) -> list[tuple[Lane, RemoteAgent]]:
         """Pair the lanes with the reader's, and greet those that have not been reached lately.
 
@@ -120,10 +141,12 @@ class Agent:
         pairs = list(zip(itertools.cycle(self._lanes), metadata))
         remotes = [(lane, await lane.connect(theirs, timeout)) for lane, theirs in pairs]
         if any(time.monotonic() - remote.reached_at > _GREET_AFTER for _, remote in remotes):
+            if introduces:
+                await reader.introduce(await self._lanes[0].metadata())
             greeting = secrets.token_hex(16)
             for lane, theirs in pairs:
                 await lane.greet(theirs, greeting, timeout)
-            await confirm(greeting)
+            await reader.confirm(greeting)
             for _, remote in remotes:
                 remote.reached_at = time.monotonic()
         return remotes
@@ -144,29 +167,30 @@ class Agent:
 
 
 class Agents:
-    """The current agents: one for each interface that leads to a peer."""
+    """The current agents: one for each back end, and each interface that leads to a peer."""
 
     def __init__(self, ucx: Ucx, pool: Pool) -> None:
         self._ucx = ucx
         self._pool = pool
-        self._current: dict[str, Agent] = {}
+        self._current: dict[tuple[str, bool], Agent] = {}
+        self._rdma_devices = cache(ucx.rdma_devices)
         self._routes: TTLCache[Host, str] = TTLCache(4096, 10)
 
-    def towards(self, peer: Host) -> Agent:
+    def towards(self, peer: Host, is_libfabric: bool = False) -> Agent:
         """The agent that reaches a peer. Put it `in_use` before the next await."""
-        try:
-            interface = self._routes.get(peer) or interface_towards(peer)
-        except OSError as error:
-            raise PullFailed(f"there is no route to {peer} ({error}); check the network") from None
-        self._routes.setdefault(peer, interface)
-        return self.on(interface)
+        return self.on(self._interface_towards(peer), is_libfabric)
 
-    def on(self, interface: str) -> Agent:
+    def on(self, interface: str, is_libfabric: bool = False) -> Agent:
         """The agent on an interface. A new one is made on its own threads, and nothing waits."""
-        agent = self._current.get(interface)
+        agent = self._current.get(key := (interface, is_libfabric))
         if not agent or not agent.usable:
-            agent = self._current[interface] = self._agent_on(interface)
+            make = self._libfabric_on if is_libfabric else self._ucx_on
+            agent = self._current[key] = make(interface, logging.DEBUG if agent else logging.INFO)
         return agent
+
+    def has_rdma(self, peer: Host) -> bool:
+        """Whether this node has more than TCP on its way to a peer."""
+        return bool(self._rdma_devices(self._interface_towards(peer)))
 
     async def stop(self, timeout: float) -> None:
         for agent in self._current.values():
@@ -174,13 +198,27 @@ class Agents:
         if self._current:
             await asyncio.wait([a.destroyed for a in self._current.values()], timeout=timeout)
 
-    def _agent_on(self, interface: str) -> Agent:
+    def _interface_towards(self, peer: Host) -> str:
+        try:
+            interface = self._routes.get(peer) or interface_towards(peer)
+        except OSError as error:
+            raise PullFailed(f"there is no route to {peer} ({error}); check the network") from None
+        return self._routes.setdefault(peer, interface)
+
+    def _libfabric_on(self, interface: str, level: int) -> Agent:
+        pool = self._pool.address, self._pool.capacity
+        log.log(level, "NIXL uses LIBFABRIC, on %s", "EFA" if self._ucx.has_efa() else "no EFA")
+        return Agent(
+            [Lane(lambda: BlockingAgent(libfabric.new_agent(interface, *pool), None, True))]
+        )
+
+    def _ucx_on(self, interface: str, level: int) -> Agent:
         pool = self._pool.address, self._pool.capacity
         # RDMA takes short runs as they are, and each lane would register the pool again.
         rdma = self._ucx.rdma_devices(interface)
         is_tcp = not rdma
         log.log(
-            logging.DEBUG if interface in self._current else logging.INFO,
+            level,
             "NIXL uses %s on %s",
             "TCP" if is_tcp else "RDMA",
             ", ".join(rdma) or interface,

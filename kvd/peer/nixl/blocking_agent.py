@@ -12,6 +12,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from kvd.peer.nixl.gather import Gatherer
+from kvd.peer.nixl.libfabric import MOST_PEERS
 from kvd.peer.nixl.send_buffers import shrink_near_buffers
 from kvd.peer.nixl.ucx import bindings
 
@@ -51,6 +52,7 @@ class Transfer:
 
     remote: RemoteAgent
     batches: Batches
+    receipt: str = ""  # if given, the reader is notified of each batch that has landed
     # Each batch in flight, with its gathering buffer if it has one.
     handles: deque[tuple[int, np.ndarray | None]] = field(default_factory=deque)
 
@@ -58,8 +60,10 @@ class Transfer:
 class BlockingAgent:
     """One NIXL agent, with its connections and handles. Only its lane's thread may call it."""
 
-    def __init__(self, agent: Any, gatherer: Gatherer | None) -> None:
+    def __init__(self, agent: Any, gatherer: Gatherer | None, is_libfabric: bool = False) -> None:
         self._agent = agent
+        self._is_libfabric = is_libfabric
+        self._met = 0  # remote agents
         self._nixl = nixl = bindings()
         self._gatherer = gatherer
         if gatherer:
@@ -68,15 +72,24 @@ class BlockingAgent:
         self._remotes: dict[bytes, RemoteAgent] = {}
         self._handles: set[int] = set()
         self._greetings: LRUCache[bytes, bool] = LRUCache(4096)
+        self._receipts: LRUCache[bytes, int] = LRUCache(4096)  # the bytes that have landed
         self.metadata: bytes = agent.getLocalMD()
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether it should meet no more agents. Any thread may ask."""
+        return self._is_libfabric and self._met >= MOST_PEERS
 
     def connect(self, metadata: bytes) -> RemoteAgent:
         """The remote agent that has this metadata. NIXL loads it the first time."""
         now = time.monotonic()
         if metadata not in self._remotes:
             for known, remote in list(self._remotes.items()):
-                if not remote.transfers and now - remote.used_at > _FORGET_AFTER:
+                is_idle = not remote.transfers and now - remote.used_at > _FORGET_AFTER
+                # LIBFABRIC's handshake is made once, so neither side may forget the other.
+                if is_idle and not self._is_libfabric:
                     self._disconnect(self._remotes.pop(known))
+            self._met += 1
             self._remotes[metadata] = RemoteAgent(self._agent.loadRemoteMD(metadata).decode(), now)
         self._remotes[metadata].used_at = now
         return self._remotes[metadata]
@@ -87,7 +100,7 @@ class BlockingAgent:
         try:
             self._agent.genNotif(remote.name, greeting)
         except Exception:
-            if remote.transfers:
+            if remote.transfers or self._is_libfabric:
                 raise
             # The network failed while the connection was idle, and may be back.
             self._disconnect(remote)
@@ -98,9 +111,17 @@ class BlockingAgent:
     def was_greeted(self, greeting: str) -> bool:
         """Poll for a greeting, for a moment. True if it has come."""
         for _ in _slice():
-            for notifications in self._agent.getNotifs({}).values():
-                self._greetings.update(dict.fromkeys(notifications, True))
+            self._read_notifications()
             if self._greetings.pop(greeting.encode(), False):
+                return True
+            time.sleep(_NAP)
+        return False
+
+    def has_landed(self, receipt: str, size: int) -> bool:
+        """Poll for notifications of so many bytes, for a moment. True if they have come."""
+        for _ in _slice():
+            self._read_notifications()
+            if self._receipts.get(receipt.encode()) == size:
                 return True
             time.sleep(_NAP)
         return False
@@ -138,11 +159,20 @@ class BlockingAgent:
 
     def destroy(self) -> None:
         """Destroy the NIXL agent. After this, nothing reads or writes the pool through it."""
-        while self._handles:
+        while self._handles and not self._is_libfabric:
             with suppress(Exception):
                 self._agent.releaseXferReq(self._handles.pop())
         self._agent = None  # the only reference
         self._gatherer = None
+
+    def _read_notifications(self) -> None:
+        for notifications in self._agent.getNotifs({}).values():
+            for text in notifications:
+                receipt, _, size = text.partition(b" ")
+                if size.isdigit():
+                    self._receipts[receipt] = self._receipts.get(receipt, 0) + int(size)
+                else:
+                    self._greetings[text] = True
 
     def _post(self, transfer: Transfer, batch: np.ndarray) -> None:
         nixl, lists = self._nixl, []
@@ -151,15 +181,18 @@ class BlockingAgent:
             descriptors = np.zeros((len(batch), 3), np.uint64)
             descriptors[:, 0], descriptors[:, 1] = batch[:, side], batch[:, 2]
             lists.append(nixl.nixlXferDList(nixl.DRAM_SEG, descriptors))
+        notice = transfer.receipt and f"{transfer.receipt} {batch[:, 2].sum()}"
         try:
             # This refuses an address outside the memory that either side has registered.
-            handle = self._agent.createXferReq(nixl.NIXL_WRITE, *lists, transfer.remote.name)
+            handle = self._agent.createXferReq(
+                nixl.NIXL_WRITE, *lists, transfer.remote.name, notice
+            )
         except Exception:
             self._give_back(buffer)
             raise
         self._handles.add(handle)
         transfer.handles.append((handle, buffer))
-        self._agent.postXferReq(handle)
+        self._agent.postXferReq(handle, notice)
 
     def _release(self, handle: int, buffer: np.ndarray | None) -> None:
         self._handles.remove(handle)

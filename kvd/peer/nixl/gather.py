@@ -12,7 +12,7 @@ from kvd.geometry.plan import merged
 from kvd.peer.nixl.descriptors import BATCH_BYTES
 
 _BUFFERS = 8
-_SHORT_RUN = 128 << 10
+SHORT_RUN = 128 << 10
 
 
 class Gatherer:
@@ -30,7 +30,7 @@ class Gatherer:
         """The batch to send in this one's place, and the buffer to give back when it has landed."""
         sizes = batch[:, 2]
         total = int(sizes.sum())
-        if not self._free or total > _SHORT_RUN * len(batch):
+        if not self._free or total > SHORT_RUN * len(batch):
             return batch, None
         starts = self._free[-1].ctypes.data + np.cumsum(sizes) - sizes
         joined = merged(np.column_stack([starts, batch[:, 1], sizes]))

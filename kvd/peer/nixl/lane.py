@@ -26,8 +26,9 @@ class Lane:
         self._calls = 0  # running or queued
 
     @property
-    def failed_to_start(self) -> bool:
-        return self._agent.done() and self._agent.exception() is not None
+    def is_useless(self) -> bool:
+        """Whether it failed to start, or can take no more peers."""
+        return self._agent.done() and bool(self._agent.exception() or self._agent.result().is_spent)
 
     async def metadata(self) -> bytes:
         """What a source needs to reach this lane. It waits until the pool is registered."""
@@ -48,6 +49,13 @@ class Lane:
         while not await self._call(lambda agent: agent.was_greeted(greeting), timeout):
             if time.monotonic() > deadline:
                 raise PullFailed(f"NIXL made no connection in {timeout:g} s; {_CHECK_PATH}")
+
+    async def await_landing(self, receipt: str, size: int, timeout: float) -> None:
+        """Wait until NIXL has told of `size` bytes under this receipt."""
+        deadline = time.monotonic() + timeout
+        while not await self._call(lambda agent: agent.has_landed(receipt, size), timeout):
+            if time.monotonic() > deadline:
+                raise PullFailed(f"the bytes did not land in {timeout:g} s; {_CHECK_PATH}")
 
     async def send(self, transfer: Transfer, timeout: float) -> None:
         """Write batches until none is left, and those that this lane took have landed."""

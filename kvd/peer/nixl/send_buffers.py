@@ -21,11 +21,21 @@ _LEAST_ROUND_TRIP = struct.Struct("148xI")  # tcpi_min_rtt in struct tcp_info
 
 def shrink_near_buffers() -> None:
     """Shrink those of all near TCP connections. The few that are not UCX's carry little."""
+    if _may_shrink():
+        for_each_socket(_shrink_if_near)
+
+
+def shrink_if_near(connection: socket.socket) -> None:
+    if _may_shrink():
+        _shrink_if_near(connection)
+
+
+def _may_shrink() -> bool:
     with suppress(OSError):
         # A lower limit would make the buffer smaller still.
         limit = int(Path("/proc/sys/net/core/wmem_max").read_text())
-        if limit >= _SIZE and "UCX_TCP_SNDBUF" not in os.environ:
-            for_each_socket(_shrink_if_near)
+        return limit >= _SIZE and "UCX_TCP_SNDBUF" not in os.environ
+    return False
 
 
 def _shrink_if_near(connection: socket.socket) -> None:

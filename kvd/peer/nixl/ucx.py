@@ -76,11 +76,12 @@ class Ucx:
     """Makes NIXL agents. It sets UCX's variables in the environment, so a process has only one."""
 
     def __init__(self, data_ports: str) -> None:
-        if data_ports and len(_port_range(data_ports)) < _MIN_PORTS:
+        if data_ports and len(port_range(data_ports)) < _MIN_PORTS:
             raise InvalidRequest(
                 f"peer_data_ports is {data_ports!r}; give {_MIN_PORTS} ports or more, as 7480-7511"
             )
         self._own_devices = os.environ.get(_DEVICES)
+        self.has_own_transports = os.environ.get("UCX_TLS", "^sm") != _DEFAULTS["UCX_TLS"]
         self._own_rails = os.environ.get(_RAILS)
         defaults = _DEFAULTS | {_DEVICES: "lo"} | ({_PORTS: data_ports} if data_ports else {})
         # Each write's first segment is copied once more, so it is as short as UCX allows.
@@ -95,6 +96,9 @@ class Ucx:
         """The RDMA ports that an agent on this interface also uses."""
         ports = rdma_ports(self._own_devices) if interface != "lo" else ()
         return [port.name for port in ports if not port.problem]
+
+    def has_efa(self) -> bool:
+        return any(port.is_efa and not port.problem for port in rdma_ports(self._own_devices))
 
     def new_agent(self, interface: str, address: int, size: int, rdma: Sequence[str] = ()) -> Any:
         """An agent with this memory registered, which listens on one interface and on `rdma`."""
@@ -124,7 +128,7 @@ def check_nixl() -> str:
     return f"{package} {importlib.metadata.version(package)} with UCX"
 
 
-def _port_range(text: str) -> range:
+def port_range(text: str) -> range:
     match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text)
     first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
     return range(first, last + 1) if first > 0 and last < 1 << 16 else range(0)
@@ -133,7 +137,7 @@ def _port_range(text: str) -> range:
 def _free_port_at_close(listener: socket.socket) -> None:
     """Have a data port's connections reset at their close, or they keep it for a minute."""
     listens = listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-    ports = _port_range(os.environ.get(_PORTS, ""))
+    ports = port_range(os.environ.get(_PORTS, ""))
     if listens and listener.proto == socket.IPPROTO_TCP and listener.getsockname()[1] in ports:
         # The connections that it accepts inherit this.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -141,7 +145,7 @@ def _free_port_at_close(listener: socket.socket) -> None:
 
 def _check_ports(needed: int) -> None:
     """Raise OSError if too few data ports are free: UCX would spin for ever."""
-    ports = _port_range(os.environ.get(_PORTS, ""))
+    ports = port_range(os.environ.get(_PORTS, ""))
     needed = min(needed, (len(ports) + 1) // 2)
     for port in ports:
         with socket.socket() as probe:

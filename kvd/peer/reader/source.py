@@ -1,6 +1,7 @@
 """Another node as a source: the reader's end of the peer protocol."""
 
 import asyncio
+import secrets
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -9,19 +10,21 @@ from kvd.fetch.inventory import Inventories
 from kvd.fetch.source import Copy, Query, Source
 from kvd.fetch.tasks import first_to_end
 from kvd.geometry.model import Space, tenant_of
-from kvd.peer import messages
+from kvd.peer import messages, metrics
 from kvd.peer.addresses import Address
 from kvd.peer.clearing.screen import Screen
+from kvd.peer.direct.landing import Landing
 from kvd.peer.heartbeat_stream import HeartbeatStream
-from kvd.peer.nixl.agents import Agent, Agents
+from kvd.peer.nixl.agents import Agent
 from kvd.peer.reader.dialer import Dialer
+from kvd.peer.transports import Transports
 from kvd.protocol import wire
 from kvd.v1 import peer_pb2 as pb
 from kvd.v1.peer_pb2_grpc import PeerStub
 
 
 class PeerSource(Source):
-    """One call to a node's peer port. The node fills slots with NIXL writes to this node's agent.
+    """One call to a node's peer port. The bytes come through NIXL, or directly.
 
     With a ticket it offers that lease's blocks, and with "" any that it has.
     """
@@ -29,7 +32,7 @@ class PeerSource(Source):
     def __init__(
         self,
         dialer: Dialer,
-        agents: Agents,
+        transports: Transports,
         screen: Screen,
         address: Address,
         ticket: str,
@@ -39,7 +42,7 @@ class PeerSource(Source):
         self.address = address
         self.failed_in_transfer = False
         self._dialer = dialer
-        self._agents = agents
+        self._transports = transports
         self._screen = screen
         self._ticket = ticket
         self._timeout = timeout
@@ -48,7 +51,9 @@ class PeerSource(Source):
         self._filling = False
         # The node's replies to `fill`, and then why the call has ended.
         self._replies: asyncio.Queue[pb.FromSource | str] = asyncio.Queue()
-        self._retired: list[Agent] = []  # through which the node may still write
+        self._fences: list[asyncio.Future[None]] = []  # until which failed fills may still write
+        self._can_direct = self._is_libfabric = False
+        self._pid = 0  # the node's process, if its memory can be read
 
     async def offer(self, query: Query, report: Callable[[Inventories], None]) -> NoReturn:
         self._spaces = query.spaces
@@ -67,25 +72,24 @@ class PeerSource(Source):
             raise
 
     async def fill(self, copies: Sequence[Copy]) -> Sequence[int]:
-        with self._agents.towards(self.address.host).in_use() as agent:
-            self._filling = True
-            try:
-                await self._request_write(agent, copies)
-            except BaseException as error:
-                agent.retire()
-                self._retired.append(agent)
-                if not isinstance(error, PullFailed):
-                    raise
-                self.failed_in_transfer = True
-                raise self._named(error) from None
-            finally:
-                self._filling = False
+        group, transports = self._spaces.index(copies[0].frame.space), self._transports
+        write = pb.Write(copies=[messages.copy_message(group, copy) for copy in copies])
+        is_direct = self._pid or (
+            self._can_direct and transports.prefers_direct(self.address.host, copies)
+        )
+        self._filling = True
+        try:
+            await (self._fill_directly if is_direct else self._fill_by_nixl)(write, copies)
+        except PullFailed as error:
+            self.failed_in_transfer = True
+            raise self._named(error) from None
+        finally:
+            self._filling = False
         return ()
 
     async def fence(self) -> None:
-        """Wait until the agents that failed fills used are destroyed. Nothing else stops writes."""
-        for agent in self._retired:
-            await asyncio.shield(agent.destroyed)
+        for fence in self._fences:
+            await asyncio.shield(fence)
 
     async def _read(
         self, stub: PeerStub, query: Query, report: Callable[[Inventories], None]
@@ -123,6 +127,8 @@ class PeerSource(Source):
                 offered = messages.offer_from(message.offer, query.spaces, len(query.keys))
                 if not self._ticket and any(i.growing.any() for i in offered.values()):
                     raise messages.malformed("a promise of blocks without a lease")
+                if not self._has_offered:
+                    self._note_ways(message.offer)
                 self._has_offered = True
                 if not self._ticket:
                     model = query.model
@@ -133,19 +139,51 @@ class PeerSource(Source):
             else:
                 raise messages.malformed("an answer to nothing")
 
-    async def _request_write(self, agent: Agent, copies: Sequence[Copy]) -> None:
-        """Ask the node to write to `agent`, and wait until it says that all has landed."""
-        group = self._spaces.index(copies[0].frame.space)
-        write = pb.Write(
-            lanes=messages.lane_messages(await agent.metadata()),
-            copies=[messages.copy_message(group, copy) for copy in copies],
-        )
+    def _note_ways(self, offer: pb.Offer) -> None:
+        transports, host = self._transports, self.address.host
+        self._can_direct, self._pid = offer.direct, transports.readable_pid(offer, host)
+        self._is_libfabric = offer.libfabric and transports.prefers_libfabric(host.is_loopback)
+
+    async def _fill_directly(self, write: pb.Write, copies: Sequence[Copy]) -> None:
+        """The node's word that it has written also proves that it kept the blocks until the end."""
+        landing, size = Landing(copies, self._pid, self._timeout), sum(c.size for c in copies)
+        try:
+            with self._transports.receiver.expecting(self.address.host, landing) as direct:
+                direct.reads_memory = bool(self._pid)
+                write.direct.CopyFrom(direct)
+                reply = await self._ask(pb.FromReader(write=write))
+            if not (landing.fenced.done() and reply.written == landing.landed == size):
+                raise messages.malformed("another number of bytes than was asked for")
+        except BaseException:
+            self._fences.append(asyncio.wrap_future(landing.fenced))
+            raise
+        metrics.DIRECT_BYTES.labels("memory" if self._pid else "tcp").inc(size)
+
+    async def _fill_by_nixl(self, write: pb.Write, copies: Sequence[Copy]) -> None:
+        agents = self._transports.agents
+        with agents.towards(self.address.host, self._is_libfabric).in_use() as agent:
+            try:
+                await self._request_write(agent, write, sum(copy.size for copy in copies))
+            except BaseException:
+                agent.retire()  # nothing else stops NIXL's writes
+                self._fences.append(agent.destroyed)
+                raise
+
+    async def _request_write(self, agent: Agent, write: pb.Write, size: int) -> None:
+        """Ask the node to write to `agent`, and wait until all has landed."""
+        write.lanes.extend(messages.lane_messages(await agent.metadata()))
+        write.receipt = secrets.token_hex(16) if self._is_libfabric else ""
         reply = await self._ask(pb.FromReader(write=write))
+        if write.receipt and reply.HasField("introduction"):
+            await agent.meet(messages.lanes_from([reply.introduction])[0], self._timeout)
+            reply = await self._ask(pb.FromReader(introduced=True))
         if reply.HasField("greeting"):
             await agent.await_greeting(reply.greeting, self._timeout)
             reply = await self._ask(pb.FromReader(greeted=reply.greeting))
-        if reply.written != sum(copy.size for copy in copies):
+        if reply.written != size:
             raise messages.malformed("another number of bytes than was asked for")
+        if write.receipt:
+            await agent.await_landing(write.receipt, size, self._timeout)
 
     async def _ask(self, message: pb.FromReader) -> pb.FromSource:
         await self._stream.send(message)

@@ -16,10 +16,10 @@ from kvd.peer.access import Access
 from kvd.peer.addresses import Host, parse_address
 from kvd.peer.clearing.screen import Screen
 from kvd.peer.heartbeat_stream import HeartbeatStream
-from kvd.peer.nixl.agents import Agents
 from kvd.peer.server.session import Session
 from kvd.peer.settings import MAX_TIMEOUT, MIN_TIMEOUT
 from kvd.peer.tickets import Issuer, lease_ended
+from kvd.peer.transports import Transports
 from kvd.protocol import wire
 from kvd.store import Lease, Store
 from kvd.v1 import kvd_pb2, peer_pb2_grpc
@@ -47,7 +47,7 @@ class Port(peer_pb2_grpc.PeerServicer):
         store: Store,
         staging: Staging | None,
         issuer: Issuer,
-        agents: Agents,
+        transports: Transports,
         timeout: float,
         screen: Screen | None,
         tenants: Container[str],
@@ -56,7 +56,7 @@ class Port(peer_pb2_grpc.PeerServicer):
         self._store = store
         self._staging = staging
         self._issuer = issuer
-        self._agents = agents
+        self._transports = transports
         self._timeout = timeout
         self._screen = screen
         self._tenants = tenants
@@ -96,7 +96,7 @@ class Port(peer_pb2_grpc.PeerServicer):
                     f"the source has no tenant {request.tenant[:64]!r}; give it the same name there"
                 )
             session = Session(
-                self._store, self._staging, self._agents, self._screen, stream, reader
+                self._store, self._staging, self._transports, self._screen, stream, reader
             )
             await session.serve(request, version, self._lease(request.ticket))
         except errors.Error as error:

@@ -20,10 +20,10 @@ from kvd.peer.addresses import Host
 from kvd.peer.clearing.screen import Screen
 from kvd.peer.heartbeat_stream import HeartbeatStream
 from kvd.peer.messages import malformed
-from kvd.peer.nixl.agents import Agents
 from kvd.peer.nixl.descriptors import SlotCopy, batches_of
 from kvd.peer.server.offer import Offer
 from kvd.peer.server.staged import StagedCopy, StagedOffer
+from kvd.peer.transports import Transports
 from kvd.protocol import wire
 from kvd.store import Lease, Store, Use, kept
 from kvd.v1 import peer_pb2 as pb
@@ -36,14 +36,14 @@ class Session:
         self,
         store: Store,
         staging: Staging | None,
-        agents: Agents,
+        transports: Transports,
         screen: Screen | None,
         stream: HeartbeatStream,
         reader: Host,
     ) -> None:
         self._store = store
         self._staging = staging
-        self._agents = agents
+        self._transports = transports
         self._screen = screen
         self._stream = stream
         self._reader = reader
@@ -88,6 +88,7 @@ class Session:
             async for inventories in offer.inventories():
                 message = messages.offer_message(version, await self._staged.added_to(inventories))
                 message.cleared = self._cleared
+                self._transports.describe_in(message, self._reader)
                 await self._stream.send(pb.FromSource(offer=message))
         except PullFailed:
             # The lease has ended, but a reader that has begun to fetch waits for no more blocks.
@@ -98,7 +99,8 @@ class Session:
     async def _serve_writes(self, offer: Offer, version: int) -> None:
         while True:
             write = (await self._inbox.get()).write
-            metadata, copies, staged = messages.lanes_from(write.lanes), [], []
+            messages.check_way(write)
+            copies, staged = [], []
             for message in write.copies:
                 here, beyond = self._checked(offer, message, version)
                 copies += here
@@ -106,21 +108,27 @@ class Session:
                 await asyncio.sleep(0)
             self._has_greeted = False
             if copies or not staged:
-                await self._write(metadata, copies, partial(self._pinned, offer))
+                await self._write(write, copies, partial(self._pinned, offer))
             if staged:
-                await self._staged.send(staged, partial(self._write, metadata))
+                await self._staged.send(staged, partial(self._write, write))
             size = sum(travelling_bytes(c.target, c.length) * len(c.slots) for c in copies)
             size += sum(travelling_bytes(c.target, c.piece.length) * len(c.slots) for c in staged)
             metrics.SERVED_BYTES.inc(size)
             await self._stream.send(pb.FromSource(written=size))
 
     async def _write(
-        self, metadata: list[bytes], copies: list[SlotCopy], hold: Callable[[], ExitStack]
+        self, write: pb.Write, copies: list[SlotCopy], hold: Callable[[], ExitStack]
     ) -> None:
-        with self._agents.towards(self._reader).in_use() as agent:
-            await agent.write(
-                metadata, batches_of(copies), self._confirm, hold, self._stream.timeout
-            )
+        transports, reader, timeout = self._transports, self._reader, self._stream.timeout
+        batches = batches_of(copies)
+        if write.HasField("direct"):
+            size = sum(travelling_bytes(c.target, c.length) * len(c.slots) for c in copies)
+            return await transports.sender.write(reader, write.direct, batches, size, hold, timeout)
+        if write.receipt and not transports.prefers_libfabric(reader.is_loopback):
+            raise malformed("a request for LIBFABRIC, which was not offered")
+        with transports.agents.towards(reader, bool(write.receipt)).in_use() as agent:
+            metadata = [lane.metadata for lane in write.lanes]
+            await agent.write(metadata, batches, self, write.receipt, hold, timeout)
 
     def _pinned(self, offer: Offer) -> ExitStack:
         """Pin the offer past this call: NIXL must not find the slots' next owners there."""
@@ -129,14 +137,24 @@ class Session:
             pins.enter_context(self._store.hold(space, rows))
         return pins
 
-    async def _confirm(self, greeting: str) -> None:
+    async def introduce(self, metadata: bytes) -> None:
+        """Wait until the reader has loaded this node's agent."""
+        self._check_first_greeting()
+        await self._stream.send(pb.FromSource(introduction=messages.lane_messages([metadata])[0]))
+        if not (await self._inbox.get()).introduced:
+            raise malformed("no answer to an introduction")
+
+    async def confirm(self, greeting: str) -> None:
         """Wait for the reader's word that the greeting has reached each of its lanes."""
-        if self._has_greeted:  # a reader answers only one for each `Write`
-            raise PullFailed("the source's disk is too slow; recompute the blocks")
+        self._check_first_greeting()
         self._has_greeted = True
         await self._stream.send(pb.FromSource(greeting=greeting))
         if (await self._inbox.get()).greeted != greeting:
             raise malformed("no answer to a greeting")
+
+    def _check_first_greeting(self) -> None:
+        if self._has_greeted:  # a reader answers only one for each `Write`
+            raise PullFailed("the source's disk is too slow; recompute the blocks")
 
     def _checked(
         self, offer: Offer, message: pb.Write.Copy, version: int

@@ -5,8 +5,10 @@ from unittest import mock
 
 import pytest
 
-from kvd.cli.peer_checks import describe_rdma
-from kvd.peer.nixl import rdma, ucx
+from kvd.cli.peer_checks import describe_libfabric, describe_rdma
+from kvd.peer.nixl import libfabric, rdma, ucx
+from kvd.peer.settings import PeerSettings
+from kvd.peer.transports import Transports
 
 
 @pytest.fixture
@@ -68,10 +70,28 @@ def test_the_operators_variables_choose_among_the_ports(add, variables, used):
     assert (made.rdma_devices("eth0"), made.rdma_devices("lo")) == (used, [])
 
 
-def test_efa_is_known_by_its_driver(add):
-    add("rdmap16s27", driver="efa")
-    level, found, _ = describe_rdma(rdma.rdma_ports(None))
-    assert level == "warn" and "LIBFABRIC" in found
+@pytest.mark.parametrize(
+    ("driver", "transport", "lacking", "is_chosen", "level"),
+    [
+        ("efa", "auto", "", True, "note"),
+        ("efa", "auto", "libhwloc.so.15", False, "warn"),
+        ("efa", "UCX", "", False, "warn"),
+        ("efa", "LIBFABRIC", "libfabric.so.1", True, "FAIL"),
+        ("mlx5_core", "LIBFABRIC", "", True, "warn"),
+        ("mlx5_core", "auto", "", False, None),
+    ],
+)
+def test_efa_takes_libfabric_if_that_loads(
+    add, monkeypatch, driver, transport, lacking, is_chosen, level
+):
+    add("rdmap16s27", driver=driver)
+    monkeypatch.setattr(libfabric, "_loads", lambda library: library != lacking)
+    monkeypatch.setattr(libfabric, "bindings", lambda: mock.Mock(__name__="nixl_cu13._bindings"))
+    transports = Transports(PeerSettings(peer_transport=transport), None, None)
+    assert transports.prefers_libfabric(is_loopback=False) == is_chosen
+    if level:
+        finding = describe_libfabric(rdma.rdma_ports(None), transport)
+        assert finding.level.lower() == level.lower() and lacking in finding.found
 
 
 @pytest.mark.parametrize(

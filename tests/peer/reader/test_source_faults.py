@@ -36,8 +36,9 @@ def test_killed_and_restarted_at_the_same_address(net):
         net.reader.pull(blocks, ticket).result(60)
 
 
-def test_paused_and_resumed_when_the_slots_have_new_owners(net):
-    blocks, ticket, pull = net.start_pull()
+@pytest.mark.parametrize("kib", [256, 32], ids=["NIXL", "direct"])
+def test_paused_and_resumed_when_the_slots_have_new_owners(net, kib):
+    blocks, ticket, pull = net.start_pull(Blocks((24 << 10) // kib, kib))
     net.source.pause()
     try:
         assert net.reader.client.lookup(blocks.model, blocks.keys) == 0

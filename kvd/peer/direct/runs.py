@@ -1,0 +1,73 @@
+"""System calls that move many runs of memory at once, without the GIL. They raise OSError."""
+
+import ctypes
+import errno
+import os
+import socket
+import struct
+from collections.abc import Callable
+
+import numpy as np
+
+TOKEN_BYTES = 16
+MAX_RUNS = 1024  # Linux's IOV_MAX
+COUNT = struct.Struct("<q")
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_long = ctypes.c_long
+for _call in (_libc.sendmsg, _libc.recvmsg, _libc.process_vm_readv):
+    _call.restype = ctypes.c_ssize_t
+
+
+def prepare(connection: socket.socket, timeout: float) -> None:
+    """Make a socket block, for at most `timeout` without progress."""
+    connection.setblocking(True)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    time = struct.pack("ll", int(timeout), int(timeout % 1 * 1e6))
+    for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+        connection.setsockopt(socket.SOL_SOCKET, option, time)
+
+
+def read_exactly(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := connection.recv(size - len(data), socket.MSG_WAITALL)):
+            raise ConnectionError("the connection closed")
+        data += more
+    return data
+
+
+def send(connection: socket.socket, runs: np.ndarray) -> None:
+    """Send the memory of rows of (address, bytes)."""
+    _move(_libc.sendmsg, connection, runs, socket.MSG_NOSIGNAL)
+
+
+def receive(connection: socket.socket, runs: np.ndarray) -> None:
+    """Fill the memory of rows of (address, bytes)."""
+    _move(_libc.recvmsg, connection, runs, socket.MSG_WAITALL)
+
+
+def read_process(pid: int, theirs: np.ndarray, own: np.ndarray) -> None:
+    """Copy runs of another process's memory to runs of this one's."""
+    theirs, own = np.ascontiguousarray(theirs, np.int64), np.ascontiguousarray(own, np.int64)
+    sides = (own.ctypes.data, len(own), theirs.ctypes.data, len(theirs), 0)
+    if (moved := _libc.process_vm_readv(pid, *map(_long, sides))) != own[:, 1].sum():
+        code = ctypes.get_errno() if moved < 0 else errno.EFAULT
+        raise OSError(code, os.strerror(code))
+
+
+def _move(call: Callable[..., int], connection: socket.socket, runs: np.ndarray, flag: int) -> None:
+    runs = np.array(runs, np.int64, order="C")  # a row is a struct iovec
+    left = int(runs[:, 1].sum())
+    while left:
+        message = (_long * 7)(0, 0, runs.ctypes.data, len(runs))  # struct msghdr
+        if not (moved := call(connection.fileno(), message, flag)):
+            raise ConnectionError("the connection closed")
+        if moved < 0:
+            if (code := ctypes.get_errno()) != errno.EINTR:
+                raise OSError(code, os.strerror(code))
+        elif left := left - moved:
+            ends = np.cumsum(runs[:, 1])
+            first = int(ends.searchsorted(moved, "right"))
+            runs, rest = runs[first:], ends[first] - moved
+            runs[0] = runs[0].sum() - rest, rest
