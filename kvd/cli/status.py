@@ -65,6 +65,7 @@ def _as_text(status: Any) -> str:
             [(s.model, f"{s.count:,}", f"{s.blocks:,}", s.tenant) for s in status.leases],
         )
         or "no leases",
+        _peers(status.peers),
         _others(status) if status.HasField("peers") else "",
     ]
     title = f"kvd {plain(status.version)}, up {uptime}, {pool.blocks:,} blocks"
@@ -104,13 +105,21 @@ def _tenants(status: Any, hit_rate: Callable[[Any], str]) -> str:
     return table(titles, rows)
 
 
+def _peers(peers: Any) -> str:
+    """The nodes that this one has pulled from, or has tried to."""
+    rows = []
+    for name in sorted({*peers.pulled_bytes, *peers.unhealthy}):
+        state = "does not answer" if name in peers.unhealthy else ""
+        rows.append((name, format_size(peers.pulled_bytes.get(name, 0)), state))
+    return table(("PEER", ">PULLED", "STATE"), rows)
+
+
 def _others(status: Any) -> str:
     peers = status.peers
     lines = [
         f"watchers: {status.watchers:,}",
         f"retentions: {status.retentions:,}",
         f"peer port: {peers.address or 'off'}",
-        f"peers that do not answer: {', '.join(peers.unhealthy) or 'none'}",
         f"directory: {peers.directory}",
     ]
     return "\n".join(map(plain, lines))

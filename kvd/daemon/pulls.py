@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, supp
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from kvd.daemon.observe import metrics
 from kvd.daemon.observe.hits.origins import Before, tiers_of
@@ -58,6 +59,7 @@ class Pulls:
         self._room = room
         self._cluster = cluster
         self._disk = disk
+        self.pulled: LRUCache[tuple[str, str], int] = LRUCache(256)  # bytes, by tenant and peer
         self._running: set[Pull] = set()
         self._removals: set[Removal] = set()
 
@@ -68,7 +70,7 @@ class Pulls:
         sources = self._cluster.sources_behind(tickets, tenant_of(model))
         async with self._pull(model, wants, keys, sources) as pull:
             await pull.wait_for_all_offers()
-            await self._fetch(pull)
+            await self._fetch(pull, tenant_of(model))
             return self._leases.grant(model, wants, keys, kind=Use.HANDOFF)
 
     async def from_anywhere(self, model: Model, wants: Wants, keys: np.ndarray) -> Pulled:
@@ -126,7 +128,7 @@ class Pulls:
         pull = await pins.enter_async_context(self._pull(model, wants, keys, [*local, *peers]))
         with suppress(PullFailed, PoolFull):
             await pull.wait_for_some_offers(self._cluster.hint_timeout)
-            await self._fetch(pull)
+            await self._fetch(pull, tenant_of(model))
         for peer in peers:
             if failure := pull.failure_of(peer):
                 self._cluster.note_failure(peer, failure)
@@ -156,7 +158,7 @@ class Pulls:
         finally:
             self._running.remove(pull)
 
-    async def _fetch(self, pull: Pull) -> None:
+    async def _fetch(self, pull: Pull, tenant: str) -> None:
         started = time.perf_counter()
         try:
             await pull.fetch(self._fetcher)
@@ -164,5 +166,8 @@ class Pulls:
             moved: Counter[str] = Counter()
             for source, size in pull.moved.items():
                 moved["disk" if source.is_local else "nixl"] += size
+                if not source.is_local:
+                    whence = tenant, source.name
+                    self.pulled[whence] = self.pulled.get(whence, 0) + size
             for path, size in moved.items():
                 metrics.transferred("pull", path, size, time.perf_counter() - started)

@@ -673,14 +673,23 @@ class StatusReply(_message.Message):
         retained_bytes: int
         def __init__(self, tier: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., retained_bytes: _Optional[int] = ...) -> None: ...
     class Peers(_message.Message):
-        __slots__ = ("address", "unhealthy", "directory")
+        __slots__ = ("address", "unhealthy", "directory", "pulled_bytes")
+        class PulledBytesEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: int
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
         ADDRESS_FIELD_NUMBER: _ClassVar[int]
         UNHEALTHY_FIELD_NUMBER: _ClassVar[int]
         DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+        PULLED_BYTES_FIELD_NUMBER: _ClassVar[int]
         address: str
         unhealthy: _containers.RepeatedScalarFieldContainer[str]
         directory: str
-        def __init__(self, address: _Optional[str] = ..., unhealthy: _Optional[_Iterable[str]] = ..., directory: _Optional[str] = ...) -> None: ...
+        pulled_bytes: _containers.ScalarMap[str, int]
+        def __init__(self, address: _Optional[str] = ..., unhealthy: _Optional[_Iterable[str]] = ..., directory: _Optional[str] = ..., pulled_bytes: _Optional[_Mapping[str, int]] = ...) -> None: ...
     class TenantTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

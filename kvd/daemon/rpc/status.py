@@ -70,6 +70,9 @@ def _add_use(reply: pb.StatusReply, node: Node, tenant: str) -> None:
     """Add a tenant's hits, tiers, watchers and retentions to its view, and the node's peers."""
     node.hits.add_to(reply, tenant)
     reply.peers.CopyFrom(node.cluster.status())
+    for (owner, peer), size in list(node.pulls.pulled.items()):
+        if tenant in (OPERATOR, owner):
+            reply.peers.pulled_bytes[peer] += size
     watchers, retentions = node.watching.watchers, node.retentions.live()
     if tenant == OPERATOR:
         reply.watchers, reply.retentions = watchers.total(), retentions.total()

@@ -1,5 +1,6 @@
 """Pulls without a ticket, between real daemons."""
 
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import kvd
 from kvd.client.lease import explanation_of
 from tests import oracle
+from tests.daemon.helpers import run_kvd
 from tests.daemons import wait_until
 from tests.peer.directory.daemons import KV, SHAPE, launch, pulled, wait_for_pull
 from tests.peer.directory.servers import Server
@@ -34,6 +36,8 @@ def test_a_pull_tells_which_blocks_came_from_a_peer(trio, name):
     put_blocks(reader, oracle.Worker(model), keys, 0, 3)
     put_blocks(source, oracle.Worker(model), keys, 0, 4)
 
+    before = reader.status().peers.pulled_bytes
+
     def tiers():
         with reader.client.pull(model, keys).result(60) as lease:
             return lease.count == 4 and [explanation_of(lease).tiers]
@@ -41,6 +45,9 @@ def test_a_pull_tells_which_blocks_came_from_a_peer(trio, name):
     assert wait_until(tiers) == [b"\0\0\0\2"]
     peers = reader.status().peers
     assert (peers.address, peers.directory) == (reader.flags["peer_listen"], "up")
+    address, block = source.flags["peer_listen"], 4 * 2 * 16 * 4 * 8 * 4
+    assert peers.pulled_bytes[address] - before.get(address, 0) == block
+    assert re.search(f"^{address} +\\d", run_kvd("status", "--socket", reader.socket).stdout, re.M)
 
 
 def test_a_head_and_a_tail_come_from_two_nodes(trio, name):
