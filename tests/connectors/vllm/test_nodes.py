@@ -54,6 +54,9 @@ def test_engines_that_span_nodes(spanning, prompt):
         check(prefill, *write(prefill, prompt))
         halves = [daemon.status().pool.stored_bytes for daemon in (a, b)]
         assert halves[0] == halves[1] > 0
+        wait_until(lambda: a.metric("kvd_hit_tokens_total") == 1024, "the engine's report")
+        wait_until(lambda: b.status().models[0].title, "the second node's description")
+        assert not b.metric("kvd_hit_tokens_total")
         check_handoff(prefill, decode, prompt, [100, 600])
         assert all(daemon.metric("kvd_transfer_bytes_total", op="pull") for daemon in (b, c))
         wait_until(lambda: not any(daemon.status().leases for daemon in (a, b, c)))
@@ -62,6 +65,7 @@ def test_engines_that_span_nodes(spanning, prompt):
         params = prefill.run(tokens, **PREFILL).params
         c.kill()
         assert decoded(decode, tokens, params) == (greedy(tokens), 0)
+        assert decode.outcomes()["daemon_away"] > 0 == decode.metric("kvd_daemon_up")
 
 
 def test_a_prompt_from_another_node_is_a_hit(start_engine, prompt):
