@@ -100,6 +100,23 @@ def link_all(t: Tables, policy: Policy, chain: np.ndarray, parents: np.ndarray) 
 
 
 @compiled
+def admit_recovered(t: Tables, policy: Policy) -> None:
+    """`admit` every block that has a piece, to a new policy: it has no ghost and expects no key."""
+    rows = policy.rows
+    # Backwards: chains were stored upwards, and should lose their tails first.
+    for block in range(i64(t.marks[0].blocks) - 1, 0, -1):
+        if t.blocks[block].first:
+            account = t.blocks[block].account = t.state[0].account_of[t.names[block].space]
+            t.accounts[account].names += 1
+            state = policy.state[account]
+            ghosts.fault_in(state, policy.ghosts, block)
+            rows[block].step = uses.ADMITTED
+            _stamp(state, rows[block])
+            state.admitted = state.now
+            queues.add(state, rows, block)
+
+
+@compiled
 def admit(t: Tables, policy: Policy, block: int) -> None:
     """Start to track a new row. If it has no piece yet, it must be pinned, and later released."""
     account = t.blocks[block].account = t.state[0].account_of[t.names[block].space]

@@ -80,7 +80,7 @@ def _restore_blocks(
 ) -> None:
     count = _link_pieces(t, frames, kept)
     hashed = threads.submit(_hash_blocks, t, count)
-    _admit_blocks(t, policy)
+    eviction.admit_recovered(t, policy)
     hashed.result()
 
 
@@ -179,11 +179,3 @@ def _hash_blocks(t: Tables, count: int) -> None:
         else:
             t.names[block].space = 0
             hash_table.recycle(t, block)
-
-
-@compiled
-def _admit_blocks(t: Tables, policy: Policy) -> None:
-    # Backwards: chains were stored upwards, and should lose their tails first.
-    for block in range(i64(t.marks[0].blocks) - 1, 0, -1):
-        if t.blocks[block].first:
-            eviction.admit(t, policy, block)
