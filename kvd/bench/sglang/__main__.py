@@ -1,5 +1,6 @@
 """Measures the connector through HTTP, with real `sglang serve` processes on this machine's CPU."""
 
+import argparse
 import itertools
 import json
 import os
@@ -7,8 +8,9 @@ import random
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,6 +19,7 @@ from kvd.bench.engine_arguments import parse_arguments
 from kvd.bench.local_daemon import local_daemon
 from kvd.bench.report import Result
 from kvd.bench.sglang.servers import KVD, Server, kvd_environment
+from kvd.bench.sglang.wide_model import write_wide_model
 from kvd.bench.vllm.setup import expect
 
 _seeds = itertools.count()
@@ -76,28 +79,41 @@ def miss(servers: dict[str, Server], tokens: int, rounds: int) -> list[Result]:
     return [Result("SGLang throughput, all misses", ours, "without kvd", theirs, "tok/s")]
 
 
-BENCHMARKS = {"hit": hit, "miss": miss}
+def wide(servers: dict[str, Server], tokens: int, rounds: int) -> list[Result]:
+    """`hit`, on layers as wide as those of the models that people serve."""
+    results = hit(servers, tokens, rounds)
+    return [one._replace(name=one.name.replace("SGLang", "SGLang wide model")) for one in results]
+
+
+BENCHMARKS = {"hit": hit, "miss": miss, "wide": wide}
+
+
+@contextmanager
+def serving(args: argparse.Namespace, is_wide: bool) -> Iterator[dict[str, Server]]:
+    """One server without kvd, and one with it."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvd-")))
+        model = write_wide_model(folder / "model") if is_wide else args.model
+        daemon = stack.enter_context(local_daemon(pool_size="1GiB"))
+        kinds = {"plain": ([], {}), "kvd": ([KVD], kvd_environment(daemon.socket))}
+        size = f"--max-total-tokens={4 * args.tokens + 1024}"
+        servers = {
+            name: stack.enter_context(Server(model, folder / name, [size, *flags], env))
+            for name, (flags, env) in kinds.items()
+        }
+        yield {name: server.ready() for name, server in servers.items()}
 
 
 def main() -> None:
     args = parse_arguments("sglang", __doc__, BENCHMARKS)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # SGLang starts far sooner with its bytecode
     results = []
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvd-")))
-        daemon = stack.enter_context(local_daemon(pool_size="1GiB"))
-        kinds = {"plain": ([], {}), "kvd": ([KVD], kvd_environment(daemon.socket))}
-        size = f"--max-total-tokens={4 * args.tokens + 1024}"
-        servers = {
-            name: stack.enter_context(Server(args.model, folder / name, [size, *flags], env))
-            for name, (flags, env) in kinds.items()
-        }
-        for server in servers.values():
-            server.ready()
-        for name in args.names or BENCHMARKS:
-            for result in BENCHMARKS[name](servers, args.tokens, args.rounds):
-                results.append(result)
-                print(result.line(), file=sys.stderr if args.json else sys.stdout, flush=True)
+    for is_wide, names in itertools.groupby(args.names or BENCHMARKS, "wide".__eq__):
+        with serving(args, is_wide) as servers:
+            for name in names:
+                for result in BENCHMARKS[name](servers, args.tokens, args.rounds):
+                    results.append(result)
+                    print(result.line(), file=sys.stderr if args.json else sys.stdout, flush=True)
     if args.json:
         print(json.dumps([result.fields() for result in results]))
 
