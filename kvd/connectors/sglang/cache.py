@@ -1,6 +1,7 @@
 """SGLang's radix tree, with kvd behind it."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
@@ -9,10 +10,14 @@ import kvd
 from kvd.connectors.common.leases import Leases
 from kvd.connectors.sglang.agreement import Agreement
 from kvd.connectors.sglang.copies import Copier
+from kvd.connectors.sglang.fills import Fills
 from kvd.connectors.sglang.identity.keys import Keys
-from kvd.connectors.sglang.loads import Loads, Prefix
+from kvd.connectors.sglang.loads import Loads
 from kvd.connectors.sglang.lookups import Lookups
+from kvd.connectors.sglang.prefix import Prefix
+from kvd.connectors.sglang.quarantine import Quarantine
 from kvd.connectors.sglang.saves import Saves
+from kvd.connectors.sglang.tally import Tally
 
 
 class KvdRadixCache(UnifiedRadixCache):
@@ -23,6 +28,8 @@ class KvdRadixCache(UnifiedRadixCache):
         self._waiting: dict[Any, Any] = {}
         self._window_floor: int | None = None
         self._is_stale = False  # the tree may have KV of earlier weights
+        self._is_connected = False
+        self._blocks_idle: Callable[[], bool] = self.transfers_in_flight
         super().__init__(params)
 
     def connect(
@@ -32,13 +39,16 @@ class KvdRadixCache(UnifiedRadixCache):
         agreement: Agreement,
         leases: Leases | None,
         copier: Copier,
+        tally: Tally,
         timeout: float,
     ) -> None:
         self.model, self.keys, self._agreement, self._copier = model, keys, agreement, copier
-        self._timeout = timeout
+        self._tally, self._timeout, self._is_connected = tally, timeout, True
         self._lookups = Lookups(leases, agreement)
-        self._loads = Loads(self, model, agreement, self._lookups, copier)
-        self._saves = Saves(self, model, agreement, copier)
+        self._quarantine = Quarantine(self, agreement)
+        self._fills = Fills(self, model, agreement, self._lookups, copier, self._quarantine)
+        self._loads = Loads(self, model, self._lookups, self._fills, tally)
+        self._saves = Saves(self, model, agreement, self._lookups, copier)
 
     # What kvd's hooks call.
 
@@ -55,7 +65,7 @@ class KvdRadixCache(UnifiedRadixCache):
         self._loads.step()
 
     def drain(self) -> None:
-        """Gives copies a moment to end, since SGLang refuses a flush while any is under way."""
+        """Gives copies a moment to end, since SGLang releases no memory while any is under way."""
         deadline = time.monotonic() + self._timeout
         while self.pp_size == 1 and self.transfers_in_flight():
             if not self._agreement.all_say(time.monotonic() < deadline):
@@ -63,6 +73,16 @@ class KvdRadixCache(UnifiedRadixCache):
             time.sleep(0.001)
             self._lookups.step()
             self._agreement.step()
+
+    def flush(self, flush_cache: Callable[[], bool]) -> bool:
+        """No copy holds up a flush. Each keeps its slots through it."""
+        if is_flushed := self._while_idle_unless(lambda: False, flush_cache):
+            self._quarantine.retake_slots()
+        return is_flushed
+
+    def poll_flush(self, poll: Callable[[], Any]) -> Any:
+        """A flush that may wait does so for the copies that can still succeed."""
+        return self._while_idle_unless(self._has_live_copies, poll)
 
     def weights_change(self) -> None:
         rows = self.req_to_token_pool
@@ -77,8 +97,9 @@ class KvdRadixCache(UnifiedRadixCache):
         return prefix is None or self._loads.may_run(prefix)
 
     def checkpoint(self, req: Any, *, up_to: int, **kwargs: Any) -> None:
-        self._waiting.pop(req.cache_request_handle, None)
         prefix = self._prefixes.get(req.cache_request_handle)
+        if self._waiting.pop(req.cache_request_handle, None) and not prefix:
+            self._tally.bypassed(req)
         if prefix and self.is_swa_enabled:
             self._window_floor = self._saves.window_floor(prefix, up_to)
         super().checkpoint(req, up_to=up_to, **kwargs)
@@ -107,16 +128,18 @@ class KvdRadixCache(UnifiedRadixCache):
     def reset(self) -> None:
         self._forget_prefixes()
         self._is_stale = False
+        if self._is_connected:
+            self._orphan_copies()
         super().reset()
 
     def check_hicache_events(self) -> None:
         """`step` does this, since it also runs while the engine is paused."""
 
     def transfers_in_flight(self) -> bool:
-        return bool(self._loads.in_flight or self._saves.in_flight)
+        return self._has_live_copies() or bool(self._quarantine.copies)
 
     def has_pending_cache_operations(self) -> bool:
-        return self.transfers_in_flight()
+        return self._blocks_idle()
 
     @property
     def has_pinned_device_slots(self) -> bool:
@@ -125,7 +148,31 @@ class KvdRadixCache(UnifiedRadixCache):
     def release_host_resources(self) -> None:
         self._lookups.close()
         self._copier.close()
+        self._tally.close()
         super().release_host_resources()
+
+    def _has_live_copies(self) -> bool:
+        return bool(self._fills.in_flight or self._saves.in_flight)
+
+    def _while_idle_unless(self, blocks_idle: Callable[[], bool], call: Callable[[], Any]) -> Any:
+        before, self._blocks_idle = self._blocks_idle, blocks_idle
+        try:
+            return call()
+        finally:
+            self._blocks_idle = before
+
+    def _orphan_copies(self) -> None:
+        self._loads.forget_fills()
+        self._quarantine.forget_slots()
+        saves = self._saves.orphan()
+        for copy in *self._fills.orphan(), *saves:
+            self._quarantine.add(copy)
+        # A flush zeroes some kinds of state in place, which a save must not read.
+        for copy in saves if self.is_mamba_enabled else ():
+            if copy.ended() is None:
+                self._copier.abandon(copy)
+            while copy.ended() is None:  # only with a daemon too old to drop it
+                time.sleep(0.001)
 
     def _prefix(self, req: Any) -> Prefix | None:
         handle = req.cache_request_handle

@@ -5,6 +5,7 @@ SGLang polls only the caches that it knows by name. These hooks are set only whe
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sglang.srt.managers.io_struct import ClearHiCacheReqOutput
@@ -19,6 +20,7 @@ COMPONENTS = "sglang.srt.managers.scheduler_components"
 UPDATER = f"{COMPONENTS}.weight_updater.SchedulerWeightUpdaterManager"
 STREAMER = f"{COMPONENTS}.output_streamer.SchedulerOutputStreamer"
 CHECKPOINTS = f"{COMPONENTS}.checkpoint_manager.SchedulerCheckpointManager"
+FLUSHER = f"{COMPONENTS}.flush_wrapper.SchedulerFlushWrapper"
 WEIGHT_UPDATES = [
     "begin_weight_update",
     "end_weight_update",
@@ -47,6 +49,10 @@ def install(tree: KvdRadixCache, engine: Any) -> None:
             return method(*args, **kwargs)
 
         return hook
+
+    def within(action: Callable[[Callable], Any]) -> Callable:
+        """A hook that leaves the call to `action`."""
+        return lambda method, *args, **kwargs: action(partial(method, *args, **kwargs))
 
     def adopt(method: Callable, scheduler: Any) -> None:
         # The scheduler's switch for a tree with a store of its own. It loads nothing of LMCache.
@@ -86,7 +92,10 @@ def install(tree: KvdRadixCache, engine: Any) -> None:
         f"{SCHEDULER}.increment_scheduler_iterations": after(tree.step),
         f"{SCHEDULER}._prefetch_kvcache": lambda _method, _scheduler, req: tree.arrive(req),
         f"{SCHEDULER}.update_running_batch": decode,
-        f"{SCHEDULER}.flush_cache": after(tree.drain),
+        f"{SCHEDULER}.flush_cache": within(tree.flush),
+        f"{SCHEDULER}._pp_flush_idle": within(tree.poll_flush),
+        f"{FLUSHER}.handle": within(tree.poll_flush),
+        f"{FLUSHER}.check_pending": within(tree.poll_flush),
         f"{SCHEDULER}.load_lora_adapter": load_adapter,
         f"{SCHEDULER}.clear_hicache_storage_wrapped": clear_storage,
         f"{UPDATER}.check_weights": check_weights,

@@ -1,5 +1,6 @@
 """Saves blocks as they enter SGLang's tree, whose locks keep them until every rank is done."""
 
+import time
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -7,17 +8,21 @@ from typing import Any
 from sglang.srt.mem_cache.kv.plan import TREE_STATE
 
 import kvd
+from kvd.connectors.common.leases import PROBE_AFTER
 from kvd.connectors.sglang.agreement import Agreement
-from kvd.connectors.sglang.copies import Blocks, Copier
-from kvd.connectors.sglang.loads import Prefix
+from kvd.connectors.sglang.copies import Blocks, Copier, Copy
+from kvd.connectors.sglang.lookups import Lookups
+from kvd.connectors.sglang.prefix import Prefix
 from kvd.connectors.sglang.slots import match, window_start
 
-# No save starts while others hold this share of a pool, so a stalled daemon cannot take it all.
+# No save starts while others hold this share of a pool, so a slow daemon cannot take it all.
 HELD_SHARE = 0.5
 
 
 class Saves:
-    def __init__(self, tree: Any, model: kvd.Model, agreement: Agreement, copier: Copier) -> None:
+    def __init__(
+        self, tree: Any, model: kvd.Model, agreement: Agreement, lookups: Lookups, copier: Copier
+    ) -> None:
         self._tree, self._model, self._agreement, self._copier = tree, model, agreement, copier
         allocator = tree.token_to_kv_pool_allocator
         self._sizes = {"full": allocator.size_full if tree.is_swa_enabled else allocator.size}
@@ -26,7 +31,9 @@ class Saves:
         if tree.is_mamba_enabled:
             self._sizes["state"] = allocator.state_slots.size // 4  # a request needs several
         self._held: Counter[str] = Counter()
-        self.in_flight = 0
+        self._lookups = lookups
+        self._is_paused = False  # from giving up on the daemon until it is heard from
+        self.in_flight: dict[Copy, tuple[list[Any], Counter[str]]] = {}  # locks, and their slots
 
     def window_floor(self, prefix: Prefix, tokens: int) -> int:
         """The first token whose window a save of so many tokens would like to find in the tree."""
@@ -38,7 +45,7 @@ class Saves:
         tree, size, node = self._tree, self._model.block_tokens, prefix.req.last_node
         first, count = prefix.stored, prefix.req.kv.cache_protected_len // size
         is_full = any(held > HELD_SHARE * self._sizes[table] for table, held in self._held.items())
-        if count <= first or is_full:
+        if count <= first or is_full or self._is_paused:
             return
         slots = tree.path_device_indices(node)
         if len(slots) < count * size:
@@ -60,9 +67,17 @@ class Saves:
             held["state"] = 1
         prefix.stored = count
         self._held += held
-        self.in_flight += 1
         copy = self._copier.start("put", blocks)
-        self._agreement.ask(copy.ended, partial(self._finish, locks, held))
+        self.in_flight[copy] = locks, held
+        vote = partial(self._vote, copy, time.monotonic() + PROBE_AFTER)
+        self._agreement.ask(vote, partial(self._finish, copy))
+
+    def orphan(self) -> list[Copy]:
+        """The tree and its locks are about to go. Returns the copies that go on without them."""
+        copies = list(self.in_flight)
+        self.in_flight.clear()
+        self._held.clear()
+        return copies
 
     def _lock_windows(self, prefix: Prefix, count: int, locks: list[Any]) -> int:
         """Locks the window rows before block `count`, and returns the first block that has all.
@@ -85,8 +100,22 @@ class Saves:
             covered = max(end - stride, 0)
         return -(-covered // size)
 
-    def _finish(self, locks: list[Any], held: Counter[str], _: int) -> None:
-        for lock in locks:
-            self._tree.unlock(lock)
-        self._held -= held
-        self.in_flight -= 1
+    def _vote(self, copy: Copy, slow_from: float) -> int | None:
+        is_stalled = time.monotonic() > slow_from and self._lookups.is_stalled()
+        return 0 if is_stalled else copy.ended()
+
+    def _finish(self, copy: Copy, has_ended: int) -> None:
+        if not has_ended:
+            self._copier.abandon(copy)
+            self._agreement.ask(copy.ended, partial(self._finish, copy))
+            if not self._is_paused:
+                self._is_paused = True
+                self._agreement.ask(self._copier.is_free, self._resume)
+        elif copy in self.in_flight:
+            locks, held = self.in_flight.pop(copy)
+            for lock in locks:
+                self._tree.unlock(lock)
+            self._held -= held
+
+    def _resume(self, _: int) -> None:
+        self._is_paused = False

@@ -62,25 +62,32 @@ class Slots(NamedTuple):
         if tree.is_swa_enabled:
             full = allocator.full_attn_allocator.alloc(tokens)
             window = allocator.swa_attn_allocator.alloc(window_tokens)
-            allocator.set_full_to_swa_mapping(full[-window_tokens:], window)
         else:
             full = allocator.alloc(tokens)
         if tree.is_mamba_enabled:
             state = allocator.state_slots.alloc(1)
         return cls(tree, key, lock, held, start, full, window_from, window, state)
 
-    def blocks(self, keys: list[bytes]) -> list[Blocks]:
+    def rounds(self, keys: list[bytes], most: int) -> list[list[Blocks]]:
+        """The copies that fill them: `most` blocks in each, and windows and state in the last."""
         size = len(self.key) // len(keys)
-        blocks = [Blocks("full", keys[self.start // size :], self.full)]
+        own = keys[self.start // size :]
+        rounds = [
+            [Blocks("full", own[at : at + most], self.full[at * size : (at + most) * size])]
+            for at in range(0, len(own), most)
+        ]
         if self.window is not None:
-            blocks.append(Blocks("window", keys[self.window_from // size :], self.window))
+            rounds[-1].append(Blocks("window", keys[self.window_from // size :], self.window))
         if self.state is not None:
-            blocks.append(Blocks("state", keys[-1:], self.state))
-        return blocks
+            rounds[-1].append(Blocks("state", keys[-1:], self.state))
+        return rounds
 
     def publish(self, priority: int) -> None:
         """Gives the slots to the tree, which frees those that it has gained meanwhile."""
         tree = self.tree
+        if self.window is not None:
+            windowed = self.full[-len(self.window) :]
+            tree.token_to_kv_pool_allocator.set_full_to_swa_mapping(windowed, self.window)
         self._free_tokens(self.held)
         own = tree.path_device_indices(self.lock.node)[: self.held]
         params = InsertParams(
@@ -96,11 +103,6 @@ class Slots(NamedTuple):
         if tree.insert(params).mamba_exist and self.state is not None:
             tree.token_to_kv_pool_allocator.state_slots.free(self.state)
         tree.unlock(self.lock)
-
-    def free(self) -> None:
-        self._free_tokens(len(self.key))
-        if self.state is not None:
-            self.tree.token_to_kv_pool_allocator.state_slots.free(self.state)
 
     def _free_tokens(self, end: int) -> None:
         allocator, slots = self.tree.token_to_kv_pool_allocator, self.full[: end - self.start]

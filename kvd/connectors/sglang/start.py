@@ -22,6 +22,7 @@ from kvd.connectors.sglang.identity.keys import Keys
 from kvd.connectors.sglang.identity.model_name import model_name
 from kvd.connectors.sglang.pools import Part, read_pools
 from kvd.connectors.sglang.settings import Settings, check_engine, refuse
+from kvd.connectors.sglang.tally import Tally
 
 
 class Rank(NamedTuple):
@@ -54,7 +55,7 @@ def build_cache(context: Any, started_ns: int) -> KvdRadixCache:
     launch = _from_all(secrets.token_hex(16))[0]
     name = model_name(args, runner, settings, started_ns, launch)
     bare = [part._replace(tensors=[]) for part in parts]
-    me = Rank(dist.get_rank(), parallel.attn_dp_rank, node_name(settings.socket), name, bare)
+    me = Rank(dist.get_rank(), parallel.attn_dp_rank, node_name(settings.socket), name.name, bare)
     everyone = _from_all(me)
     ranks = [rank for rank in everyone if rank.replica == me.replica]
     model = _model(ranks, _block_tokens(tree, settings))
@@ -66,7 +67,10 @@ def build_cache(context: Any, started_ns: int) -> KvdRadixCache:
     lag = tree.pp_sync_window if tree.pp_size > 1 else 0
     agreement = Agreement(_group(everyone) if len(ranks) > 1 else None, lag)
     leases, copier = _leases(me, ranks, model, settings), Copier(settings, model, parts, runner)
-    tree.connect(model, keys, agreement, leases, copier, settings.timeout)
+    tally = Tally(model)
+    if leases:
+        tally.report(settings, args, name, me.number, counts=me.number == ranks[0].number)
+    tree.connect(model, keys, agreement, leases, copier, tally, settings.timeout)
     hooks.install(tree, args)
     return tree
 

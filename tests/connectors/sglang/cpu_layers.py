@@ -42,7 +42,7 @@ def _untie_gemma():
 
     def load_weights(model, weights):
         weights = dict(weights)
-        model.lm_head.weight.data.copy_(weights["lm_head.weight"])
+        model.lm_head.weight.data = weights["lm_head.weight"].clone()  # whole, as the embeddings
         model.logits_processor.register_forward_pre_hook(
             lambda _, args: (*args[:2], model.lm_head, *args[3:])
         )
@@ -88,19 +88,45 @@ def fp8():
     kv_cache_dtype.current_platform.is_cpu.return_value = False
 
 
-def mamba():
+def _name_kernels():
+    """SGLang takes these by name, for other models than those that run here."""
     import sgl_kernel
 
-    # SGLang takes these by name, for other kinds of recurrent layers.
     sys.modules["sgl_kernel.mamba"] = torch.ops.sgl_kernel = sgl_kernel
+
+
+def mamba():
+    _name_kernels()
     from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
 
     MambaMixer2.forward = _forward
+    _track_states()
+
+
+def _track_states():
+    """The strategy extra_buffer copies states aside in the middle of a step, in GPU kernels."""
+    from sglang.srt.arg_groups import mamba_hook
+    from sglang.srt.layers.attention import hybrid_linear_attn_backend as module
+
+    def track(conv, states, sources, mask, targets, *_, **__):
+        for pool in conv, states:
+            pool[targets[mask]] = pool[sources[mask]]
+
+    forward = module.Mamba2AttnBackend.forward
+
+    def with_batch(backend, mixer, *args, forward_batch, **kwargs):
+        mixer.batch = forward_batch
+        return forward(backend, mixer, *args, forward_batch=forward_batch, **kwargs)
+
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
+    module.track_mamba_states_if_needed, module.Mamba2AttnBackend.forward = track, with_batch
 
 
 def _forward(mixer, *, hidden_states, output, layer_cache, metadata, **_):
-    inner, heads, shared = mixer.intermediate_size, mixer.num_heads, mixer.groups_ssm_state_size
-    gate, mixed, steps = mixer.in_proj(hidden_states)[0].split([inner, mixer.conv_dim, heads], -1)
+    whole = mixer.intermediate_size, mixer.num_heads, mixer.groups_ssm_state_size, mixer.conv_dim
+    inner, heads, shared, width = (size // mixer.tp_size for size in whole)
+    gate, mixed, steps = mixer.in_proj(hidden_states)[0].split([inner, width, heads], -1)
     steps = softplus(steps + mixer.dt_bias)
     starts, rows = metadata.query_start_loc.tolist(), []
     for number, slot in enumerate(metadata.mamba_cache_indices.tolist()):
@@ -111,12 +137,25 @@ def _forward(mixer, *, hidden_states, output, layer_cache, metadata, **_):
         seen = torch.cat([conv.to(mixed.dtype), mixed[span].T], 1)
         conv.copy_(seen[:, -conv.shape[1] :])
         out = silu(conv1d(seen, mixer.conv1d.weight, mixer.conv1d.bias, groups=len(seen))).T
-        for x, b, c, step in zip(*out.split([inner, shared, shared], -1), steps[span], strict=True):
+        tracked = _tracked(mixer.batch, number) if number < metadata.num_prefills else None
+        tokens = zip(*out.split([inner, shared, shared], -1), steps[span], strict=True)
+        for count, (x, b, c, step) in enumerate(tokens, 1):
             x, step = x.view(heads, -1), step[:, None, None]
             state.mul_((step * mixer.A[:, None, None]).exp()).add_(step * x[..., None] * b)
             rows.append((state @ c + mixer.D[:, None] * x).flatten())
+            if count == tracked:
+                aside = mixer.batch.mamba_track_indices[number]
+                layer_cache.conv[0][aside] = seen[:, count : count + conv.shape[1]]
+                layer_cache.temporal[aside] = state
     output.copy_(mixer.out_proj(mixer.norm.forward_native(torch.stack(rows), gate))[0])
     return output, None, None
+
+
+def _tracked(batch, number):
+    """After how many of its new tokens a request's state is to be copied aside."""
+    if batch.mamba_track_mask is not None and batch.mamba_track_mask[number]:
+        return int(batch.mamba_track_aligned_lens()[number])
+    return None
 
 
 def _resumes(metadata, number):

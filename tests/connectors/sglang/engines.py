@@ -112,6 +112,13 @@ class Driver:
         (reply,) = self.wait(self.engine.tokenizer_manager.flush_cache(timeout_s=PATIENCE / 4))
         assert reply.success
 
+    def update(self, folder, flush):
+        from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqInput
+
+        request = UpdateWeightFromDiskReqInput(model_path=str(folder), flush_cache=flush)
+        (reply,) = self.wait(self.engine.tokenizer_manager.update_weights_from_disk(request, None))
+        assert reply[0], reply
+
     def run_warm(self, tokens, **fields):
         """Run with whatever the engine's own cache holds, and leave it there."""
         return self.wait(self.generate(tokens, **fields))[0]

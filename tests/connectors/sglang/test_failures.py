@@ -43,7 +43,7 @@ def own_daemon():
 
 @pytest.fixture(scope="module", params=[{}, {"pp_size": 2}], ids=["one rank", "two ranks"])
 def engine(start_engine, own_daemon, request):
-    settings, prepare = {"socket": own_daemon.socket, "timeout": 4}, faults_in(own_daemon.folder)
+    settings, prepare = {"socket": own_daemon.socket, "timeout": 3}, faults_in(own_daemon.folder)
     args = {"max_total_tokens": 1536, "sleep_on_idle": not request.param} | request.param
     with start_engine(settings=settings, prepare=prepare, **args) as running:
         yield running
@@ -73,29 +73,30 @@ def test_a_failed_load_is_computed(engine, own_daemon, prompt, harm):
 
 
 def test_a_daemon_that_pauses_in_a_load_spoils_nothing_when_it_wakes(engine, own_daemon, prompt):
-    tokens, other = saved(engine, prompt, 300), prompt(300)
+    tokens, other = saved(engine, prompt, 1200), prompt(1300)  # each takes most of the pool
     harm_next_load(own_daemon, "SIGSTOP")
     try:
-        assert engine.run_warm(tokens) == (greedy(tokens), 0, 0)
-        assert engine.run_warm(other) == (greedy(other), 0, 0)
+        assert engine.run_warm(tokens, count=2) == (greedy(tokens, 2), 0, 0)
+        engine.forget()  # the daemon's slots must outlast this
+        assert engine.run_warm(other, count=2) == (greedy(other, 2), 0, 0)
     finally:
         own_daemon.resume()
-    assert engine.run_warm(other) == (greedy(other), 0, 299)
-    assert engine.run(other).tokens == greedy(other)
+    wait_until(lambda: engine.run_warm(prompt(9), count=1) and own_daemon.status().workers)
+    assert engine.run_warm(other, count=2) == (greedy(other, 2), 0, 1299)
+    assert engine.run(other, count=2).tokens == greedy(other, 2)
 
 
-def test_a_paused_daemon_cannot_take_the_pool(engine, own_daemon, prompt):
+def test_a_paused_daemon_gives_up_the_slots_of_saves(engine, own_daemon, prompt):
     saved(engine, prompt)
-    prompts = [prompt(400) for _ in range(6)]
+    prompts = [prompt(1000) for _ in range(2)]  # the second needs the slots of the first
     own_daemon.pause()
     try:
         results = [engine.run_warm(tokens, count=2) for tokens in prompts]
     finally:
         own_daemon.resume()
     assert [result.tokens for result in results] == [greedy(tokens, 2) for tokens in prompts]
-    # Its saves were late, and other requests went through the pool meanwhile.
     saved(engine, prompt)
-    assert engine.run(prompts[0]) == (greedy(prompts[0]), 384, 384)
+    assert engine.run(prompts[0], count=2) == (greedy(prompts[0], 2), 0, 0)
 
 
 def test_an_abort_during_a_load(engine, own_daemon, prompt):
@@ -115,6 +116,20 @@ def test_an_abort_during_a_load(engine, own_daemon, prompt):
     finally:
         own_daemon.resume()
     saved(engine, prompt)
+    assert engine.run(tokens) == (greedy(tokens), 512, 512)
+
+
+def test_a_paused_daemon_fails_no_update_of_weights(engine, own_daemon, weights, prompt):
+    """It is the last test of its engine, whose keys it changes."""
+    saved(engine, prompt)
+    own_daemon.pause()
+    try:
+        engine.run_warm(tokens := prompt(), count=1)
+        engine.update(weights("gqa"), flush=True)
+        assert engine.run_warm(tokens) == (greedy(tokens), 0, 0)
+    finally:
+        own_daemon.resume()
+    tokens = saved(engine, prompt)
     assert engine.run(tokens) == (greedy(tokens), 512, 512)
 
 

@@ -1,12 +1,11 @@
 """Which requests and engines share blocks, and which must not."""
 
 import inspect
-import json
 from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 from sglang.srt.managers.req import Req
 from sglang.srt.server_args import ServerArgs
@@ -18,7 +17,7 @@ from kvd.connectors.sglang.identity.keys import Keys
 from kvd.connectors.sglang.identity.model_name import changed_settings
 from kvd.connectors.sglang.settings import LIMITED_FLAGS, REFUSED_FLAGS, Settings, check_engine
 from tests.connectors.sglang import cpu_layers
-from tests.connectors.vllm.models import greedy
+from tests.connectors.vllm.models import greedy, write_adapter
 
 MODEL = kvd.Model("m", block_tokens=2, layers=1, kv_heads=1, head_dim=1, dtype="float32")
 
@@ -124,6 +123,20 @@ def test_salts(plain, prompt):
     assert [plain.run(tokens, count=1, **salt).loaded for salt in salts * 2] == [0] * 4 + [512] * 4
 
 
+def test_a_bidirectional_prompt_neither_loads_nor_saves(plain, prompt):
+    def run(driver, tokens):
+        # SGLang allows the field only with a back end that needs a GPU.
+        manager = driver.engine.tokenizer_manager
+        with mock.patch.object(manager, "_validate_bidir_prefix_len"):
+            return driver.run(tokens, count=1, bidir_prefix_len=400).loaded
+
+    tokens = prompt()
+    assert [plain.call(run, tokens) for _ in range(2)] == [0, 0]
+    assert [plain.run(tokens, count=1).loaded for _ in range(2)] == [0, 512]
+    assert plain.call(run, tokens) == 0
+    assert "bypasses kvd (bidir_prefix_len)" in plain.log.read_text()
+
+
 def test_other_weights_stay_apart(start_engine, plain, weights, prompt, tmp_path):
     plain.run(tokens := prompt())
     with start_engine(model=retrained(weights("gqa"), tmp_path)) as other:
@@ -182,40 +195,20 @@ def retrained(source, folder):
     return folder
 
 
-def update(driver, folder, flush):
-    from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqInput
-
-    request = UpdateWeightFromDiskReqInput(model_path=str(folder), flush_cache=flush)
-    (reply,) = driver.wait(driver.engine.tokenizer_manager.update_weights_from_disk(request, None))
-    assert reply[0], reply
-
-
 def test_new_weights_get_no_old_block(start_engine, plain, weights, prompt, tmp_path):
     changed, old, new = retrained(weights("gqa"), tmp_path), prompt(), prompt()
     with start_engine() as engine:
         engine.run_warm(old, count=1)  # its save may be in flight
-        engine.call(update, changed, flush=True)
+        engine.update(changed, flush=True)
         computed = engine.run(old)
         assert computed.loaded == 0 and computed.tokens != greedy(old)
         assert engine.run(old) == (computed.tokens, 512, 512)
         engine.run_warm(new)
         assert plain.run(new) == (greedy(new), 0, 0)
         # Without a flush, the engine itself goes on with old KV. That must not be saved.
-        engine.call(update, weights("gqa"), flush=False)
+        engine.update(weights("gqa"), flush=False)
         assert engine.run_warm(new).cached == 599
         assert engine.run(new) == (greedy(new), 0, 0)
-
-
-def write_adapter(folder, seed):
-    torch.manual_seed(seed)
-    stem = "base_model.model.model.layers.0.self_attn.o_proj"
-    tensors = {
-        f"{stem}.lora_A.weight": torch.randn(8, 384) / 8,
-        f"{stem}.lora_B.weight": torch.randn(384, 8),
-    }
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"], "peft_type": "LORA"}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
 def reload(driver, folder):
@@ -224,18 +217,18 @@ def reload(driver, folder):
 
 
 def test_adapters_go_by_their_contents(start_engine, prompt, tmp_path):
-    write_adapter(tmp_path, 1)
+    write_adapter(tmp_path, 1, "o_proj")
     tokens, args = prompt(), {"enable_lora": True, "lora_backend": "torch_native"}
     with start_engine(lora_paths=[f"a={tmp_path}"], prepare=cpu_layers.adapters, **args) as engine:
         assert engine.run(tokens) == (greedy(tokens), 0, 0)
         assert engine.run(tokens, cache_salt="a").loaded == 0
         first = engine.run(tokens, lora_path="a")
         assert first.loaded == 0 and first.tokens != greedy(tokens)
-        write_adapter(tmp_path, 2)
+        write_adapter(tmp_path, 2, "o_proj")
         assert engine.run(tokens, lora_path="a") == (first.tokens, 512, 512)
         engine.call(reload, tmp_path)
         second = engine.run(tokens, lora_path="a")
         assert second.loaded == 0 and second.tokens != first.tokens
-        write_adapter(tmp_path, 1)
+        write_adapter(tmp_path, 1, "o_proj")
         engine.call(reload, tmp_path)
         assert engine.run(tokens, lora_path="a") == (first.tokens, 512, 512)

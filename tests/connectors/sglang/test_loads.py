@@ -20,15 +20,16 @@ def test_a_load_passes_none_that_sglang_would_run_first(monkeypatch, queue, load
     monkeypatch.setattr(loads.Prefix, "key", lambda _, tokens: range(tokens))
     monkeypatch.setattr(loads.Slots, "take", lambda _t, _m, key, *_: len(key) < 4 and MagicMock())
     lookups = MagicMock()
-    waiting = loads.Loads(MagicMock(), MODEL, MagicMock(), lookups, MagicMock())
+    fills = MagicMock(**{"is_busy.return_value": False})
+    waiting = loads.Loads(MagicMock(), MODEL, lookups, fills, MagicMock())
     prefixes = []
     for tokens in reversed(queue):  # SGLang may sort its queue, as by priority
         req = MagicMock(full_untruncated_fill_ids=tokens, **{"kv.holds_kv": False})
         req._compute_max_prefix_len.return_value = len(tokens)
         prefixes.insert(0, loads.Prefix(req, KeyChain(MODEL, tokens)))
         waiting.arrive(prefixes[0])
-        keys, answer = lookups.start.call_args.args
-        answer(len(keys))
+        keys, _, answer = lookups.start.call_args.args
+        answer(len(keys), False)
     assert not any([waiting.may_run(prefix) for prefix in prefixes])
     waiting.step()
     started = [prefix.req for prefix in prefixes if prefix.phase is loads.Phase.LOADING]

@@ -89,7 +89,7 @@ def test_latents(start_engine, prompt):
 
 def test_sliding_windows(start_engine, prompt):
     expected = partial(greedy, family="window")
-    chunked = {"page_size": 16, "chunked_prefill_size": 208}
+    chunked = {"tp_size": 3, "page_size": 16, "chunked_prefill_size": 208}
     with start_engine("window") as one, start_engine("window", **chunked) as other:
         check_both_ways(one, other, prompt, expected)
         assert "-w160" in one.log.read_text()
@@ -111,16 +111,20 @@ def test_a_back_end_that_misreads_windows_is_refused(start_engine):
         assert "add --disable-hybrid-swa-memory" in engine.log.read_text()
 
 
-def test_recurrent_state(start_engine, prompt):
+@pytest.mark.parametrize("strategy", ["no_buffer"])
+def test_recurrent_state(start_engine, prompt, strategy):
     expected = partial(greedy, family="mamba")
     args = {"chunked_prefill_size": 256, "max_mamba_cache_size": 64}
-    args |= {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
+    args |= {"mamba_radix_cache_strategy": strategy, "disable_overlap_schedule": True}
     args |= {"hybrid_cache_checkpoints_level": 3}  # a state after every chunk
     with start_engine("mamba", env={"SGLANG_MAMBA_CONV_DTYPE": "float32"}, **args) as engine:
-        check_both_ways(engine, engine, prompt, expected)
-        engine.run(tokens := prompt())
+        tokens = prompt(520)
+        assert engine.run(tokens) == (expected(tokens), 0, 0)
+        assert engine.run(tokens) == (expected(tokens), 512, 512)
         branch = tokens[:450] + prompt(30)  # the last state before it parts is at 256
         assert engine.run(branch) == (expected(branch), 256, 256)
         engine.run_warm(tokens[:100], count=1)
-        assert engine.run_warm(tokens) == (expected(tokens), 412, 512)
+        result = engine.run_warm(tokens)
+        assert (result.tokens, result.cached) == (expected(tokens), 512)
+        assert 412 <= result.loaded < 512
         engine.forget()

@@ -7,16 +7,24 @@ from tests.daemons import Daemon, wait_until
 from tests.peer.directory.servers import Server as Directory
 
 
-def test_a_hit_comes_from_disk_after_the_daemon_was_killed(start_engine, prompt, tmp_path):
-    tokens = prompt()
-    with Daemon(disk_path=tmp_path, disk_size="256MiB") as daemon:
+def test_hits_take_turns_to_come_from_disk_after_a_kill(start_engine, prompt, tmp_path):
+    def be_patient():
+        from kvd.connectors.sglang import loads
+
+        loads.PATIENCE = 300
+
+    prompts = [prompt(520) for _ in range(6)]  # the pool holds two of them
+    with Daemon(pool_size="8MiB", disk_path=tmp_path, disk_size="256MiB") as daemon:
         with start_engine(settings={"socket": daemon.socket}) as engine:
-            engine.run(tokens, count=1)
-        assert daemon.call("Flush", pb.FlushRequest(timeout=50)).unwritten_blocks == 0
+            for tokens in prompts:
+                engine.run(tokens, count=1)
+                assert daemon.call("Flush", pb.FlushRequest(timeout=50)).unwritten_blocks == 0
         daemon.restart()
         wait_until(lambda: not daemon.status().disk_loading, "the disk's index")
-        with start_engine(settings={"socket": daemon.socket}, page_size=16) as engine:
-            assert engine.run(tokens) == (greedy(tokens), 512, 512)
+        settings = {"socket": daemon.socket}
+        with start_engine(settings=settings, page_size=16, prepare=be_patient) as engine:
+            results = engine.run_all(prompts, count=2)
+        assert results == [(greedy(tokens, 2), 512, 512) for tokens in prompts]
         assert daemon.metric("kvd_path_bytes_total", op="pull", path="disk") > 0
 
 

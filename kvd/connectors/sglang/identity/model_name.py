@@ -37,7 +37,9 @@ def digest_cache() -> DigestCache:
     return DigestCache(Path(envs.SGLANG_CACHE_DIR.get()).expanduser(), "SGLANG_CACHE_DIR")
 
 
-def model_name(args: Any, runner: Any, settings: Settings, started_ns: int, launch: str) -> str:
+def model_name(
+    args: Any, runner: Any, settings: Settings, started_ns: int, launch: str
+) -> NameParts:
     """The log says whether other engines have this name too."""
     model, config = runner.model_config, runner.model_config.hf_config
     try:
@@ -79,7 +81,7 @@ def model_name(args: Any, runner: Any, settings: Settings, started_ns: int, laun
         back_ends = sorted(_back_ends(args) - alike)
         engine = {"name": release(), "back_ends": back_ends, **own}
     dtype = dtype_name(model.dtype)
-    return NameParts(architecture, weights or launch, shape, dtype, files, engine).name
+    return NameParts(architecture, weights or launch, shape, dtype, files, engine)
 
 
 def plain(value: Any) -> Any:
