@@ -56,3 +56,17 @@ def test_a_tenants_clear_of_the_cluster_reaches_only_its_own_blocks(hosts):
     request = pb.ClearRequest(model=blocks.model.name, cluster=True, timeout=50)
     assert hosts[1]["red"].call("Clear", request).blocks == 2
     assert [count(view, blocks) for view in views] == [1, 0, 1, 0]
+
+
+def test_a_tenant_clears_only_its_own_across_the_cluster(hosts):
+    one, other = hosts
+    blocks = Blocks(2)
+    for host in hosts:
+        host.put(blocks)
+        host["red"].put(blocks)
+    reply = other["red"].call("Clear", pb.ClearRequest(model=blocks.model.name, cluster=True))
+    assert [(node.state, node.blocks) for node in reply.nodes] == [
+        (pb.ClearReply.Node.CLEARED, 2)
+    ] * 2
+    assert [pulled(host["red"], blocks) for host in hosts] == [0, 0]
+    assert one.has(blocks) and other.has(blocks)
