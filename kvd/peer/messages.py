@@ -1,8 +1,11 @@
 """Geometry to and from the peer protocol. All that is read is checked: another node wrote it."""
 
+import asyncio
 import hashlib
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,12 +20,15 @@ from kvd.geometry.shard import Packing
 from kvd.peer.direct.runs import TOKEN_BYTES
 from kvd.v1 import peer_pb2 as pb
 
+_T = TypeVar("_T")
+
 # The versions that this release speaks. Keep the one before a new one for as long as fleets mix.
 OLDEST_VERSION, NEWEST_VERSION = 1, 3
 TENANT_VERSION = 3  # an earlier node would take a tenant's keys for the operator's
 
 _MAX_PIECES = 1 << 16  # in all the shapes of a group
 _MAX_LANES = 16
+_STEP = 64  # pieces or shapes between two turns of the event loop
 
 
 def malformed(what: str) -> PullFailed:
@@ -109,31 +115,31 @@ def piece_from(space: Space, message: pb.Piece) -> Piece:
     return piece
 
 
-def offer_message(version: int, inventories: Inventories) -> pb.Offer:
-    offer = pb.Offer(version=version)
+async def offer_message(version: int, inventories: Inventories) -> pb.Offer:
+    offer, steps = pb.Offer(version=version), itertools.count(1)
     for holdings, kinds in inventories.values():
         group = offer.groups.add(kinds=kinds.astype("<u4").tobytes())
         for shape, growing in holdings:
-            pieces = [piece_message(as_offered(piece, version)) for piece in shape]
+            pieces = [piece_message(as_offered(p, version)) async for p in _paced(shape, steps)]
             group.shapes.add(pieces=pieces, growing=growing)
     return offer
 
 
-def offer_from(offer: pb.Offer, spaces: Sequence[Space], keys: int) -> Inventories:
+async def offer_from(offer: pb.Offer, spaces: Sequence[Space], keys: int) -> Inventories:
     agree_version(offer.version, offer.version)
     if len(offer.groups) != len(spaces):
         raise malformed("an offer of other groups")
-    inventories = {}
+    inventories, steps = {}, itertools.count(1)
     for space, group in zip(spaces, offer.groups, strict=True):
         kinds = array_from(group.kinds, "<u4", "blocks")
         if len(kinds) != keys or (kinds >= len(group.shapes)).any():
             raise malformed("an offer of other blocks")
         if len(group.shapes) > keys + 1 or sum(len(s.pieces) for s in group.shapes) > _MAX_PIECES:
             raise malformed("an offer of too many pieces")
-        holdings = [
-            Holding(tuple(piece_from(space, piece) for piece in shape.pieces), shape.growing)
-            for shape in group.shapes
-        ]
+        holdings = []
+        async for shape in _paced(group.shapes, steps):
+            pieces = [piece_from(space, piece) async for piece in _paced(shape.pieces, steps)]
+            holdings.append(Holding(tuple(pieces), shape.growing))
         inventories[space] = Inventory(holdings, kinds)
     return inventories
 
@@ -170,6 +176,13 @@ def check_way(write: pb.Write) -> None:
         raise malformed("a wrong port or token")
     if write.receipt and not (len(write.lanes) == 1 and re.fullmatch(r"\w{1,64}", write.receipt)):
         raise malformed("a wrong receipt")
+
+
+async def _paced(items: Iterable[_T], steps: Iterator[int]) -> AsyncIterator[_T]:
+    for item in items:
+        if not next(steps) % _STEP:
+            await asyncio.sleep(0)
+        yield item
 
 
 def _set_bytes(bitset: int) -> bytes:

@@ -1,5 +1,6 @@
 """The ways in which blocks can travel, and which of them a pull takes."""
 
+import asyncio
 import logging
 import os
 from collections.abc import Sequence
@@ -54,10 +55,12 @@ class Transports:
         is_near = self._shares_memory and offer.direct and can_read(offer.process, source)
         return offer.process.pid if is_near else 0
 
-    def prefers_direct(self, source: Host, copies: Sequence[Copy]) -> bool:
+    async def prefers_direct(self, source: Host, copies: Sequence[Copy]) -> bool:
         """Whether these are short runs over TCP, for each of which UCX would pay a system call."""
         if self._choice != "auto" or self.agents.has_rdma(source):
             return False
         piece, frame, *_ = largest = max(copies, key=lambda copy: copy.size)
-        count = len(runs_of_block(piece.frame, frame, piece.length)) * len(largest.positions)
-        return largest.size <= SHORT_RUN * count
+        if frame.size <= SHORT_RUN:
+            return True
+        runs = await asyncio.to_thread(runs_of_block, piece.frame, frame, piece.length)
+        return largest.size <= SHORT_RUN * len(runs) * len(largest.positions)

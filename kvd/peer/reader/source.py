@@ -75,7 +75,7 @@ class PeerSource(Source):
         group, transports = self._spaces.index(copies[0].frame.space), self._transports
         write = pb.Write(copies=[messages.copy_message(group, copy) for copy in copies])
         is_direct = self._pid or (
-            self._can_direct and transports.prefers_direct(self.address.host, copies)
+            self._can_direct and await transports.prefers_direct(self.address.host, copies)
         )
         self._filling = True
         try:
@@ -124,7 +124,7 @@ class PeerSource(Source):
             if message.HasField("offer"):
                 if tenant_of(query.model) and message.offer.version < messages.TENANT_VERSION:
                     raise messages.malformed("an offer in a version without tenants")
-                offered = messages.offer_from(message.offer, query.spaces, len(query.keys))
+                offered = await messages.offer_from(message.offer, query.spaces, len(query.keys))
                 if not self._ticket and any(i.growing.any() for i in offered.values()):
                     raise messages.malformed("a promise of blocks without a lease")
                 if not self._has_offered:

@@ -86,7 +86,8 @@ class Session:
             offer.narrow(fewer)
         try:
             async for inventories in offer.inventories():
-                message = messages.offer_message(version, await self._staged.added_to(inventories))
+                offered = await self._staged.added_to(inventories)
+                message = await messages.offer_message(version, offered)
                 message.cleared = self._cleared
                 self._transports.describe_in(message, self._reader)
                 await self._stream.send(pb.FromSource(offer=message))
