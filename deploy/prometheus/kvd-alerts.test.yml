@@ -215,7 +215,7 @@ tests:
 
   - interval: 1m
     input_series:
-      - series: kvd_hit_tokens_total{instance="bad",tier="memory"}
+      - series: kvd_hit_tokens_total{instance="bad",tier="pool"}
         values: 0+400x130
       - series: kvd_hit_tokens_total{instance="bad",tier="disk"}
         values: 0+200x130
@@ -232,13 +232,13 @@ tests:
         values: 0+6000x130
       - series: kvd_missed_tokens_total{instance="good",cause="evicted"}
         values: 0+54000x130
-      - series: kvd_hit_tokens_total{instance="decode",tier="memory"}
+      - series: kvd_hit_tokens_total{instance="decode",tier="pool"}
         values: 0+0x130
       - series: kvd_missed_tokens_total{instance="decode",cause="failed"}
         values: 0+60x130
       - series: kvd_handoff_tokens_total{instance="decode"}
         values: 0+90000x130
-      - series: kvd_hit_tokens_total{instance="idle",tier="memory"}
+      - series: kvd_hit_tokens_total{instance="idle",tier="pool"}
         values: 0+0x130
       - series: kvd_missed_tokens_total{instance="idle",cause="evicted"}
         values: 0+60x130

@@ -13,7 +13,7 @@ AGENTS_RETIRED = Counter("kvd_nixl_agents_retired", "NIXL agents replaced after 
 DIRECT_BYTES = Counter(
     "kvd_peer_direct_bytes",
     "Bytes pulled without NIXL: from the memory of a daemon on this host, or over plain TCP.",
-    ["way"],
+    ["transport"],
 )
-for _way in ("memory", "tcp"):
-    DIRECT_BYTES.labels(_way)
+for _transport in ("memory", "tcp"):
+    DIRECT_BYTES.labels(_transport)

@@ -8,8 +8,8 @@ from kvd.system.units import plain
 from kvd.v1 import kvd_pb2 as pb
 
 UNKNOWN = "unknown"  # as a tier or a cause: the other side is of another release
-MEMORY, DISK, PEER = range(3)
-TIERS = "memory", "disk", "peer", UNKNOWN
+POOL, DISK, PEER = range(3)
+TIERS = "pool", "disk", "peer", UNKNOWN
 CAUSES = {
     "never_stored": "new prompts, or their blocks are on another node or under another model",
     "evicted": "they made room for others; enlarge the pool, or add a disk",
@@ -25,7 +25,7 @@ MAX_PARTS, MAX_TEXT = 128, 200
 # What became of some tokens: ("hit", a tier), HANDED_OFF or ("missed", a cause).
 Outcome = tuple[str, str]
 Tokens = Counter[Outcome]
-HANDED_OFF = "handed_off", ""
+HANDED_OFF = "handoff", ""
 
 
 class Explanation(NamedTuple):
@@ -41,13 +41,13 @@ def tokens_message(tokens: Mapping[Outcome, int]) -> pb.Tokens:
         {name: min(count, (1 << 64) - 1) for (of, name), count in tokens.items() if of == kind}
         for kind in ("hit", "missed")
     )
-    handed_off = min(tokens.get(HANDED_OFF, 0), (1 << 64) - 1)
-    return pb.Tokens(hit=hit, missed=missed, handed_off=handed_off)
+    handoff = min(tokens.get(HANDED_OFF, 0), (1 << 64) - 1)
+    return pb.Tokens(hit=hit, missed=missed, handoff=handoff)
 
 
 def tokens_from(message: pb.Tokens) -> Tokens:
     """Names become metrics' labels, so only known ones pass."""
-    tokens = Counter({HANDED_OFF: message.handed_off})
+    tokens = Counter({HANDED_OFF: message.handoff})
     for kind, counts, known in ("hit", message.hit, TIERS), ("missed", message.missed, CAUSES):
         for name, count in counts.items():
             tokens[kind, name if name in known else UNKNOWN] += count

@@ -503,7 +503,7 @@ class NearMatch(_message.Message):
     def __init__(self, model: _Optional[str] = ..., title: _Optional[str] = ..., blocks: _Optional[int] = ..., differences: _Optional[_Iterable[_Union[NearMatch.Difference, _Mapping]]] = ...) -> None: ...
 
 class Tokens(_message.Message):
-    __slots__ = ("hit", "handed_off", "missed")
+    __slots__ = ("hit", "handoff", "missed")
     class HitEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -519,12 +519,12 @@ class Tokens(_message.Message):
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     HIT_FIELD_NUMBER: _ClassVar[int]
-    HANDED_OFF_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_FIELD_NUMBER: _ClassVar[int]
     MISSED_FIELD_NUMBER: _ClassVar[int]
     hit: _containers.ScalarMap[str, int]
-    handed_off: int
+    handoff: int
     missed: _containers.ScalarMap[str, int]
-    def __init__(self, hit: _Optional[_Mapping[str, int]] = ..., handed_off: _Optional[int] = ..., missed: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    def __init__(self, hit: _Optional[_Mapping[str, int]] = ..., handoff: _Optional[int] = ..., missed: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
     __slots__ = ("model", "tokens")

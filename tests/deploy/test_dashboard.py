@@ -40,7 +40,7 @@ def work(first, second, salt):
         b.pull(MODEL, absent).result(60).release()
         with workers[0].attach(a) as cache, pytest.raises(kvd.Miss):
             cache.get(absent, range(4)).result(60)
-    tokens = pb.Tokens(hit={"memory": 20, "disk": 10}, handed_off=99, missed={"evicted": 20})
+    tokens = pb.Tokens(hit={"pool": 20, "disk": 10}, handoff=99, missed={"evicted": 20})
     first.call("Report", pb.ReportRequest(model=model_message(MODEL), tokens=tokens))
 
 

@@ -25,12 +25,12 @@ def flat(answers, **request):
         ([answer(5)], {"local": 12, "hit": 12}, {"bypassed": 38}),
         ([answer(2)], {"hit": 20, "failed": True}, {"failed": 20, "never_stored": 30}),
         ([answer(0, lost=3, cause="evicted")], {"local": 40, "hit": 40}, {"never_stored": 10}),
-        ([answer(1), answer(4)], {"hit": 10}, {"memory": 10, "incomplete": 30, "never_stored": 10}),
+        ([answer(1), answer(4)], {"hit": 10}, {"pool": 10, "incomplete": 30, "never_stored": 10}),
         ([answer(5, b"\0\1\0\0\0"), answer(5, b"\2\0\0\0\0")], {"hit": 50},
-         {"peer": 10, "disk": 10, "memory": 30}),
+         {"peer": 10, "disk": 10, "pool": 30}),
         ([answer(4), LeaseAnswer(0, None)], {"hit": 0}, {"daemon_away": 50}),
-        ([LeaseAnswer(0, 5)], {"hit": 47, "asked": 47, "handoff": True}, {"handed_off": 47}),
-        ([LeaseAnswer(0, 2)], {"hit": 20, "handoff": True}, {"handed_off": 20, "failed": 30}),
+        ([LeaseAnswer(0, 5)], {"hit": 47, "asked": 47, "handoff": True}, {"handoff": 47}),
+        ([LeaseAnswer(0, 2)], {"hit": 20, "handoff": True}, {"handoff": 20, "failed": 30}),
         ([LeaseAnswer(0, 5)], {"hit": 50}, {"unknown": 50}),
     ],
 )  # fmt: skip
@@ -43,7 +43,7 @@ def test_each_token_counts_once_as_its_block_says():
     for _ in range(300):
         tiers = bytes(dice.choices(range(3), k=dice.randint(0, 5)))
         lost, local = dice.randint(0, 5 - len(tiers)), dice.randint(0, 55)
-        fates = [("memory", "disk", "peer")[tier] for tier in tiers]
+        fates = [("pool", "disk", "peer")[tier] for tier in tiers]
         fates += ["evicted"] * lost + ["never_stored"] * 5
         told = answer(len(tiers), tiers, lost, "evicted")
         expected = Counter(fates[token // 10] for token in range(local, 50))

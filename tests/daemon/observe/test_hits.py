@@ -206,7 +206,7 @@ def test_a_reporter_outlasts_its_daemon_and_counts_each_token_once(own, client, 
         own.start()
         wait_until(lambda: reports.up and own.status().tokens.missed)
         own.pause()
-        reports.add(Counter({("hit", "disk"): 200, ("handed_off", ""): 50}))
+        reports.add(Counter({("hit", "disk"): 200, ("handoff", ""): 50}))
         wait_until(lambda: reports.up is False)
         reports.add(Counter({("hit", "disk"): 100}))
         own.resume()
@@ -221,7 +221,7 @@ def test_a_reporter_outlasts_its_daemon_and_counts_each_token_once(own, client, 
     told = f"cannot use the 3 blocks of chat ({stored.name}): dtype is bfloat16 here, and float32"
     assert caplog.text.count(told) == 1
     assert told in text
-    expected = {"hit": {"disk": 300}, "handed_off": 50, "missed": {"daemon_away": 100}}
+    expected = {"hit": {"disk": 300}, "handoff": 50, "missed": {"daemon_away": 100}}
     assert status["tokens"] == expected
     assert own.metric("kvd_handoff_tokens_total") == 50
     rows = [re.split(r"  +", line)[:4] for line in text.splitlines()]

@@ -10,7 +10,7 @@ def test_figures_models_and_near_matches_stay_with_their_tenant(host):
     tell(red, model, description)
     put(red.client, model, 2)
     red.client.retain(model, model.keys(range(8)), "chat", ttl=3600)
-    tokens = pb.Tokens(hit={"memory": 30}, missed={"evicted": 10})
+    tokens = pb.Tokens(hit={"pool": 30}, missed={"evicted": 10})
     red.call("Report", pb.ReportRequest(model=model_message(model), tokens=tokens))
 
     other = engine("chat", dtype="bfloat16")

@@ -25,7 +25,9 @@ def ways_of(reader, source, blocks):
     """The ways without NIXL by which all of the blocks came."""
 
     def counts():
-        return {w: reader.metric("kvd_peer_direct_bytes_total", way=w) for w in ("memory", "tcp")}
+        return {
+            w: reader.metric("kvd_peer_direct_bytes_total", transport=w) for w in ("memory", "tcp")
+        }
 
     before, ticket = counts(), source.offer(blocks)
     assert reader.fetches(blocks, ticket)

@@ -15,7 +15,7 @@ from kvd.connectors.vllm.scheduler.request_state import RequestState
 from kvd.connectors.vllm.settings import Settings
 from kvd.protocol.hits import HANDED_OFF, Tokens
 
-_SOURCES = {"memory": "host", "disk": "disk", "peer": "p2p"}  # vLLM's names for the tiers
+_SOURCES = {"pool": "host", "disk": "disk", "peer": "p2p"}  # vLLM's names for the tiers
 
 
 class Figures:

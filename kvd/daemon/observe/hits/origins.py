@@ -7,7 +7,7 @@ import numpy as np
 
 from kvd.fetch.availability import Availability
 from kvd.geometry.model import Space
-from kvd.protocol.hits import DISK, MEMORY, PEER
+from kvd.protocol.hits import DISK, PEER, POOL
 
 
 class Before(NamedTuple):
@@ -23,8 +23,8 @@ def tiers_of(fetches: Sequence[Before | None], count: int) -> bytes:
     for found, has_peers in filter(None, fetches):
         for space, had in found.items():
             needed = slice(space.needed(count).start, count)
-            near = np.where(had.lacking[needed], DISK, MEMORY)
-            own = np.where(had.whole[needed], near, PEER if has_peers else MEMORY).astype(np.uint8)
+            near = np.where(had.lacking[needed], DISK, POOL)
+            own = np.where(had.whole[needed], near, PEER if has_peers else POOL).astype(np.uint8)
             # A window or a state stands for all the tokens before it.
             np.maximum(tiers, own if len(own) == count else own.max(), out=tiers)
     return tiers.tobytes() if tiers.any() else b""

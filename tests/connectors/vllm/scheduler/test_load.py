@@ -21,7 +21,7 @@ from tests.daemons import Daemon, wait_until
 
 SMALL = {"num_gpu_blocks_override": 41, "max_model_len": 512, "max_num_batched_tokens": 200}
 TRAINED = {"revision": "run-{weight_version}", "verify": 0.3}
-HIT = "hit_tokens:memory"
+HIT = "hit_tokens:pool"
 ENGINES = {
     "roomy": {"num_gpu_blocks_override": 257},
     "small": SMALL,

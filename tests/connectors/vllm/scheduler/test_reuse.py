@@ -38,7 +38,7 @@ def test_only_what_kvd_has_spared_the_engine_counts_as_a_hit(plain, daemon, prom
         assert plain.run_warm(chat).loaded == 256
         assert plain.run_warm(chat).loaded == 512
     plain.run(chat[:140])
-    with plain.counting(memory=384, never_stored=128):
+    with plain.counting(pool=384, never_stored=128):
         assert plain.run_warm(chat + prompt(100)).loaded == 512
 
     def reported():
