@@ -61,6 +61,11 @@ def adapters():
     torch.Tensor.pin_memory = lambda tensor: tensor
 
 
+def images():
+    _name_kernels()
+    adapters()
+
+
 def data_parallel():
     """It pads batches with a length that SGLang's torch_native does not name."""
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from safetensors.torch import load_file, save_file
 from sglang.srt.managers.req import Req
+from sglang.srt.multimodal.cache.prefix_identity import EMPTY_MEDIA_PREFIX, MediaPrefixIdentity
 from sglang.srt.server_args import ServerArgs
 
 import kvd
@@ -43,13 +44,19 @@ def test_shaping_and_unknown_settings_join_the_name(monkeypatch):
     assert found == {"training_free_loop": "x", "brand_new": [1, 3], "SGLANG_BRAND_NEW": "1"}
 
 
+def keys_with(**flags):
+    unset = dict.fromkeys(classified.ADAPTER | classified.FOREIGN_MEDIA)
+    return Keys(MODEL, SimpleNamespace(**unset | flags), "launch")
+
+
 @pytest.fixture
 def keys():
-    return Keys(MODEL, SimpleNamespace(**dict.fromkeys(classified.ADAPTER)), "launch")
+    return keys_with()
 
 
 def request(**fields):
     plain = {"lora_id": None, "extra_key": None, "_user_cache_salt": None}
+    plain |= {"multimodal_inputs": None, "media_prefix_identity": EMPTY_MEDIA_PREFIX}
     return SimpleNamespace(full_untruncated_fill_ids=[1, 2, 3, 4], **plain | fields)
 
 
@@ -58,6 +65,24 @@ def test_an_extra_key_cannot_pose_as_an_adapter(keys):
     posing = request(extra_key="id")
     assert keys.chain(posing) is None and posing.skip_radix_cache_insert
     assert keys.chain(request(lora_id="id", extra_key="id")).keys(4) == adapted
+
+
+def with_image(offset, digest, **fields):
+    identity = MediaPrefixIdentity(((offset, digest),))
+    return request(multimodal_inputs=object(), media_prefix_identity=identity, **fields)
+
+
+def test_the_whole_digest_of_an_image_counts_from_its_block(keys):
+    images = (2, bytes(32)), (2, bytes(31) + b"1"), (3, bytes(32))
+    chains = [keys.chain(one).keys(4) for one in (request(), *(with_image(*i) for i in images))]
+    assert [len(set(block)) for block in zip(*chains, strict=True)] == [1, 4]
+
+
+def test_images_bypass_where_another_may_have_encoded_them(keys):
+    assert keys.chain(with_image(2, bytes(32), lora_id="id", extra_key="id")) is None
+    for flag in classified.FOREIGN_MEDIA:
+        assert flag in ServerArgs.__struct_fields__
+        assert keys_with(**{flag: True}).chain(with_image(2, bytes(32))) is None
 
 
 def test_clones_of_a_process_share_no_new_weights(keys):

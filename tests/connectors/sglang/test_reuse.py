@@ -111,7 +111,7 @@ def test_a_back_end_that_misreads_windows_is_refused(start_engine):
         assert "add --disable-hybrid-swa-memory" in engine.log.read_text()
 
 
-@pytest.mark.parametrize("strategy", ["no_buffer"])
+@pytest.mark.parametrize("strategy", ["no_buffer", "extra_buffer"])
 def test_recurrent_state(start_engine, prompt, strategy):
     expected = partial(greedy, family="mamba")
     args = {"chunked_prefill_size": 256, "max_mamba_cache_size": 64}

@@ -44,6 +44,11 @@ SHAPING_FILES = _words("""
 ADAPTER = _words("""
     experts_shared_outer_loras lora_strict_loading lora_target_modules lora_use_virtual_experts
 """)
+# With these, an image's embedding may come from elsewhere, or under a caller's name for it. Text
+# is unharmed, and media bypass kvd.
+FOREIGN_MEDIA = _words("""
+    enable_mm_global_cache encoder_urls language_only trust_mm_content_hashes
+""")
 # These leave the KV alone.
 HARMLESS = _words("""
     _max_running_requests_explicitly_set _moe_runner_backend_explicitly_set
@@ -215,7 +220,7 @@ HARMLESS_VARIABLE = re.compile(
 REQUEST_KEYED = _words("""
     cache_salt extra_key lora_id origin_input_ids
 """)
-# A request that sets one of these bypasses kvd, as does one with media.
+# A request that sets one of these bypasses kvd.
 REQUEST_BYPASSING = _words("""
     bidir_prefix_len decision_layout dllm_config input_embeds multi_item_delimiter_indices
     positional_embed_overrides session token_indices_to_pool token_type_ids

@@ -11,7 +11,7 @@ from kvd.connectors.common.checkpoint import UnknownWeights, weights_digest
 from kvd.connectors.common.logs import log
 from kvd.connectors.sglang.identity import classified
 from kvd.connectors.sglang.identity.model_name import digest_cache, plain, release
-from kvd.geometry.key_chain import KeyChain, request_salt
+from kvd.geometry.key_chain import KeyChain, Medium, request_salt
 
 
 class Keys:
@@ -26,9 +26,10 @@ class Keys:
         self._has_clones = self._is_nameless = False
         self._adapters: dict[str, Any] = {}  # by SGLang's id
         self._adapter_settings = {name: plain(getattr(args, name)) for name in classified.ADAPTER}
+        self._knows_media = not any(getattr(args, name) for name in classified.FOREIGN_MEDIA)
         self._logged: set[str] = set()
         # The fields that must be at their defaults, which includes any that kvd does not know.
-        self._defaults = {"multimodal_inputs": None} | {
+        self._defaults = {
             name: parameter.default
             for name, parameter in inspect.signature(Req).parameters.items()
             if name not in classified.REQUEST_KEYED | classified.REQUEST_HARMLESS
@@ -45,6 +46,15 @@ class Keys:
             value = getattr(req, name, default)
             if value is not default and not (isinstance(value, int | str) and value == default):
                 return self._bypass(name)
+        # SGLang has these where it knows that no token's KV depends on later media. Each digest
+        # covers the encoder's whole input, the processor and the span, of all items so far.
+        media = [
+            Medium(offset, 0, "sglang", digest.hex(), "")
+            for offset, digest in req.media_prefix_identity.boundaries
+        ]
+        is_certain = media and self._knows_media and not req.lora_id
+        if req.multimodal_inputs is not None and not is_certain:
+            return self._bypass("media that kvd cannot name for certain")
         adapter = req.lora_id and self._adapters.setdefault(req.lora_id, self._private(req.lora_id))
         extra_key = (req.extra_key or "").removesuffix(req.lora_id or "")
         salt = request_salt(
@@ -53,7 +63,7 @@ class Keys:
             epoch=f"{self._launch}-{self._updates}" if self._updates else "",
             fields={"extra_key": extra_key} if extra_key else None,
         )
-        return KeyChain(self._model, _Tokens(req), salt)  # type: ignore[arg-type]
+        return KeyChain(self._model, _Tokens(req), salt, media=media)  # type: ignore[arg-type]
 
     def add_adapter(self, adapter: Any, loaded_since_ns: int) -> None:
         """Names an adapter that SGLang has loaded from files, by their contents."""
