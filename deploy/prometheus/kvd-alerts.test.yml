@@ -232,6 +232,10 @@ tests:
         values: 0+6000x130
       - series: kvd_missed_tokens_total{instance="good",cause="evicted"}
         values: 0+54000x130
+      - series: kvd_hit_tokens_total{instance="good",tenant="chat",tier="pool"}
+        values: 0+0x130
+      - series: kvd_missed_tokens_total{instance="good",tenant="chat",cause="evicted"}
+        values: 0+9000x130
       - series: kvd_hit_tokens_total{instance="decode",tier="pool"}
         values: 0+0x130
       - series: kvd_missed_tokens_total{instance="decode",cause="failed"}
@@ -250,6 +254,9 @@ tests:
           - exp_labels: { instance: bad, severity: info }
             exp_annotations:
               summary: kvd on bad has 1% of the tokens that engines lack
+          - exp_labels: { instance: good, tenant: chat, severity: info }
+            exp_annotations:
+              summary: kvd on good has 0% of the tokens that engines of chat lack
 
   - interval: 1m
     input_series:

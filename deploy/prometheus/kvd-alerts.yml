@@ -114,7 +114,7 @@ groups:
         for: 1h
         labels: { severity: info }
         annotations:
-          summary: "kvd on {{ $labels.instance }} has {{ $value | humanizePercentage }} of the tokens that engines lack"
+          summary: "kvd on {{ $labels.instance }} has {{ $value | humanizePercentage }} of the tokens that engines{{ with $labels.tenant }} of {{ . }}{{ end }} lack"
 
       - alert: KvdDaemonAway
         # From the engines' /metrics. It also sees a healthy daemon that the engine cannot reach.

@@ -18,7 +18,9 @@ _UNREACHED = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="as `kvd status` shows it")
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="as in the MODEL column of `kvd status`"
+    )
     parser.add_argument(
         "--tenant", metavar="NAME", help="only this tenant's blocks; '' is the operator"
     )
@@ -50,10 +52,9 @@ def run(arguments: argparse.Namespace) -> int:
         where = "the pool and the disk have" if status.drives else "the pool has"
         raise InvalidRequest(f"{where} no {unknown}")
     print(_dropped(call(arguments.socket, "Clear", patient=True, **fields), bool(status.drives)))
-    print(
-        "cleared this node only; a pull can bring back what others have, unless you add --cluster",
-        file=sys.stderr,
-    )
+    advice = "; a pull can bring back what others have, unless you add --cluster"
+    has_directory = status.peers.directory in ("up", "down")  # which --cluster needs
+    print("cleared this node only" + advice * has_directory, file=sys.stderr)
     return 0
 
 

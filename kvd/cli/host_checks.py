@@ -25,7 +25,7 @@ from kvd.protocol.address import checked_socket, default_socket, grpc_target, ow
 from kvd.protocol.connection import Connection
 from kvd.store import LEAST_INDEX_BYTES
 from kvd.system import limits
-from kvd.system.units import format_size
+from kvd.system.units import format_size, parse_size
 from kvd.v1 import kvd_pb2 as pb
 
 _TIMEOUT = 5.0
@@ -168,10 +168,11 @@ def _memory_after_restart(settings: Settings, running: _Daemon) -> Finding:
 def _resizing(subject: str, old: int, new: int) -> Finding:
     if new > old:
         return Finding(OK, f"{subject} grows it to {format_size(new)}, and keeps every block")
+    setting = f'"{format_size(old)}"' if parse_size(format_size(old), 0) == old else old
     return Finding(
         WARN,
         f"{subject} shrinks it to {format_size(new)}, and drops the blocks that do not fit",
-        f"if that is not meant, set pool_size = {old}",
+        f"if that is not meant, set pool_size = {setting}",
     )
 
 

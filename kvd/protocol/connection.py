@@ -138,6 +138,9 @@ class Connection:
     def unreachable(self, cause: object) -> errors.Unavailable:
         if isinstance(cause, PermissionError) or "Permission denied" in str(cause):
             return errors.Unavailable(f"{self.path} may not be opened; join the group that owns it")
+        # gRPC buries these two in a long text, which names the path twice more.
+        usual = "Connection refused", "No such file or directory"
+        cause = next((words for words in usual if words in str(cause)), cause)
         return errors.Unavailable(
             f"no kvd serves {self.path} ({cause}); start `kvd serve`, or point KVD_SOCKET at it"
         )

@@ -60,7 +60,8 @@ def test_clear_drops_one_model_or_all(own, client):
     assert run_kvd("clear", SHOWN, "--socket", own.socket).stdout == "dropped 3 blocks\n"
     assert {stored.model for stored in own.status().models} == {"llama", "qwen"}
     assert is_served(client, "qwen")
-    assert run_kvd("clear", "--socket", own.socket).stdout == "dropped 6 blocks\n"
+    done = run_kvd("clear", "--socket", own.socket)
+    assert (done.stdout, done.stderr) == ("dropped 6 blocks\n", "cleared this node only\n")
     assert own.status().pool.stored_bytes == 0
 
 
@@ -68,6 +69,7 @@ def test_without_a_daemon_status_says_what_to_do(tmp_path):
     done = run_kvd("status", "--socket", tmp_path / "kvd.sock")
     assert done.returncode == 1
     assert re.fullmatch("kvd status: no kvd serves .* start `kvd serve`.*\n", done.stderr)
+    assert "kvd.sock (No such file or directory); " in done.stderr
 
 
 def levels(text):

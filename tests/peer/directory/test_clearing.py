@@ -55,7 +55,7 @@ def test_a_clear_reaches_every_pool_and_disk_and_no_other_model(fleet):
     assert not keeper.call("Flush", pb.FlushRequest()).unwritten_blocks
     wait_until(lambda: count(reader, wrong) == 3)
     alone = run_kvd("clear", wrong.model.name, "--socket", reader.socket)
-    assert alone.stdout == "dropped 3 blocks\n" and "this node only" in alone.stderr
+    assert alone.stdout == "dropped 3 blocks\n" and "add --cluster" in alone.stderr
     wait_until(lambda: count(reader, wrong) == 3)
 
     # The node that is asked has never seen the model.
