@@ -14,7 +14,7 @@ import webencodings
 
 import kvd
 from kvd.bench.local_daemon import disk_folder, local_daemon
-from kvd.bench.trace_baselines import Trace, lru_hits, optimal_hits
+from kvd.bench.trace_baselines import Trace, lru_hits, optimal_hits, s3_fifo_hits, slru_hits
 from kvd.disk.format import MAX_DISK_SIZE, PAGE, sizes_for
 from kvd.errors import InvalidRequest, PoolFull
 from kvd.geometry.limits import MAX_KEYS, whole_number
@@ -33,6 +33,12 @@ class Row(NamedTuple):
     kvd: float
     lru: float
     optimum: float
+    slru: float = 0.0
+    s3_fifo: float = 0.0
+
+    @property
+    def best_rival(self) -> float:
+        return max(self.lru, self.slru, self.s3_fifo)
 
 
 class DiskRow(NamedTuple):
@@ -47,22 +53,27 @@ class DiskRow(NamedTuple):
 
 def run(path: str, pools: Sequence[int] = ()) -> list[Row]:
     """Without `pools`, five sizes double up to at most half of the trace's distinct blocks."""
-    pools = [whole_number("a pool's size in blocks", n, 1, _MAX_POOL) for n in pools]
+    pools = checked(pools)
     trace = read(path)
-    total, rows = sum(map(len, trace)), []
-    for pool in pools or _sizes(trace):
-        print(f"replaying {len(trace)} requests in a pool of {pool} blocks ...", file=sys.stderr)
-        hits = (replay(trace, pool), lru_hits(trace, pool), optimal_hits(trace, pool))
-        rows.append(Row(pool, *(count / total for count in hits)))
-    return rows
+    return [compare(trace, pool) for pool in pools or _sizes(trace)]
+
+
+def compare(trace: Trace, pool: int) -> Row:
+    print(f"replaying {len(trace)} requests in a pool of {pool} blocks ...", file=sys.stderr)
+    total, policies = (
+        sum(map(len, trace)),
+        (replay, lru_hits, optimal_hits, slru_hits, s3_fifo_hits),
+    )
+    return Row(pool, *(hits(trace, pool) / total for hits in policies))
 
 
 def table(rows: Sequence[Row]) -> str:
-    lines = [f"{'pool, in blocks':>15} {'kvd':>7} {'LRU':>7} {'optimum':>8} {'kvd / LRU':>10}"]
+    lines = ["pool, in blocks     kvd     LRU    SLRU  S3-FIFO  optimum  kvd / LRU  kvd / best"]
     for row in rows:
-        ratio = f"{row.kvd / row.lru:.2f}x" if row.lru else "-"
+        ratios = [f"{row.kvd / one:.2f}x" if one else "-" for one in (row.lru, row.best_rival)]
         lines.append(
-            f"{row.blocks:>15,} {row.kvd:>7.3f} {row.lru:>7.3f} {row.optimum:>8.3f} {ratio:>10}"
+            f"{row.blocks:>15,} {row.kvd:>7.3f} {row.lru:>7.3f} {row.slru:>7.3f} "
+            f"{row.s3_fifo:>8.3f} {row.optimum:>8.3f} {ratios[0]:>10} {ratios[1]:>11}"
         )
     return "\n".join(lines)
 
@@ -70,7 +81,7 @@ def table(rows: Sequence[Row]) -> str:
 def run_with_disk(path: str, pools: Sequence[int], disk: int, drive: str) -> list[DiskRow]:
     """Without `pools`, the pool is a sixteenth of the disk."""
     disk = whole_number("a disk's size in blocks", disk, _MIN_DISK, _MAX_POOL)
-    pools = [whole_number("a pool's size in blocks", n, 1, _MAX_POOL) for n in pools]
+    pools = checked(pools)
     trace = read(path)
     total, rows = sum(map(len, trace)), []
     for pool in pools or [-(-disk // 16)]:
@@ -91,6 +102,10 @@ def disk_table(rows: Sequence[DiskRow]) -> str:
             f"{row.one_pool:>17.3f} {ratio:>15}"
         )
     return "\n".join(lines)
+
+
+def checked(pools: Sequence[int]) -> list[int]:
+    return [whole_number("a pool's size in blocks", n, 1, _MAX_POOL) for n in pools]
 
 
 def read(path: str) -> Trace:

@@ -26,7 +26,10 @@ _ALL = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"{', '.join(_ALL)} (default: the first three)"
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help=f"{', '.join(_ALL)} (default: the first three); or eviction, by itself",
     )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument(
@@ -36,7 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "with the part `fleet`, over four daemons, by routing",
     )
     parser.add_argument(
-        "--pool-blocks", metavar="N,N", type=_sizes, help="the pool sizes for --trace, in blocks"
+        "--pool-blocks",
+        metavar="N,N",
+        type=_sizes,
+        help="the pool sizes for --trace and `eviction`, in blocks",
     )
     parser.add_argument(
         "--disk-blocks", metavar="N", type=int, help="for --trace, add a disk of so many blocks"
@@ -50,6 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if "eviction" in arguments.parts:
+        _replay_workloads(arguments)
+        return 0
     if arguments.trace is None and arguments.pool_blocks:
         raise InvalidRequest("--pool-blocks sizes the pools of a replay; give --trace too")
     if arguments.disk_blocks is not None:
@@ -67,6 +76,16 @@ def run(arguments: argparse.Namespace) -> int:
         as_json = json.dumps([row._asdict() for row in rows], indent=2)
         print(as_json if arguments.json else trace.table(rows))
     return 0
+
+
+def _replay_workloads(arguments: argparse.Namespace) -> None:
+    if arguments.parts != ["eviction"] or (arguments.trace, arguments.disk_blocks) != (None, None):
+        raise InvalidRequest("the part `eviction` runs by itself; give no other, trace or disk")
+    from kvd.bench import eviction
+
+    results = eviction.run(arguments.pool_blocks or ())
+    rows = [{"workload": name, **row._asdict()} for name in results for row in results[name]]
+    print(json.dumps(rows, indent=2) if arguments.json else eviction.table(results))
 
 
 def _replay_with_disk(arguments: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ import pytest
 
 import kvd
 from kvd.bench import trace
-from kvd.bench.trace_baselines import optimal_hits
+from kvd.bench.trace_baselines import lru_hits, optimal_hits, s3_fifo_hits, slru_hits
 
 
 def test_a_trace_is_replayed_through_a_daemon(tmp_path):
@@ -23,8 +23,12 @@ def test_a_trace_is_replayed_through_a_daemon(tmp_path):
     path = tmp_path / "trace.jsonl"
     path.write_text("".join(json.dumps({"hash_ids": one}) + "\n\n" for one in requests))
     rows = trace.run(str(path), [64])
-    assert rows == [trace.Row(64, kvd=8 * 16 / 500, lru=6 * 16 / 500, optimum=8 * 16 / 500)]
-    assert trace.table(rows).splitlines()[1].split() == ["64", "0.256", "0.192", "0.256", "1.33x"]
+    every = 8 * 16 / 500
+    assert rows == [
+        trace.Row(64, every, lru=6 * 16 / 500, optimum=every, slru=every, s3_fifo=every)
+    ]
+    line = " ".join(trace.table(rows).splitlines()[1].split())
+    assert line == "64 0.256 0.192 0.256 0.256 0.256 1.33x 1.00x"
 
 
 def test_a_disk_brings_back_what_the_pool_has_lost_and_holds_just_its_size(tmp_path):
@@ -34,6 +38,29 @@ def test_a_disk_brings_back_what_the_pool_has_lost_and_holds_just_its_size(tmp_p
     assert (tmp_path / "data").stat().st_size == 256 * 4096
     lines = trace.disk_table([trace.DiskRow(32, 256, 0.45, 0.1, 0.5)]).splitlines()
     assert lines[1].split() == ["32", "256", "0.450", "0.100", "0.500", "0.90x"]
+
+
+@pytest.mark.parametrize(
+    ("blocks", "hits"),
+    [
+        # One hit carries a block through a scan.
+        ([0, 0, *range(1, 21), 0], (1, 2, 2)),
+        # So does a ghost. S3-FIFO has them for 9 blocks, and its first block never spills to main.
+        ([0, *range(1, 13), 0, *range(20, 40), 0], (0, 1, 1)),
+        ([0, *range(1, 31), 0, *range(40, 60), 0], (0, 1, 0)),
+        # Nine of a loop's blocks spill to S3-FIFO's main queue, and stay there.
+        ([*range(100)] * 2, (0, 0, 9)),
+    ],
+)
+def test_the_rivals_on_cases_worked_by_hand(blocks, hits):
+    requests = [[block] for block in blocks]
+    assert tuple(rival(requests, 10) for rival in (lru_hits, slru_hits, s3_fifo_hits)) == hits
+
+
+@pytest.mark.parametrize("rival", [lru_hits, slru_hits, s3_fifo_hits])
+def test_a_rival_drops_the_tail_first_and_hits_only_a_prefix(rival):
+    assert rival([[*range(10)], [*range(10, 14)], [*range(10)]], 10) >= 6
+    assert rival([[0, 1, 2], [3, 1, 2]], 10) == 0
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 from kvd.geometry.model import Space
-from kvd.store.eviction import expected, ghosts, hit_density, queues, uses
+from kvd.store.eviction import expected, ghosts, hit_density, queues, shadows, uses
 from kvd.store.eviction.expected import note as expect
 from kvd.store.eviction.policy import (
     EPOCHS_PER_POOL,
@@ -34,6 +34,8 @@ __all__ = ["Policy", "Use", "expect", "new_policy", "open_account"]
 
 UNKNOWN = -1  # a request's growth, where `expect` has not told it
 GONE = -1  # in place of a parent that has been dropped
+# A read after so many epochs moves the clock as a write does, so ages hardly depend on what hit.
+_PAUSE = EPOCHS_PER_POOL // 8
 _LEAST_PART = 64  # for its clock, an account has at least this part of the capacity
 
 
@@ -46,7 +48,7 @@ def prepare(policy: Policy, account: int, number: int, space: Space) -> None:
 def unlearn(policy: Policy) -> None:
     """Forget what the traffic so far has shown."""
     for state in _opened(policy):
-        state["reused"] = state["waited"] = 0
+        state["reused"] = state["waited"] = state["hits"] = 0
 
 
 def evicted_ages(policy: Policy) -> tuple[list[tuple[str, int]], float]:
@@ -147,7 +149,9 @@ def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, no
     """Record a request's touch of these blocks, in order. A 0 is a block that is not there."""
     account = _account_of(t, chain)
     state, rows = policy.state[account], policy.rows
-    _catch_up(t, policy, account, now)
+    state.now = max(state.now, now)
+    if uses.is_question(kind):  # or a request's own reads would pass for a pause before its put
+        _catch_up(t, policy, account)
     if len(chain) and state.chained[t.names[chain[0]].space]:
         _link(state, rows, chain, uses.is_question(kind))
     if growth == UNKNOWN:
@@ -159,6 +163,8 @@ def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, no
         block = chain[i]
         if block:
             row, age = rows[block], age_of(state, rows[block])
+            if age >= _PAUSE and state.ghost_buckets:  # the pool is full
+                state.reread += EPOCHS_PER_POOL / t.accounts[account].names
             hit_density.count_reuse(state, class_of(row.uses, row.growth), age)
             hit_density.leave_cohort(state, class_of(row.uses, row.growth), age)
             if uses.step(state, row, kind, i64(t.blocks[block].leases)) or not row.uses:
@@ -173,21 +179,22 @@ def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, no
 @compiled
 def release(t: Tables, policy: Policy, chain: np.ndarray, now: int) -> None:
     """Queue those of these blocks that have lost their last pin. They age from now."""
-    rows = policy.rows
-    _catch_up(t, policy, _account_of(t, chain), now)
+    rows, account = policy.rows, _account_of(t, chain)
     orphans = len(chain) > 0 and queues.is_orphan(rows, chain[0])
     for i in range(len(chain) - 1, -1, -1):
         block = chain[i]
         if block and t.blocks[block].first and not t.blocks[block].pins:
             state, row = policy.state[t.blocks[block].account], rows[block]
+            state.now = max(state.now, now)
             hit_density.leave_cohort(state, class_of(row.uses, row.growth), age_of(state, row))
             if row.step <= uses.WRITTEN:
-                row.began = state.epoch & 0xFF
+                row.began = _due(t, policy, t.blocks[block].account) & 0xFF  # when the put ends
                 if orphans:
                     queues.make_orphan(state, rows, block)
             _stamp(state, row)
             queues.remove(rows, block)
             queues.add(state, rows, block)
+    _catch_up(t, policy, account)
 
 
 @compiled
@@ -271,15 +278,24 @@ def _account_of(t: Tables, chain: np.ndarray) -> int:
 
 
 @compiled
-def _catch_up(t: Tables, policy: Policy, number: int, now: int) -> None:
+def _due(t: Tables, policy: Policy, number: int) -> int:
+    """The epoch that an account's traffic has come to."""
+    written = t.accounts[number].allocated * EPOCHS_PER_POOL // t.state[0].capacity
+    return written + i64(policy.state[number].reread)
+
+
+@compiled
+def _catch_up(t: Tables, policy: Policy, number: int) -> None:
     state, totals = policy.state[number], t.accounts[number]
-    state.now = max(state.now, now)
-    due = totals.allocated * EPOCHS_PER_POOL // t.state[0].capacity
-    if state.epoch < due:
-        while state.epoch < due:
+    epochs = _due(t, policy, number) - state.epoch
+    if epochs > 0:
+        for _ in range(epochs):
             queues.merge_oldest(state, policy.rows)
             hit_density.end_epoch(state, totals.names)
-        hit_density.estimate(state, totals.names)
+        hit_density.rank(state, totals.names, epochs)
+        if state.ghost_buckets:
+            shadows.evict(state, totals.names)
+        shadows.follow_leader(state, totals.names)
 
 
 @compiled

@@ -10,6 +10,7 @@ from kvd.system.native import compiled, i64
 
 # A key's note is its growth, and whether the key before it in the table is its parent.
 _NOTE, _FOLLOWS = 5, 8
+_LOST_GHOSTS = 4  # a full bucket drops ghosts early, so a known chain may lack a few in a row
 
 
 @compiled
@@ -17,11 +18,12 @@ def note(t: Tables, policy: Policy, space: int, keys: np.ndarray, count: int) ->
     """Note the keys that a request missed, which found `count`. Returns its growth."""
     state, known = policy.state[0], count
     own = policy.state[t.state[0].account_of[space]]
-    while known < len(keys) and (
-        ghosts.find(own, policy.ghosts, _hash(space, keys[known]), False)[0]
-        or hash_table.find(t, space, keys[known])
-    ):
-        known += 1
+    for i in range(count, len(keys)):
+        if i - known > _LOST_GHOSTS:
+            break
+        has_ghost = ghosts.find(own, policy.ghosts, _hash(space, keys[i]), False)[0]
+        if has_ghost or hash_table.find(t, space, keys[i]):
+            known = i + 1
     growth, start = growth_of(len(keys) - known), max(count - 1, 0)
     for i in range(start, min(len(keys), start + EXPECTED_KEYS)):
         place = state.expected % EXPECTED_KEYS

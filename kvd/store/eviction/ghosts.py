@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from kvd.store.eviction.policy import GHOST_WAYS
+from kvd.store.eviction.policy import FEW_USES, GHOST_WAYS, GROWTHS
 from kvd.system.native import compiled, i64
 
-# A ghost is 15 bits of its name's hash, its uses (4 bits), its growth (3) and its epoch (10).
-_HASH_SHIFT, _USES_SHIFT, _GROWTH_SHIFT = 17, 13, 10
-_EPOCH_MASK = (1 << _GROWTH_SHIFT) - 1
+# A ghost is 15 bits of its name's hash, its history (7 bits) and its epoch (10).
+_HASH_SHIFT, _HISTORY_SHIFT = 17, 10
+_EPOCH_MASK = (1 << _HISTORY_SHIFT) - 1
+# A history is a few uses and a growth, or from here on, many uses.
+_MANY = (FEW_USES + 1) * GROWTHS
 
 
 @compiled
@@ -36,11 +38,10 @@ def add(state: np.record, ghosts: np.ndarray, hashed: int, row: np.record, age: 
         other = (state.epoch - ghost) & _EPOCH_MASK if ghost else _EPOCH_MASK + 1
         if other > oldest:
             way, oldest = i, other
+    uses = max(i64(row.uses), 1)
+    history = _MANY + uses if uses > FEW_USES else uses * GROWTHS + i64(row.growth)
     ghosts[bucket, way] = (
-        _mark(hashed) << _HASH_SHIFT
-        | max(i64(row.uses), 1) << _USES_SHIFT
-        | i64(row.growth) << _GROWTH_SHIFT
-        | (state.epoch - age) & _EPOCH_MASK
+        _mark(hashed) << _HASH_SHIFT | history << _HISTORY_SHIFT | (state.epoch - age) & _EPOCH_MASK
     )
 
 
@@ -53,8 +54,10 @@ def find(state: np.record, ghosts: np.ndarray, hashed: int, take: bool) -> tuple
         if ghost and ghost >> _HASH_SHIFT == _mark(hashed):
             if take:
                 ghosts[bucket, i] = 0
-            age = (state.epoch - ghost) & _EPOCH_MASK
-            return ghost >> _USES_SHIFT & 15, ghost >> _GROWTH_SHIFT & 7, age
+            history, age = ghost >> _HISTORY_SHIFT & 127, (state.epoch - ghost) & _EPOCH_MASK
+            if history >= _MANY:
+                return history - _MANY, 0, age
+            return history // GROWTHS, history % GROWTHS, age
     return 0, 0, 0
 
 

@@ -1,29 +1,46 @@
 """Learns a block's hit density: the hits that keeping it would bring, for the time that it stays.
 
 For each class and age it counts how many blocks waited, and how many of them were asked for again.
-Evicted blocks count too, so what is learnt does not depend on what was kept.
+Evicted blocks count too, so what is learnt does not depend on what was kept. It keeps two
+sets of counts: one for traffic that stays as it is, and one that soon forgets.
 """
 
 import numpy as np
 
-from kvd.store.eviction.policy import AGE_BINS, AGE_EDGES, EPOCHS_PER_POOL, GROWTHS, HORIZON, LEVELS
+from kvd.store.eviction import shadows
+from kvd.store.eviction.policy import (
+    AGE_BINS,
+    AGE_EDGES,
+    CAREFUL,
+    CLASSES,
+    EPOCHS_PER_POOL,
+    GROWTHS,
+    HORIZON,
+    LEVELS,
+    QUICK,
+    RECENT,
+    STEADY,
+)
 from kvd.system.native import compiled
 
 _EDGES = np.array(AGE_EDGES)
 _BIN_OF = np.repeat(np.arange(AGE_BINS), np.diff(AGE_EDGES))
 
 # Until the traffic shows otherwise, blocks that were reused count for more, and all fade with age.
-_LEVEL_ODDS = (1.0, 8.0, 16.0, 16.0, 16.0)
+_LEVEL_ODDS = (1.0, 16.0, 32.0, 32.0, 32.0)
 _FADING = 0.1 / (EPOCHS_PER_POOL + _EDGES[:-1])
 
-_SMALL_POOL = 512  # blocks
+_SMALL_POOL, _LARGE_POOL = 512, 4096  # blocks
+_LONG, _SHORT = range(2)  # the two memories
 _PROTECTED = 1e9
 
 
 @compiled
 def count_reuse(state: np.record, kind: int, age: int) -> None:
     if age < HORIZON - 1:
-        state.reused[kind, _BIN_OF[age]] += 1
+        state.reused[_LONG, kind, _BIN_OF[age]] += 1
+        state.reused[_SHORT, kind, _BIN_OF[age]] += 1
+    shadows.count_reuse(state, kind, age)
 
 
 @compiled
@@ -34,39 +51,60 @@ def leave_cohort(state: np.record, kind: int, age: int) -> None:
 
 @compiled
 def end_epoch(state: np.record, blocks: int) -> None:
-    # The counts fade over 32 fills of the pool, or more if that would be too few blocks.
-    decay = 1 - 1 / (EPOCHS_PER_POOL * max(32, 65536 // max(blocks, 1)))
-    for kind in range(LEVELS * GROWTHS):
+    # The long memory lasts 32 fills of the pool, or more if that would be too few blocks.
+    fills = (max(32, 65536 // max(blocks, 1)), 3)
+    for kind in range(CLASSES):
         for i in range(AGE_BINS):
             waiting = 0
             for age in range(_EDGES[i], _EDGES[i + 1]):
                 waiting += state.cohorts[kind, (state.epoch - age) % HORIZON]
-            state.waited[kind, i] = state.waited[kind, i] * decay + max(waiting, 0)
-            state.reused[kind, i] *= decay
+            for memory in (_LONG, _SHORT):
+                decay = 1 - 1 / (EPOCHS_PER_POOL * fills[memory])
+                state.waited[memory, kind, i] *= decay
+                state.waited[memory, kind, i] += max(waiting, 0)
+                state.reused[memory, kind, i] *= decay
         state.cohorts[kind, (state.epoch + 1) % HORIZON] = 0
     state.epoch += 1
+    shadows.begin_epoch(state)
 
 
 @compiled
-def estimate(state: np.record, blocks: int) -> None:
-    """Fill in `state.density`, for a pool that holds this many blocks."""
-    # The newest eighth of the pool goes last. In a small pool that is hardly a prompt, so more.
-    protected = min(max(96 * EPOCHS_PER_POOL // max(blocks, 1), 4), 12)
-    prior = max(blocks / 64, 64.0)  # the reuses that it takes to outweigh an assumption
-    reused, waited, scratch = state.reused, state.waited, state.scratch
+def rank(state: np.record, blocks: int, epochs: int) -> None:
+    """Fill in `state.ranks`, for a pool of so many blocks, whose latest put took so many epochs."""
+    ranks = state.ranks
+    _estimate(state, state.reused[_LONG], state.waited[_LONG], blocks, ranks[STEADY])
+    _estimate(state, state.reused[_SHORT], state.waited[_SHORT], blocks, ranks[QUICK])
+    for kind in range(CLASSES):
+        for i in range(AGE_BINS):
+            ranks[CAREFUL, kind, i] = ranks[STEADY, kind, i]
+            ranks[RECENT, kind, i] = 1 / (1 + _EDGES[i])
+            # New blocks wait for other ranks, a reader or the disk. A small pool may do without.
+            if _EDGES[i] <= epochs:
+                ranks[CAREFUL, kind, i] = _PROTECTED
+                if blocks >= _LARGE_POOL:
+                    ranks[STEADY, kind, i] = ranks[QUICK, kind, i] = _PROTECTED
+
+
+@compiled
+def _estimate(
+    state: np.record, reused: np.ndarray, waited: np.ndarray, blocks: int, densities: np.ndarray
+) -> None:
+    prior = max(blocks / 64, 32.0)  # the reuses that it takes to outweigh an assumption
+    scratch = state.scratch
     pooled, by_level, by_class = scratch[0], scratch[1], scratch[2]
     level_reused, level_waited = scratch[3], scratch[4]
     evidence = 0.0
     for i in range(AGE_BINS):
         hits, exposure = 0.0, 0.0
-        for kind in range(LEVELS * GROWTHS):
+        for kind in range(CLASSES):
             hits += reused[kind, i]
             exposure += waited[kind, i] * _LEVEL_ODDS[kind // GROWTHS]
         # An age that few blocks have reached must not look better than the one before for that.
-        assumed = _FADING[i] if _EDGES[i] <= protected else min(_FADING[i], pooled[i - 1])
+        assumed = _FADING[i] if i <= 1 else min(_FADING[i], pooled[i - 1])
         pooled[i] = (hits + prior) / (exposure + prior / assumed)
-        evidence += hits if _EDGES[i] >= protected else 0.0
-    plain = evidence < (32 if blocks < _SMALL_POOL else 4) * prior
+        evidence += hits if i else 0.0
+    plain = evidence < (32 if blocks < _SMALL_POOL else 2) * prior
+    protected = 3 * EPOCHS_PER_POOL // 8 if plain and blocks < _SMALL_POOL else 1
     for level in range(LEVELS):
         kinds = range(level * GROWTHS, (level + 1) * GROWTHS)
         for i in range(AGE_BINS):
@@ -82,16 +120,16 @@ def estimate(state: np.record, blocks: int) -> None:
         for kind in kinds:
             if not plain:
                 _refine(by_level, reused[kind], waited[kind], prior, by_class)
-            density = state.density[kind]
+            density = densities[kind]
             _best_density(by_level if plain else by_class, density)
-            for age in range(HORIZON):
-                if age < protected:
-                    density[age] = _PROTECTED
+            for i in range(AGE_BINS):
+                if _EDGES[i] < protected:
+                    density[i] = _PROTECTED
                 elif plain:
                     # With little to go on: the old go before the new, the unread before the read.
-                    density[age] = min(density[age], density[age - 1])
+                    density[i] = min(density[i], density[i - 1])
                     if level:
-                        density[age] = max(density[age], state.density[kind - GROWTHS, age])
+                        density[i] = max(density[i], densities[kind - GROWTHS, i])
 
 
 @compiled
@@ -117,5 +155,4 @@ def _best_density(rates: np.ndarray, density: np.ndarray) -> None:
             reused = left * -np.expm1(-rates[i] * (_EDGES[i + 1] - _EDGES[i]))
             hits, stay, left = hits + reused, stay + reused / rates[i], left - reused
             best = max(best, hits / stay)
-        for age in range(_EDGES[start], _EDGES[start + 1]):
-            density[age] = best
+        density[start] = best

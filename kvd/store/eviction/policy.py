@@ -8,18 +8,24 @@ import numpy as np
 from kvd.store.index.tables import ACCOUNTS, MAX_IDS
 from kvd.system.native import compiled, i64
 
-# Time is counted in bytes written, so the speed of the traffic does not matter.
-EPOCHS_PER_POOL = 32
-HORIZON = 8 * EPOCHS_PER_POOL  # older blocks count as this old
-AGE_EDGES = (0, 1, 2, 4, 6, 9, 13, 19, 28, 41, 60, 87, 125, 180, HORIZON)
+# Time is counted in blocks written, or read after a pause: the traffic's speed does not matter.
+EPOCHS_PER_POOL = 16
+HORIZON = 16 * EPOCHS_PER_POOL  # older blocks count as this old
+AGE_EDGES = (0, 1, 2, 3, 4, 6, 8, 11, 15, 21, 30, 45, 70, 110, 170, HORIZON)
 AGE_BINS = len(AGE_EDGES) - 1
 
 # A block's class is its level (1, 2, 3-4, 5-8 or more uses) and the growth of its last request:
 # up to 3, 15, 63 or more blocks never seen before. A new prompt's last block is a case of its own.
-MAX_USES = 9
+# The top level is split by uses instead: up to 16, 32, 64 or more.
+FEW_USES, MAX_USES = 8, 65
 LEVELS, GROWTHS = 5, 5
 LAST_BLOCK = GROWTHS - 1
 CLASSES = LEVELS * GROWTHS
+
+# The rankings that compete. The first three go by hit density: with a long memory and the newest
+# blocks last, with a long memory, and with a short one. The fourth is LRU.
+SHADOWS = 4
+CAREFUL, STEADY, QUICK, RECENT = range(SHADOWS)
 
 GHOSTS_PER_BLOCK, GHOST_WAYS = 3, 8
 EXPECTED_KEYS = 1 << 15
@@ -47,15 +53,20 @@ STATE = np.dtype(  # each account has its own clock, lessons and queues
         ("now", "i8"),  # the latest `touched`
         ("admitted", "i8"),  # `now` at the latest admission
         ("epoch", "i8"),
+        ("reread", "f8"),  # the epochs that reads have added to those of writes
         ("ghost_buckets", "i8"),
         ("ghosts_per_block", "f8"),
         ("expected", "i8"),  # keys noted so far. This and the next are account 0's, for all
         ("matched", "i8"),  # where the latest one was found
         ("first", "i8", CLASSES),  # the age that goes first; -1: none; HORIZON: to be found
         ("cohorts", "i8", (CLASSES, HORIZON)),  # blocks, there or evicted, by their epoch
-        ("reused", "f8", (CLASSES, AGE_BINS)),
-        ("waited", "f8", (CLASSES, AGE_BINS)),  # in blocks times epochs
-        ("density", "f8", (CLASSES, HORIZON)),  # hits per epoch to come, by class and age
+        ("reused", "f8", (2, CLASSES, AGE_BINS)),  # in a long and a short memory
+        ("waited", "f8", (2, CLASSES, AGE_BINS)),  # in blocks times epochs
+        ("ranks", "f8", (SHADOWS, CLASSES, AGE_BINS)),  # the lowest goes first
+        ("kept", "f4", (SHADOWS, CLASSES, HORIZON)),  # the share of each cohort
+        ("hits", "f8", SHADOWS),  # of late
+        ("density", "f8", (CLASSES, HORIZON)),  # the leading shadow's ranks, by class and age
+        ("held", "f8", (AGE_BINS, CLASSES)),  # scratch, as is the next
         ("scratch", "f8", (5, AGE_BINS)),
         ("evicted_ages", "i8", SECONDS_BINS),
         ("evicted_seconds", "f8"),
@@ -94,12 +105,15 @@ def open_account(policy: Policy, number: int) -> None:
     heads = policy.rows[first : first + QUEUES]
     heads["older"] = heads["newer"] = np.arange(first, first + QUEUES)
     state["heads"], state["now"] = first, time.monotonic_ns()
+    state["kept"][:, :, 0] = 1
     state["ghosts_per_block"] = policy.state["ghosts_per_block"][0]
 
 
 @compiled
 def class_of(uses: int, growth: int) -> int:
-    return GROWTHS * (i64(uses > 1) + (uses > 2) + (uses > 4) + (uses > 8)) + growth
+    if uses > FEW_USES:
+        return GROWTHS * (LEVELS - 1) + i64(uses > 16) + (uses > 32) + (uses > 64)
+    return GROWTHS * (i64(uses > 1) + (uses > 2) + (uses > 4)) + growth
 
 
 @compiled

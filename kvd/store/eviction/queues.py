@@ -8,7 +8,14 @@ has come wait in one that goes last.
 
 import numpy as np
 
-from kvd.store.eviction.policy import CLASSES, HORIZON, age_of, class_of
+from kvd.store.eviction.policy import (
+    CLASSES,
+    EPOCHS_PER_POOL,
+    HORIZON,
+    LAST_BLOCK,
+    age_of,
+    class_of,
+)
 from kvd.system.native import compiled, i64
 
 _PARENTS, _ORPHANS, _SPARED = range(3)  # the first of an account's queues
@@ -30,7 +37,11 @@ def add(state: np.record, rows: np.ndarray, block: int) -> None:
     if row.children or is_orphan(rows, block):
         _insert(rows, block, state.heads + (_PARENTS if row.children else _ORPHANS))
         return
-    kind = class_of(row.uses, row.growth)
+    kind, parent = class_of(row.uses, row.growth), parent_of(rows, block)
+    if kind == LAST_BLOCK and parent and rows[parent].uses <= 1:
+        # One block must not keep a whole prompt that is worth less.
+        other, age = class_of(1, rows[parent].growth), EPOCHS_PER_POOL // 2
+        kind = other if state.density[other, age] < state.density[kind, age] else kind
     head = _head(state, kind, age_of(state, row))
     state.first[kind] = HORIZON
     place = head

@@ -29,6 +29,7 @@ _LOOKUP, _LEASE, _PULL, _PUT, _GET, _HANDOFF = map(int, Use)  # for compiled cod
 ADMITTED, WRITTEN, OFFERED, _LOOKED_UP, _LEASED, _MOVED = range(6)
 
 _LONG = EPOCHS_PER_POOL // 4  # after this, a touch is taken for another request's
+_VERY_LONG = 2 * EPOCHS_PER_POOL  # longer than any put, and short of `began`'s wrapping round
 
 
 @compiled
@@ -41,7 +42,7 @@ def is_question(kind: int) -> bool:
 def step(state: np.record, row: np.record, kind: int, leases: int) -> bool:
     """Note a touch of a block that has so many leases. Returns whether it begins a new use."""
     before, asks = i64(row.step), is_question(kind)
-    late = age_of(state, row) >= _LONG or (state.epoch - i64(row.began)) & 0xFF >= _LONG
+    late = age_of(state, row) >= _VERY_LONG or (state.epoch - i64(row.began)) & 0xFF >= _LONG
     after = _LOOKED_UP if kind == _LOOKUP else _LEASED if asks else _MOVED
     if before <= OFFERED:
         # The first read, if it comes soon or under the writer's lease, is a hand-off.
