@@ -16,7 +16,7 @@ from kvd.errors import Error, InvalidRequest, Unavailable
 from kvd.fetch.tasks import stop_all
 from kvd.geometry import limits
 from kvd.peer.clearing.files import StampFiles
-from kvd.peer.clearing.stamps import Drop, Scope, Stamps, latest
+from kvd.peer.clearing.stamps import MAX_WAIT, Drop, Scope, Stamps, latest, now
 from kvd.peer.directory import board
 from kvd.peer.directory.board import Entry, Outcome
 from kvd.peer.directory.service import Directory
@@ -24,7 +24,6 @@ from kvd.v1 import kvd_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-_MAX_WAIT = 600.0  # seconds for which a caller may wait, and a node tells of what it did
 _HEARTBEAT_SECONDS, _LEASE_SECONDS = 2.0, 10
 _SURVEY_SECONDS = 0.25
 _RETRY_SECONDS = 60.0  # each try empties the pool of the model again
@@ -44,7 +43,7 @@ class Clears:
         self._drop = drop
         self.known: Stamps = {}
         self.done: Stamps = {}
-        self._outcomes: TTLCache[Scope, Outcome] = TTLCache(256, _MAX_WAIT)
+        self._outcomes: TTLCache[Scope, Outcome] = TTLCache(256, MAX_WAIT)
         self._failed: TTLCache[tuple[Scope, int], bool] = TTLCache(4096, _RETRY_SECONDS)
         self._learnt, self._news, self._idle = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -52,8 +51,10 @@ class Clears:
     async def start(self, pool_is_empty: bool) -> None:
         """Start to follow the list. What the node has missed is mostly gone when this returns."""
         self.known, self.done = await self._files.load(pool_is_empty)
-        with suppress(Unavailable, asyncio.TimeoutError):
+        try:
             await asyncio.wait_for(self._check_in(), _BRIEF_SECONDS)
+        except (Unavailable, asyncio.TimeoutError):
+            self._news.set()  # until it has checked in, a clear takes this node for down or too old
         self._tasks = [asyncio.create_task(job) for job in (self._beat(), self._carry_out())]
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._idle.wait(), _BRIEF_SECONDS)
@@ -65,8 +66,8 @@ class Clears:
 
     async def clear(self, scope: Scope, timeout: float) -> list[pb.ClearReply.Node]:
         """Start a clear, and wait until each node that is up has done it, or for `timeout`."""
-        if not 0 <= timeout <= _MAX_WAIT:
-            raise InvalidRequest(f"a clear's timeout is {timeout}; give 0 to {_MAX_WAIT:g} seconds")
+        if not 0 <= timeout <= MAX_WAIT:
+            raise InvalidRequest(f"a clear's timeout is {timeout}; give 0 to {MAX_WAIT:g} seconds")
         limits.at_most(len(scope.model or ""), limits.MAX_NAME, "characters in a model's name")
         try:
             await self._check_in()  # so that the stamp is the highest, whatever the clocks say
@@ -75,7 +76,7 @@ class Clears:
                 f"nothing was cleared, since {error}; try again when `kvd doctor` reaches it, or "
                 "clear each node by itself"
             ) from None
-        stamp = max(time.time_ns() // 1000, max(self.known.values(), default=0) + 1)
+        stamp = max(now(), max(self.known.values(), default=0) + 1)
         self._learn({scope: stamp})
         self._news.set()
         deadline, is_surveyed = time.monotonic() + timeout, False

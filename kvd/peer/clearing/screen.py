@@ -7,9 +7,9 @@ import numpy as np
 
 from kvd.errors import PullFailed
 from kvd.fetch.inventory import Inventories
-from kvd.geometry.model import Space
+from kvd.geometry.model import Model, Space, tenant_of
 from kvd.peer.clearing.removed_keys import RemovedKeys
-from kvd.peer.clearing.stamps import covering
+from kvd.peer.clearing.stamps import MAX_WAIT, covering, now
 
 if TYPE_CHECKING:  # a node without a directory does not load redis
     from kvd.peer.clearing.clears import Clears
@@ -24,11 +24,17 @@ class Screen:
         """The stamp of the last clear of a model that this node has finished, or 0."""
         return covering(self._clears.done, tenant, model) if self._clears else 0
 
-    def check_source(self, tenant: str, model: str, cleared: int) -> None:
-        """Raise PullFailed if a node whose offer says `cleared` has a clear still to do."""
-        if self._clears and cleared < covering(self._clears.known, tenant, model):
+    def check_source(self, model: Model, cleared: int, has_ticket: bool) -> None:
+        """Raise PullFailed if a node whose offer says `cleared` has a clear still to do.
+
+        A ticket is refused only while a command may be waiting to report that clear as done.
+        After that, hand-offs do not depend on the directory.
+        """
+        known = covering(self._clears.known, tenant_of(model), model.name) if self._clears else 0
+        if cleared < known and not (has_ticket and now() - known > MAX_WAIT * 1e6):
             raise PullFailed(
-                "it has not done the cluster's last clear of the model; upgrade it if this lasts"
+                "it has not done the cluster's last clear of the model; if this lasts, upgrade "
+                "it, and check that it reaches the directory"
             )
 
     async def note_removed(self, spaces: Sequence[Space], keys: np.ndarray) -> None:

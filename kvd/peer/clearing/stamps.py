@@ -1,6 +1,7 @@
 """A clear of the cluster is a scope and a stamp, which is higher than all that came before it."""
 
 import json
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 MAX_STAMP = 1 << 53  # Lua's numbers are exact below this
+MAX_WAIT = 600.0  # seconds for which a caller may wait, and a node tells of what it did
 _KEPT = 256  # scopes for each tenant, so that none can push out another's
 
 
@@ -31,6 +33,11 @@ _SCOPE = TypeAdapter(Scope)
 def scope_from(text: str | bytes) -> Scope:
     """Raises ValueError for what `Scope.text` did not write."""
     return _SCOPE.validate_json(text)
+
+
+def now() -> int:
+    """The least stamp of a clear that begins now: the time in microseconds."""
+    return time.time_ns() // 1000
 
 
 def covering(stamps: Stamps, tenant: str, model: str) -> int:

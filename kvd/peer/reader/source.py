@@ -130,9 +130,10 @@ class PeerSource(Source):
                 if not self._has_offered:
                     self._note_ways(message.offer)
                 self._has_offered = True
-                if not self._ticket:
-                    model = query.model
-                    self._screen.check_source(tenant_of(model), model.name, message.offer.cleared)
+                if not self._ticket or message.offer.HasField("cleared"):
+                    self._screen.check_source(
+                        query.model, message.offer.cleared, bool(self._ticket)
+                    )
                 report(await self._screen.without_removed(offered, query.keys))
             elif self._filling and self._replies.empty():
                 self._replies.put_nowait(message)

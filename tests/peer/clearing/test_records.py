@@ -1,13 +1,17 @@
 """What a node remembers of clears and removals, in files and in the directory."""
 
 import asyncio
+import time
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import kvd
 from kvd.geometry.model import space_of
 from kvd.peer.clearing.files import StampFiles
 from kvd.peer.clearing.removed_keys import RemovedKeys
+from kvd.peer.clearing.screen import Screen
 from kvd.peer.clearing.stamps import Scope, covering, latest
 
 LLAMA = Scope(None, "llama")
@@ -19,6 +23,15 @@ def test_a_clear_covers_only_its_tenant_and_model_and_no_tenant_crowds_out_anoth
     assert [covering(stamps, *scope) for scope in asked] == [1, 0, 2, 3, 1]
     kept = latest(stamps, {Scope("b", str(n)): 10 + n for n in range(1000)})
     assert len(kept) == 258 and {LLAMA, Scope("a", None), Scope("b", "999")} <= set(kept)
+
+
+def test_only_tickets_pass_from_a_node_that_lacks_an_old_clear():
+    model = kvd.Model("llama", block_tokens=4, layers=1, kv_heads=1, head_dim=8, dtype="int32")
+    an_hour_ago = int((time.time() - 3600) * 1e6)
+    screen = Screen(SimpleNamespace(known={LLAMA: an_hour_ago}), None)
+    screen.check_source(model, 0, has_ticket=True)
+    with pytest.raises(kvd.PullFailed, match="last clear"):
+        screen.check_source(model, 0, has_ticket=False)
 
 
 def test_a_clear_counts_as_done_only_if_all_surviving_blocks_have_had_it(tmp_path):

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
+import kvd
 from kvd.v1 import kvd_pb2 as pb
 from tests import released
 from tests.daemon.helpers import run_kvd
@@ -103,6 +104,19 @@ def test_a_removed_block_comes_from_no_peer_until_the_cluster_is_cleared(fleet):
     assert count(reader, blocks, ticket) == 4
     assert set(clear(reader, blocks).values()) == {State.CLEARED}
     assert keeper.fetches(blocks, plain.offer(blocks))
+
+
+def test_no_ticket_brings_blocks_back_from_a_node_that_has_yet_to_clear(fleet, source):
+    _, plain, _, reader = fleet
+    blocks = Blocks(2)
+    with Server() as elsewhere, Node(directory=elsewhere.url) as late:  # so it never hears of it
+        ticket = late.offer(blocks)
+        assert count(reader, blocks, ticket) == 2
+        assert set(clear(plain, blocks).values()) == {State.CLEARED}
+        with pytest.raises(kvd.PullFailed, match="has not done the cluster's last clear"):
+            count(reader, blocks, ticket)
+    assert count(reader, blocks) == 0
+    assert reader.fetches(blocks, source.offer(blocks))  # it has no directory, and never clears
 
 
 def test_an_older_release_is_named_and_is_no_source_any_more(fleet):
