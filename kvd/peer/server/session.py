@@ -57,7 +57,7 @@ class Session:
         if len(set(request.groups)) < len(request.groups):
             raise malformed("a group twice")
         spaces = [space_of(model, name) for name in request.groups]
-        self._cleared = self._screen and self._screen.cleared(tenant_of(model), model.name)
+        self._cleared = self._screen.cleared(tenant_of(model), model.name) if self._screen else 0
         # A ticket lets its bearer read the lease's blocks, and no others.
         self._staged = StagedOffer(None if lease else self._staging, Query(model, spaces, keys))
         with closing(Offer(self._store, lease, model, keys)) as offer:
@@ -88,7 +88,7 @@ class Session:
             async for inventories in offer.inventories():
                 offered = await self._staged.added_to(inventories)
                 message = await messages.offer_message(version, offered)
-                if self._cleared is not None:
+                if self._screen:
                     message.cleared = self._cleared
                 self._transports.describe_in(message, self._reader)
                 await self._stream.send(pb.FromSource(offer=message))
