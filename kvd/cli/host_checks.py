@@ -29,6 +29,7 @@ from kvd.system.units import format_size, parse_size
 from kvd.v1 import kvd_pb2 as pb
 
 _TIMEOUT = 5.0
+_GIVE_SETTINGS = "give kvd doctor the daemon's --config or flags"
 _THP = "/sys/kernel/mm/transparent_hugepage"
 
 
@@ -54,10 +55,19 @@ def check_all(settings: Settings) -> Iterator[tuple[str, Finding]]:
         ("NIXL", lambda: check_transport(settings)),
         ("GPU", _gpu),
     ]
+    peers = running.status.peers if running else pb.StatusReply.Peers()
     if settings.peer_listen:
         checks.append(("peer port", lambda: check_peer_port(settings, running is not None)))
+    elif peers.address:
+        untried = Finding(NOTE, f"the daemon's {peers.address} was not tried", _GIVE_SETTINGS)
+        checks.append(("peer port", lambda: untried))
     if settings.directory:
         checks.append(("directory", lambda: check_directory(settings)))
+    elif peers.directory == "up":
+        checks.append(("directory", lambda: Finding(OK, "the daemon reaches it")))
+    elif peers.directory == "down":
+        down = Finding(FAIL, "the daemon cannot reach it", f"see its log, or {_GIVE_SETTINGS}")
+        checks.append(("directory", lambda: down))
     for name, check in checks:
         try:
             yield name, check()

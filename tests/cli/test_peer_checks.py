@@ -32,6 +32,15 @@ def test_doctor_fails_while_the_directory_is_down(peer):
     assert f"ok    peer port   {flags['peer_listen']} answers, with TLS" in done.stdout
 
 
+def test_doctor_without_the_settings_takes_the_daemon_s_word():
+    address, url = f"127.0.0.1:{free_port()}", f"redis://127.0.0.1:{free_port()}"
+    with Daemon(peer_listen=address, directory=url) as daemon:
+        done = run_kvd("doctor", "--socket", daemon.socket)
+    assert done.returncode == 1
+    assert re.findall(r"^FAIL +(\w+)", done.stdout, re.M) == ["directory"]
+    assert f"note  peer port   the daemon's {address} was not tried" in done.stdout
+
+
 def test_a_running_daemon_must_answer_where_it_is_advertised(peer, tmp_path):
     strangers = {name: str(path) for name, path in tls_files(tmp_path).items()}
     for fault in (strangers, {"peer_advertise": f"127.0.0.1:{free_port()}"}):
