@@ -175,7 +175,9 @@ class Trial:
 @pytest.mark.parametrize("seed", range(4))
 def test_leased_bytes_are_the_pinned_ones_and_a_refusal_changes_nothing(seed):
     trial = Trial(seed)
-    for _ in range(1500):
+    for steps in range(15000):  # the walk follows the policy's victims, so it may need more
+        if steps >= 1500 and len(trial.seen) == 3:
+            break
         trial.step()
     assert len(trial.seen) == 3 and trial.rig.leases.expired and trial.rig.store.evictions
     while trial.writes or trial.quarantines:
