@@ -10,11 +10,32 @@ from pathlib import Path
 from typing import Any
 
 import kvd
+from kvd.bench import trace
 from kvd.bench.report import Result
-from scripts.bench_peers import chart, page, setting, targets
+from kvd.bench.trace_baselines import Trace
+from kvd.bench.workloads import generate
+from scripts.bench_peers import chart, offloading, page, setting, targets
 from scripts.bench_peers.errors import BenchFailed
 
-_PARTS = ("copies", "stores", "pulls", "handoff", "latency", "scale")
+_PARTS = (
+    "copies",
+    "node",
+    "stores",
+    "pulls",
+    "handoff",
+    "latency",
+    "scale",
+    "offloading",
+    "agents",
+)
+_PEERS, _VLLM = "scripts/bench_peers/install.sh", "scripts/build-vllm.sh"
+_INSTALLERS = {
+    "stores": [_PEERS],
+    "pulls": [_PEERS],
+    "handoff": [_VLLM],
+    "offloading": [_VLLM],
+    "agents": [_PEERS, _VLLM, "scripts/bench_peers/install-engine.sh"],
+}
 
 
 def main() -> int:
@@ -32,18 +53,24 @@ def main() -> int:
         metavar="FOLDER",
         help="of performance.md, performance.svg and performance.json (default: docs)",
     )
+    parser.add_argument(
+        "--trace", type=Path, metavar="FILE", help="for offloading and agents (default: made up)"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(_PARTS):
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(_PARTS)}")
     markdown, record = arguments.output / "performance.md", arguments.output / "performance.json"
     page.with_section(markdown, "")  # fails now rather than after the run
+    traces = {f"made-up {name}": generate(name, offloading.POOL, 4000) for name in ("mix", "chats")}
+    if arguments.trace:
+        traces[arguments.trace.name] = trace.read(arguments.trace)
     arguments.output.mkdir(parents=True, exist_ok=True)
     measured = json.loads(record.read_text()) if record.exists() else {}
     failed = []
     for part in arguments.parts or _PARTS:
         print(f"measuring {part} ...", flush=True)
         try:
-            measured[part] = _measure(part)
+            measured[part] = _measure(part, traces)
         except (BenchFailed, kvd.Error, subprocess.CalledProcessError) as error:
             print(f"{part} failed: {error}", file=sys.stderr)
             failed.append(part)
@@ -57,13 +84,17 @@ def main() -> int:
     return 0
 
 
-def _measure(part: str) -> dict[str, Any]:
+def _measure(part: str, traces: dict[str, Trace]) -> dict[str, Any]:
     started = time.monotonic()
+    for script in _INSTALLERS.get(part, ()):
+        subprocess.run([script], check=True)
     if part in ("stores", "pulls"):
-        subprocess.run(["scripts/bench_peers/install.sh"], check=True)
         results = importlib.import_module(f"scripts.bench_peers.{part}").run()
+    elif part == "offloading":
+        results = offloading.run(traces)
+    elif part == "agents":
+        results = importlib.import_module(f"scripts.bench_peers.{part}").run(*[*traces.items()][-1])
     elif part == "handoff":
-        subprocess.run(["scripts/build-vllm.sh"], check=True)
         results = _results_of(".venv-vllm/bin/python", "-m", "kvd.bench.vllm", part)
     else:
         results = _results_of(sys.executable, "-m", "kvd", "bench", part)
@@ -96,5 +127,5 @@ def publish(measured: dict[str, Any], markdown: Path) -> None:
 if __name__ == "__main__":
     try:
         sys.exit(main())
-    except BenchFailed as error:
+    except (BenchFailed, kvd.Error) as error:
         sys.exit(f"bench-peers: {error}")

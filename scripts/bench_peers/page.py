@@ -9,7 +9,7 @@ from scripts.bench_peers.targets import Row, Target, rows
 
 _BEGIN, _END = "<!-- bench -->", "<!-- /bench -->"
 _COLUMNS = ["Work", "kvd", "Beside", "Ratio"]
-_PEER_PARTS = ("stores", "pulls", "handoff")
+_PEER_PARTS = ("stores", "pulls", "handoff", "offloading")
 _SET_UPS = Path(__file__).with_name("set-ups.md")
 
 
@@ -56,7 +56,7 @@ def _losses(results: Mapping[str, Sequence[Result]]) -> list[str]:
         f'**kvd is slower in "{result.name}" than {result.baseline_name}.**'
         for part in _PEER_PARTS
         for result in results.get(part, ())
-        if (result.ratio < 1 if result.unit == "GB/s" else result.ratio > 1)
+        if (result.ratio < 1 if result.unit in ("GB/s", "%") else result.ratio > 1)
     ]
 
 

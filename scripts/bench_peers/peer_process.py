@@ -1,4 +1,4 @@
-"""Runs a program of peers/ in .venv-peers, in namespaces of its own."""
+"""Runs a program of peers/ in another environment, and in namespaces of its own."""
 
 import json
 import os
@@ -11,7 +11,6 @@ from typing import IO, Any, cast
 
 from scripts.bench_peers.errors import BenchFailed
 
-_PYTHON = ".venv-peers/bin/python"
 _PATIENCE = 300
 _ENVIRONMENT = {
     "LMCACHE_TRACK_USAGE": "false",
@@ -31,7 +30,7 @@ _ISOLATED = [
 
 @contextmanager
 def peer_process(
-    program: str, env: Mapping[str, str], **options: object
+    program: str, env: Mapping[str, str], venv: str = ".venv-peers", /, **options: object
 ) -> Iterator[Callable[[str], Any]]:
     """Gives a function that runs one of the program's commands and returns its answer."""
     if subprocess.run([*_ISOLATED, "true"]).returncode:
@@ -39,7 +38,8 @@ def peer_process(
             "the peers need namespaces of their own; install iproute2, and run this as root "
             "or allow user namespaces"
         )
-    command = [_PYTHON, "-m", f"scripts.bench_peers.peers.{program}", json.dumps(options)]
+    module = f"scripts.bench_peers.peers.{program}"
+    command = [f"{venv}/bin/python", "-m", module, json.dumps(options)]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(

@@ -35,7 +35,11 @@ class Row(NamedTuple):
 TARGETS = [
     Target("copies", "put, NHD to HND", "memcpy on * threads", at_least=0.8),
     Target("copies", "get, HND to NHD", "memcpy on * threads", at_least=0.8),
-    Target("stores", "* without the permute", "*"),
+    Target("node", "eight ranks at once*", "memcpy on * threads", at_least=0.9),
+    Target("copies", "TP1 to DCP2*: get", "memcpy", at_least=1),
+    Target("copies", "put *, waiting for each layer", "one call", at_most=1.3),
+    Target("stores", "* without the permute", "Mooncake Store", at_least=1.5),
+    Target("stores", "* without the permute", "LMCache*"),
     # Twice the faster of the two is twice each.
     Target("stores", "put with the permute", "Mooncake Store*", at_least=2),
     Target("stores", "put with the permute", "LMCache*", at_least=2),
@@ -46,15 +50,17 @@ TARGETS = [
     Target("pulls", "pull over TCP, 2 MiB pieces", "Mooncake*", at_least=1.5),
     Target("handoff", "vLLM hand-off*one daemon", "NixlConnector, shared memory*", at_most=1),
     Target("handoff", "vLLM hand-off*two daemons", "NixlConnector, TCP*", at_most=1),
-    # Two daemons stand for two nodes, which share no memory.
-    Target("handoff", "vLLM hand-off*two daemons", "NixlConnector, shared memory*"),
-    Target("latency", "lookup of 2,048 keys", "an empty call", at_most=5),
+    Target("handoff", "vLLM hand-off*two daemons", "NixlConnector, shared memory*", at_most=1),
+    Target("agents", "* first token with *", "no cache"),
+    Target("offloading", "*", "OffloadingConnector*"),
+    Target("latency", "lookup of 2,048 keys", "an empty call", at_most=2),
     Target("scale", "lookup * among a million blocks", "among a tenth*", at_most=1.3),
     Target("scale", "put * among a million blocks", "among a tenth*", at_most=1.3),
     Target("latency", "get of one * block", "an empty call", at_most=1.5),
-    Target("latency", "p99 of a one-block get*", "when idle", at_most=10),
+    Target("latency", "p99 of a one-block get*", "when idle", at_most=2),
     Target("scale", "index, for each block", "the limit", at_most=1),
     Target("scale", "slowest empty call*", "the limit", at_most=1),
+    Target("node", "longest pause*", "the limit", at_most=1),
 ]
 
 

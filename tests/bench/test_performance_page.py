@@ -43,17 +43,17 @@ def test_a_speed_must_reach_its_target(speed, ratio, verdict):
     assert ("kvd is slower" in text) == (speed < 2)
 
 
-@pytest.mark.parametrize(("took", "verdict"), [(1000, ""), (1200, ", **missed**")])
+@pytest.mark.parametrize(("took", "verdict"), [(400, ""), (420, ", **missed**")])
 def test_a_time_must_stay_under_its_target(took, verdict):
     text = page.section({"latency": [Result(LOOKUP, took, "an empty call", 200, "us")]}, "")
     assert cells(text, LOOKUP)[1] == f"{took:,} us"
-    assert cells(text, LOOKUP)[-1] == f"≤5x{verdict}"
+    assert cells(text, LOOKUP)[-1] == f"≤2x{verdict}"
 
 
 @pytest.mark.parametrize(("took", "slower"), [(190, False), (210, True)])
 def test_the_headline_names_a_loss_that_has_no_target(took, slower):
-    name, peer = "vLLM hand-off, two daemons", "NixlConnector, shared memory"
-    text = page.section({"handoff": [Result(name, took, peer, 200, "ms")]}, "")
+    name, peer = "scheduler's lookup", "OffloadingConnector"
+    text = page.section({"offloading": [Result(name, took, peer, 200, "ms")]}, "")
     assert cells(text, name)[-1] == "none"
     assert (f'**kvd is slower in "{name}" than {peer}.**' in text) == slower
 

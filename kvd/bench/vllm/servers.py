@@ -114,10 +114,11 @@ class Server(Process):
         log: Path,
         flags: list[Any],
         env: dict[str, str] | None = None,
+        python: str = sys.executable,
     ) -> None:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+        command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
         command += ["--host", "127.0.0.1", "--port", self.port]
         if connector:
             command += ["--kv-transfer-config", json.dumps(connector)]
