@@ -11,7 +11,7 @@ From column LOOPS on, each loop has (count, worker stride, slot stride), the out
 from collections.abc import Iterator
 from functools import lru_cache
 from threading import Lock
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache, cached
@@ -55,7 +55,18 @@ class _Stretch(NamedTuple):
 
 
 # Bounded in bytes: every length of a short block has a plan, and deep models have long ones.
-@cached(LRUCache(64 << 20, lambda plan: plan.rows.nbytes + 4096), lambda *key: key, Lock())
+_plans: "LRUCache[Any, Plan]" = LRUCache(64 << 20, lambda plan: plan.rows.nbytes + 4096)
+_plans_lock = Lock()
+
+
+def forget_plans(layout: Layout) -> None:
+    """Free the plans of a worker that has gone."""
+    with _plans_lock:
+        for key in [key for key in _plans if key[0] is layout]:
+            del _plans[key]
+
+
+@cached(_plans, lambda *key: key, _plans_lock)
 def plan_of(layout: Layout, frame: Frame, part: Region, to_pool: bool) -> Plan:
     """How to copy `part`, which both sides hold. Loops run in the order of the destination."""
     if frame.packing:

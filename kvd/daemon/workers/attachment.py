@@ -16,6 +16,7 @@ from kvd.errors import InvalidRequest, Unavailable
 from kvd.geometry import limits
 from kvd.geometry.layout import Layout, Tensor, layout_of
 from kvd.geometry.model import Space, dtype_name, space_of
+from kvd.geometry.plan import forget_plans
 from kvd.geometry.request import request_of
 from kvd.protocol import wire
 from kvd.store import Hold
@@ -118,6 +119,7 @@ class Attachment:
             await asyncio.wait(self._tasks)
         self._transfers.end_chain(self._chain, True)
         if self.endpoint:
+            forget_plans(self.endpoint.layout)
             log.info("worker %d detached", self.status.pid)
         self.endpoint = None
         await asyncio.to_thread(self._let_go)
