@@ -17,11 +17,15 @@ from kvd.geometry.request import request_of
 from kvd.store import Writers, pack_keys
 
 LAYERS = (0, 1)
+
+
+def model_of(name, dim):
+    shape = {"layers": 2, "kv_heads": 1, "head_dim": dim, "dtype": "int64", "planes": 1}
+    return kvd.Model(name, block_tokens=1, **shape)
+
+
 # Two with slots of one size, which damage could swap, and one whose slots leave holes.
-MODELS = [
-    kvd.Model(name, block_tokens=1, layers=2, kv_heads=1, head_dim=dim, dtype="int64", planes=1)
-    for name, dim in (("a", 4), ("b", 4), ("c", 300))
-]
+MODELS = [model_of("a", 4), model_of("b", 4), model_of("c", 300)]
 
 
 def keys_of(numbers):

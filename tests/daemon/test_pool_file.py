@@ -144,6 +144,10 @@ def test_the_store_survives_sigkill_at_any_instant(path):
     assert torture("kill_store", path, 80) > 10_000
 
 
+def test_a_kill_as_blocks_slide_loses_one_at_most_and_tears_none(path):
+    assert torture("kill_slide", path, 15)["slid"]
+
+
 def test_a_daemon_that_is_killed_in_mid_put_serves_all_that_it_confirmed(path):
     rng, model, confirmed = random.Random(1), small_model("model"), []
     writer, reader = oracle.Worker(model), oracle.Worker(model, "KBHND")
