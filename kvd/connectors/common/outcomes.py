@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kvd.connectors.common.leases import LeaseAnswer
-from kvd.protocol.hits import HANDED_OFF, TIERS, UNKNOWN, Tokens
+from kvd.protocol.hits import CAUSES, HANDED_OFF, TIERS, UNKNOWN, Tokens
 
 
 def missed(cause: str, tokens: int) -> Tokens:
@@ -70,6 +70,7 @@ def _causes(answers: Sequence[LeaseAnswer], handoff: bool) -> list[tuple[str, in
     causes: list[tuple[str, int | None]] = [("bypassed", count)]  # it was there for the taking
     if not (told := answers[counts.index(count)].explanation):
         return [*causes, ("failed" if handoff else UNKNOWN, None)]
-    causes.append((told.cause, count + told.lost))
+    # A later daemon may name a cause for which the engine has no counter.
+    causes.append((told.cause if told.cause in CAUSES else UNKNOWN, count + told.lost))
     # What one node of the engine has and another never had, only some ranks have saved.
     return [*causes, ("incomplete", max(counts)), ("never_stored", None)]

@@ -25,6 +25,7 @@ def flat(answers, **request):
         ([answer(5)], {"local": 12, "hit": 12}, {"bypassed": 38}),
         ([answer(2)], {"hit": 20, "failed": True}, {"failed": 20, "never_stored": 30}),
         ([answer(0, lost=3, cause="evicted")], {"local": 40, "hit": 40}, {"never_stored": 10}),
+        ([answer(0, lost=3, cause="a new one")], {"hit": 0}, {"unknown": 30, "never_stored": 20}),
         ([answer(1), answer(4)], {"hit": 10}, {"pool": 10, "incomplete": 30, "never_stored": 10}),
         ([answer(5, b"\0\1\0\0\0"), answer(5, b"\2\0\0\0\0")], {"hit": 50},
          {"peer": 10, "disk": 10, "pool": 30}),
