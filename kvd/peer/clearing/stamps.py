@@ -22,6 +22,12 @@ class Scope(NamedTuple):
     def text(self) -> str:
         return json.dumps(self)
 
+    def __str__(self) -> str:
+        models = "all models" if self.model is None else repr(self.model)
+        if self.tenant is None:
+            return models
+        return f"{models} of " + (f"tenant {self.tenant!r}" if self.tenant else "the operator")
+
 
 Stamps = dict[Scope, int]
 # Clears this node. Returns how many blocks the pool had, and the disk.
