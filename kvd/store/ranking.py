@@ -1,5 +1,6 @@
 """The names of blocks that lie outside the pool, ranked by the pool's own eviction policy."""
 
+import secrets
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ _STATE = np.dtype(
         (name, "i8")
         for name in ("capacity", "accounts", "names", "buckets", "block_limit", "unused_block")
     ]
-    + [("account_of", "u1", MAX_IDS)]
+    + [("salt", "i8"), ("account_of", "u1", MAX_IDS)]
 )
 _FIELDS = [
     ("key", "u8", 4),
@@ -56,6 +57,7 @@ class Ranking:
         self._policy = eviction.new_policy(rows, ghosts_per_block=0.5)
         marks["blocks"] = state["buckets"] = 1
         state["capacity"], state["block_limit"] = capacity, rows
+        state["salt"] = secrets.randbits(63)
         self.shares = Shares(self._tables, self._policy, unit)
 
     @property

@@ -11,7 +11,7 @@ from kvd.system.native import compiled, fence, i64
 
 @compiled
 def find(t: Tables, space: int, key: np.ndarray) -> int:
-    block = i64(t.buckets[_bucket(t, hash_words(space, key[0], key[1], key[2], key[3]))])
+    block = i64(t.buckets[_bucket_for(t, space, key)])
     while block:
         name = t.names[block]
         if (
@@ -110,7 +110,14 @@ def push(t: Tables, block: int) -> None:
 
 @compiled
 def _bucket_of(t: Tables, block: int) -> int:
-    return _bucket(t, hash_of(t, block))
+    return _bucket_for(t, i64(t.names[block].space), t.names[block].key)
+
+
+@compiled
+def _bucket_for(t: Tables, space: int, key: np.ndarray) -> int:
+    """Without the salt, a caller could fill one bucket, and each search would walk all of it."""
+    first = key[0] ^ np.uint64(t.state[0].salt)
+    return _bucket(t, hash_words(space, first, key[1], key[2], key[3]))
 
 
 @compiled

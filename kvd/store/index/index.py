@@ -1,5 +1,6 @@
 """The index of one pool, put together: its tables, its catalog and its eviction policy."""
 
+import secrets
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class Index:
         self.state = self.tables.state[0]
         self.state["capacity"] = self.state["lease_limit"] = pool.capacity // GRANULE
         self.state["zone_size"] = pool.zone_size // GRANULE
-        self.state["address"] = pool.address
+        self.state["address"], self.state["salt"] = pool.address, secrets.randbits(63)
         self.shares = Shares(self.tables, self.policy, GRANULE)
         self.catalog = Catalog(memory, self.tables, self._evict, self.shares.equal_part)
         self._spare_rows = 0

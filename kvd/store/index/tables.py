@@ -54,7 +54,7 @@ BLOCK = np.dtype(
         ("promised", "u4"),  # the most granules that a pending lease expects it to have
         ("promises", "u4"),  # the leases that expect just that
         ("retained", "u1"),  # 1 if it goes only when no other block can
-        ("placing", "u1"),  # 1 while a writer reserves for it, and has taken no address yet
+        ("placing", "u1"),  # the pins of those that have taken no address, so that it may slide
         ("account", "u2"),
     ]
 )
@@ -73,6 +73,7 @@ STATE = np.dtype(
             "slid",  # granules that this call has moved
             "names",  # blocks in the hash table
             "buckets",
+            "salt",  # of the hash that chooses a bucket
             "block_limit",  # rows that have memory behind them
             "extent_limit",
             "unused_block",
