@@ -9,6 +9,8 @@ from kvd.store import eviction
 from kvd.store.index import blocks
 from kvd.store.index.index import Index
 
+_MOST_PLACING = 250  # a block counts them in a byte, and a write needs one too
+
 
 class Hold:
     """Pinned blocks: none of their slots is reused until `release`. A row of 0 is no block."""
@@ -17,7 +19,7 @@ class Hold:
         self._index = index
         self.space = space
         self.rows = rows
-        self._released = False
+        self._released = self._may_slide = False
         index.catalog.keep(space, 1)
 
     def pin(self, start: int, rows: np.ndarray) -> None:
@@ -25,9 +27,20 @@ class Hold:
         blocks.pin(self._index.tables, rows)
         self.rows[start : start + len(rows)] = rows
 
+    def let_slide(self) -> bool:
+        """Promise to take no address from now on. False if too many holds have done so."""
+        placing = self._index.tables.blocks["placing"]
+        rows, counts = np.unique(self.rows, return_counts=True)
+        self._may_slide = bool((placing[rows] + counts <= _MOST_PLACING).all())
+        if self._may_slide:
+            placing[rows] += counts.astype(placing.dtype)
+        return self._may_slide
+
     def shorten(self, count: int) -> None:
         """Let go of all but the first `count` blocks."""
         tables, policy, rows = self._index.tables, self._index.policy, self.rows[count:]
+        if self._may_slide:
+            np.subtract.at(tables.blocks["placing"], rows, np.uint8(1))
         blocks.unpin(tables, policy, rows)
         eviction.release(tables, policy, rows, time.monotonic_ns())
         self.rows = self.rows[:count]

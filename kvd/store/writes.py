@@ -166,7 +166,9 @@ class Write:
         """Let the slots of these blocks slide, and no longer those of the last call."""
         if len(rows) != len(self._placing):
             placing = self._index.tables.blocks["placing"]
-            placing[self._placing], placing[rows], self._placing = 0, 1, rows
+            placing[self._placing] -= 1
+            placing[rows] += 1
+            self._placing = rows
 
     def _stop_reserving(self) -> None:
         self._place(_NO_ROWS)

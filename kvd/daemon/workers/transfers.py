@@ -127,9 +127,12 @@ class Transfers:
             chain.pop().release()
 
     def _add_to_chain(self, chain: list[Hold], hold: Hold, to_pool: bool) -> None:
-        """A worker may never send the rest, so a chain holds no borrowed room."""
+        """A worker may never send the rest, so a chain pins no borrowed room, and no place."""
         chain.append(self._store.hold(hold.space, hold.rows))
-        if self._store.shares.pins_too_much(hold.space.tenant):
+        shares = self._store.shares
+        if shares.pins_too_much(hold.space.tenant) or (
+            shares.is_shared and not chain[-1].let_slide()
+        ):
             self.end_chain(chain, to_pool)
 
     async def _reserve(
