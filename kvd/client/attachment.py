@@ -195,7 +195,8 @@ class Attachment:
     def _read(self, session: _Session) -> None:
         for reply in session.stream.replies():
             with self._lock:
-                futures = self._sent.pop(reply.id)
+                # A signal's exception may have come between a request's start and its entry.
+                futures = self._sent.pop(reply.id, [])
                 self._end_if_idle()
             for future in futures:
                 if error := wire.transfer_error(reply):

@@ -62,6 +62,7 @@ def model_message(model: Model) -> pb.Model:
 
 
 def model_from(message: pb.Model, tenant: str = OPERATOR) -> Model:
+    message.DiscardUnknownFields()  # or the cache would keep them, whatever their size
     return _parse_model(message.SerializeToString(), tenant)
 
 

@@ -95,3 +95,13 @@ def test_a_tenant_keeps_its_part_of_the_write_limit_and_lends_its_refill(monkeyp
     assert (again.left(True, "red"), again.left(True, "blue")) == (0, 700)
     now[0] += 86400 / 4
     assert again.left(True, "red") == 400
+
+
+@in_loop
+async def test_a_tenants_flush_counts_only_its_own_blocks(tmp_path):
+    async with running([tmp_path], MIB, pool=8 * MIB) as node:
+        halve(node)
+        await node.put(prompt("red", "too wide for the disk", 1, kib=2048))
+        await node.put(prompt("blue", "small", 2))
+        counts = [await node.disk.flush(60, tenant) for tenant in ("blue", "", "red", None)]
+        assert counts == [0, 0, 1, 1]

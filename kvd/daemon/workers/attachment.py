@@ -70,6 +70,7 @@ class Attachment:
                 "handles; set cuda_vmm"
             )
         await drained(asyncio.get_running_loop().run_in_executor(None, self._open, request, space))
+        request.shard.DiscardUnknownFields()  # they could outgrow the operator's status
         self.status.MergeFrom(
             pb.StatusReply.Worker(
                 model=space.model_name,
@@ -126,7 +127,7 @@ class Attachment:
 
     def _open(self, request: pb.AttachRequest, space: Space) -> None:
         try:
-            self._memory = memory = self._memories.open(request, self.fds, self.status.uid)
+            self._memory = memory = self._memories.open(request, self.fds, self.status)
             layout = _layout(request, space, memory)
             self.endpoint = Endpoint(
                 layout, memory.mover, memory.path, memory.numa_node, self.has_left

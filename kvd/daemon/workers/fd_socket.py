@@ -26,6 +26,7 @@ _CREDENTIALS = struct.Struct("iII")
 _MEMORY_KINDS = (stat.S_IFREG, stat.S_IFCHR)  # NVIDIA's descriptors are of /dev/nvidiactl
 # So that one tenant's leak leaves descriptors for the others. The operator has no limit.
 _MAX_TENANT_ATTACHMENTS = 4096
+_MAX_TENANT_FDS = 8 * MAX_TENSORS  # that have been sent, and wait for an Attach
 
 
 class _Worker(NamedTuple):
@@ -82,12 +83,12 @@ class FdServer:
                 log.error(
                     "a worker's descriptors were lost; raise the daemon's limit on open files"
                 )
-            too_many = flags & socket.MSG_CTRUNC or len(attachment.fds) > MAX_TENSORS
+            too_many = flags & socket.MSG_CTRUNC or (fds and self._has_too_many_fds(attachment))
             # A worker that sent its own end of this socket would never be seen to die.
             files = all(stat.S_IFMT(os.fstat(fd).st_mode) in _MEMORY_KINDS for fd in fds)
             if too_many or not files or flags & socket.MSG_TRUNC:
                 self._detach(attachment_id)
-            elif data != wire.FD_SOCKET_FDS:
+            elif data != wire.FD_SOCKET_FDS or not fds:  # empty ones could go on for ever
                 return None if requests.take(data) else self._detach(attachment_id)
 
     async def stop(self, patience: float) -> None:
@@ -99,6 +100,14 @@ class FdServer:
         for attachment_id in list(self._open):
             self._detach(attachment_id, patience)
         await asyncio.gather(*self._closing)
+
+    def _has_too_many_fds(self, attachment: Attachment) -> bool:
+        tenant = attachment.tenant
+        own = (w.attachment for w in self._open.values() if w.attachment.tenant == tenant)
+        if tenant and sum(len(one.fds) for one in own) > _MAX_TENANT_FDS:
+            log.warning("the tenant %s has sent too many descriptors, so one worker goes", tenant)
+            return True
+        return len(attachment.fds) > MAX_TENSORS
 
     async def _accept(self, tenant: str) -> None:
         self._listeners[tenant].setblocking(False)

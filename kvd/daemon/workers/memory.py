@@ -4,7 +4,7 @@ import fcntl
 import logging
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 from kvd.copy import Mover
@@ -13,6 +13,7 @@ from kvd.copy.cuda.ipc import DeviceMemory, Gpus, device_with
 from kvd.copy.cuda.metrics import FALLBACK_WORKERS
 from kvd.copy.cuda.mover import PROBE_BYTES, GpuMover
 from kvd.copy.cuda.settings import CudaSettings
+from kvd.daemon.workers.mappings import Mappings
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.geometry import limits
 from kvd.store import Pool
@@ -29,9 +30,9 @@ _LEAVE_ROOM = "leave it 1 GiB there, and keep the GPU in the default compute mod
 
 
 class SharedMemory:
-    """A worker's memfd, mapped."""
+    """A worker's memfd, mapped. `charge` is told its size first, and may refuse it."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, charge: Callable[[int], None]) -> None:
         try:
             # A file that could shrink would turn a copy into SIGBUS. So could a hugetlb one.
             if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
@@ -39,6 +40,7 @@ class SharedMemory:
             if os.fstatvfs(fd).f_bsize != mmap.PAGESIZE:
                 raise OSError("it is on hugetlbfs")
             self.size = os.fstat(fd).st_size
+            charge(self.size)
             self.address = mapping.map_shared(fd, self.size)
         except OSError as error:
             raise InvalidRequest(
@@ -77,7 +79,7 @@ class WorkerMemory:
         self.mover, self.path = mover, path
         self.fallback = False
         self.numa_node: int | None = None  # the closest to its GPU
-        self.pinning = ExitStack()
+        self.pinning, self.charges = ExitStack(), ExitStack()
 
     def close(self) -> None:
         self.pinning.close()
@@ -86,6 +88,7 @@ class WorkerMemory:
             FALLBACK_WORKERS.dec()
         while self.parts:
             self.parts.pop().close()
+        self.charges.close()
 
 
 class Memories:
@@ -94,6 +97,7 @@ class Memories:
     def __init__(self, settings: CudaSettings, pool: Pool, cpu: CpuMover) -> None:
         self._cpu = cpu
         self._gpus = Gpus(settings, pool.address, pool.capacity, cpu)
+        self._mappings = Mappings()
 
     def stuck_for(self) -> float:
         """Seconds for which the slowest copy, or close of device memory, has made no progress."""
@@ -108,14 +112,18 @@ class Memories:
             raise _unusable(error, _SEE_THE_GPU) from None
         return pb.GpuNeedsReply(device_bytes=fixed, pinning_bytes=pinning)
 
-    def open(self, request: pb.AttachRequest, fds: Sequence[int], uid: int) -> WorkerMemory:
-        """`uid` is the worker's user."""
+    def open(
+        self, request: pb.AttachRequest, fds: Sequence[int], worker: pb.StatusReply.Worker
+    ) -> WorkerMemory:
+        def charge(size: int) -> None:
+            memory.charges.enter_context(self._mappings.charged(worker.tenant, size))
+
         memory = WorkerMemory(self._cpu, "staged" if request.staged else "shared")
         try:
             if any(listed.WhichOneof("kind") in ("cuda", "vmm") for listed in request.memories):
-                self._open_cuda(request, fds, uid, memory)
+                self._open_cuda(request, fds, worker.uid, memory)
             else:
-                _open_shared(request, fds, memory)
+                _open_shared(request, fds, memory, charge)
         except BaseException:
             memory.close()
             raise
@@ -193,11 +201,16 @@ def _unusable(cause: Unavailable, cure: str) -> InvalidRequest:
     return InvalidRequest(f"the daemon cannot use the worker's GPU memory ({cause}); {cure}")
 
 
-def _open_shared(request: pb.AttachRequest, fds: Sequence[int], memory: WorkerMemory) -> None:
+def _open_shared(
+    request: pb.AttachRequest,
+    fds: Sequence[int],
+    memory: WorkerMemory,
+    charge: Callable[[int], None],
+) -> None:
     for listed in request.memories:
         if listed.WhichOneof("kind") != "memfd" or listed.memfd >= len(fds):
             raise InvalidRequest(
                 f"a memory is none of the {len(fds)} memfds that came on the fd socket; "
                 "send them before Attach, or upgrade the daemon for another kind"
             )
-        memory.parts.append(SharedMemory(fds[listed.memfd]))
+        memory.parts.append(SharedMemory(fds[listed.memfd], charge))

@@ -1,6 +1,7 @@
 """The fd sockets' limit for each tenant."""
 
 import asyncio
+import os
 import socket
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -9,8 +10,9 @@ from kvd.daemon.workers import fd_socket
 from kvd.daemon.workers.attachment import Attachment
 
 
-def test_a_tenants_attachments_are_limited_and_nobody_elses_by_them(tmp_path, monkeypatch):
+def test_a_tenants_attachments_and_descriptors_are_limited_and_nobody_elses(tmp_path, monkeypatch):
     monkeypatch.setattr(fd_socket, "_MAX_TENANT_ATTACHMENTS", 2)
+    monkeypatch.setattr(fd_socket, "_MAX_TENANT_FDS", 3)
     monkeypatch.chdir(tmp_path)
     transfers = SimpleNamespace(end_chain=lambda *_: None)
 
@@ -34,6 +36,15 @@ def test_a_tenants_attachments_are_limited_and_nobody_elses_by_them(tmp_path, mo
         greeted[0].shutdown(socket.SHUT_WR)
         assert not await loop.sock_recv(greeted[0], 64)
         assert await is_greeted("red")
+
+        red, blue, operator, second_red = greeted[1], greeted[3], greeted[4], greeted[-1]
+        stack.callback(os.close, memfd := os.memfd_create("pages"))
+        for worker, count in (red, 3), (blue, 3), (operator, 4), (second_red, 1):
+            socket.send_fds(worker, [b"F"], [memfd] * count)
+            for attachment_id in list(server._open):
+                server.receive(attachment_id)
+        assert not await loop.sock_recv(second_red, 64)
+        assert sorted(len(w.attachment.fds) for w in server._open.values()) == [0, 0, 3, 3, 4]
         await server.stop(0)
 
     with ExitStack() as stack:

@@ -7,6 +7,7 @@ import pytest
 
 from kvd.v1 import kvd_pb2 as pb
 from kvd.v1.kvd_pb2_grpc import KvdStub
+from tests.daemons import wait_until
 from tests.raw import RawWorker
 
 
@@ -53,7 +54,7 @@ def test_a_worker_that_reads_no_replies_is_made_to_wait_and_loses_none(worker):
     assert sorted(reply_to(worker).id for _ in range(3000)) == list(range(3000))
 
 
-@pytest.mark.parametrize("packet", [b"X", b"T\xff", b"R", b"P" * 40000], ids=len)
+@pytest.mark.parametrize("packet", [b"X", b"F", b"T\xff", b"R", b"P" * 40000], ids=len)
 def test_any_other_packet_ends_the_attachment(worker, packet):
     worker.fd_socket.send(packet)
     assert worker.fd_socket.recv(1) == b""
@@ -63,3 +64,21 @@ def test_a_request_without_an_end_is_cut_off(worker):
     with pytest.raises(ConnectionError):
         for _ in range(1400):
             worker.fd_socket.send(b"P" * (1 << 15), socket.MSG_NOSIGNAL)
+
+
+def test_a_worker_that_dies_with_its_replies_unread_is_let_go(daemon, worker, name):
+    worker.fd_socket.settimeout(0.3)
+    with pytest.raises(TimeoutError):
+        while True:
+            worker.fd_socket.send(b"T" + request(op="GET", keys=[b"k"], pages=[0]))
+    worker.fd_socket.close()
+    wait_until(lambda: all(row.model != name for row in daemon.status().workers))
+
+
+def test_a_workers_status_has_only_the_fields_that_were_checked(daemon, name):
+    with RawWorker(daemon.socket) as raw:
+        attach = raw.attach_request(name)
+        attach.shard.MergeFromString(b"\x10\x01\xfa\x07\x07unknown")
+        daemon.call("Attach", attach)
+        (row,) = (row for row in daemon.status().workers if row.model == name)
+    assert row.shard.SerializeToString() == b"\x10\x01"

@@ -2,6 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.daemons import wait_until
 from tests.end_to_end.tenants.helpers import Host
 from tests.peer.directory.servers import Server
 
@@ -29,5 +30,7 @@ def hosts(tmp_path_factory):
 
 @pytest.fixture
 def host(hosts):
+    """The first node, once an earlier test's blocks, workers and watchers have gone."""
     hosts[0].clear()
+    wait_until(lambda: not (status := hosts[0].status()).workers and not status.watchers)
     return hosts[0]

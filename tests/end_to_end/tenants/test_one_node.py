@@ -1,6 +1,8 @@
 """Two tenants and the operator on one daemon, with the same models and keys."""
 
+import fcntl
 import os
+import socket
 from contextlib import ExitStack
 
 import grpc
@@ -141,6 +143,32 @@ def test_an_attachment_does_not_cross(host, name):
         assert worker.transfer(KvdStub(other), **put).result == pb.TransferReply.UNAVAILABLE
         assert worker.transfer(KvdStub(own), **put).result == pb.TransferReply.DONE
     assert [(row.tenant, row.blocks) for row in host.status().models] == [("red", 1)]
+
+
+def sparse_memfd(size):
+    fd = os.memfd_create("sparse", os.MFD_ALLOW_SEALING)
+    os.ftruncate(fd, size)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    return fd
+
+
+@pytest.mark.parametrize(("size", "memories", "most"), [(8192, 2048, 8), (17 << 40, 1, 0)])
+def test_a_tenant_cannot_use_up_the_daemons_mappings(host, name, size, memories, most):
+    def attach(tenant, size, memories):
+        worker = stack.enter_context(RawWorker(host[tenant].socket, sparse_memfd(size)))
+        request = worker.attach_request(name)
+        request.memories.extend([request.memories[0]] * (memories - 1))
+        host[tenant].call("Attach", request)
+        return worker.fd_socket
+
+    with ExitStack() as stack:
+        attached = [attach("red", size, memories) for _ in range(most)]
+        with pytest.raises(grpc.RpcError, match="the limits are 16384 and 16"):
+            attach("red", size, 1)
+        for fd_socket in (*attached, attach("blue", 8192, 1)):
+            fd_socket.shutdown(socket.SHUT_WR)
+            assert not fd_socket.recv(1)
+        attach("red", 8192, 1)
 
 
 @pytest.mark.skipif(os.geteuid(), reason="it needs to be another user")
