@@ -30,7 +30,7 @@ class Hold:
     def let_slide(self) -> bool:
         """Promise to take no address from now on. False if too many holds have done so."""
         placing = self._index.tables.blocks["placing"]
-        rows, counts = np.unique(self.rows, return_counts=True)
+        rows, counts = np.unique(self.rows[self.rows != 0], return_counts=True)
         self._may_slide = bool((placing[rows] + counts <= _MOST_PLACING).all())
         if self._may_slide:
             placing[rows] += counts.astype(placing.dtype)
@@ -40,7 +40,7 @@ class Hold:
         """Let go of all but the first `count` blocks."""
         tables, policy, rows = self._index.tables, self._index.policy, self.rows[count:]
         if self._may_slide:
-            np.subtract.at(tables.blocks["placing"], rows, np.uint8(1))
+            np.subtract.at(tables.blocks["placing"], rows[rows != 0], np.uint8(1))
         blocks.unpin(tables, policy, rows)
         eviction.release(tables, policy, rows, time.monotonic_ns())
         self.rows = self.rows[:count]

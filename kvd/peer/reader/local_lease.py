@@ -1,6 +1,5 @@
 """The source behind one of this node's own tickets."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import NoReturn
@@ -8,6 +7,7 @@ from typing import NoReturn
 from kvd.fetch.inventory import Holding, Inventories, Inventory
 from kvd.fetch.source import Copy, Query, Source
 from kvd.peer.server.offer import Offer
+from kvd.peer.tickets import lease_ended
 from kvd.store import Lease, Store
 
 
@@ -22,11 +22,11 @@ class LocalLease(Source):
 
     async def offer(self, query: Query, report: Callable[[Inventories], None]) -> NoReturn:
         with closing(Offer(self._store, self._lease, query.model, query.keys)) as offer:
-            await offer.pin(query.spaces)
+            await offer.pin(query.spaces, may_slide=True)
             async for inventories in offer.inventories():
                 report({space: _without_pieces(found) for space, found in inventories.items()})
-            while True:
-                await asyncio.Future()  # the pins must last
+            await offer.wait_until_unwelcome()  # the pins must last
+        raise lease_ended()
 
     async def fill(self, copies: Sequence[Copy]) -> Sequence[int]:
         raise AssertionError("a local lease offers no piece to copy")

@@ -8,9 +8,11 @@ import numpy as np
 
 from kvd.errors import PullFailed
 from kvd.fetch.inventory import Inventories, hold_found, take_inventory
-from kvd.geometry.model import Model, Space
+from kvd.geometry.model import Model, Space, tenant_of
 from kvd.peer.tickets import lease_ended
 from kvd.store import Lease, Store
+
+_POLL_SECONDS = 0.1
 
 
 class Offer:
@@ -32,15 +34,29 @@ class Offer:
         self._changed = asyncio.Event()
         self.rows: dict[Space, np.ndarray] = {}  # 0 for a block that is not offered
 
-    async def pin(self, spaces: Sequence[Space]) -> None:
+    async def pin(self, spaces: Sequence[Space], may_slide: bool = False) -> None:
+        """Pin what is offered, and no more: the wait for a pending lease may last for hours."""
         for space in spaces:
-            rows = self._exit.enter_context(await hold_found(self._store, space, self._keys)).rows
-            if self._lease:
-                if self._lease.ended.is_set():
-                    raise lease_ended()
-                leased = self._lease.holds.get(space)
-                rows = rows * np.isin(rows, leased.rows if leased else [])
+            with await hold_found(self._store, space, self._keys) as found:
+                rows = found.rows
+                if self._lease:
+                    if self._lease.ended.is_set():
+                        raise lease_ended()
+                    leased = self._lease.holds.get(space)
+                    rows = rows * np.isin(rows, leased.rows if leased else [])
+                hold = self._exit.enter_context(self._store.hold(space, rows))
             self.rows[space] = rows
+            if may_slide and self._store.shares.is_shared:
+                hold.let_slide()
+
+    async def wait_until_unwelcome(self) -> None:
+        """Return when the lease has ended, and its tenant pins room that it has borrowed."""
+        shares = self._store.shares
+        if not (self._lease and shares.is_shared):
+            return await asyncio.Future()
+        await self._lease.ended.wait()
+        while not shares.pins_too_much(tenant_of(self._lease.model)):
+            await asyncio.sleep(_POLL_SECONDS)
 
     def narrow(self, rows: dict[Space, np.ndarray]) -> None:
         """Offer and pin only these of the rows. Call it before the first offer."""

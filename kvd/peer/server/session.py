@@ -23,6 +23,7 @@ from kvd.peer.messages import malformed
 from kvd.peer.nixl.descriptors import SlotCopy, batches_of
 from kvd.peer.server.offer import Offer
 from kvd.peer.server.staged import StagedCopy, StagedOffer
+from kvd.peer.tickets import lease_ended
 from kvd.peer.transports import Transports
 from kvd.protocol import wire
 from kvd.store import Lease, Store, Use, kept
@@ -92,6 +93,8 @@ class Session:
                     message.cleared = self._cleared
                 self._transports.describe_in(message, self._reader)
                 await self._stream.send(pb.FromSource(offer=message))
+            await offer.wait_until_unwelcome()
+            raise lease_ended()
         except PullFailed:
             # The lease has ended, but a reader that has begun to fetch waits for no more blocks.
             if not self._sent:
