@@ -12,6 +12,8 @@ from kvd.protocol.hits import MAX_PARTS, MAX_TEXT
 from kvd.system.units import plain
 
 _DIGEST = re.compile("[0-9a-f]{64}")
+# Offline, vLLM knows a Hub model only by its folder in the Hub's cache.
+_SNAPSHOT = re.compile(".*/models--([^/]+)/snapshots/[0-9a-f]{40}/?")
 _SECRET = re.compile("key|token|secret|passw|credential", re.IGNORECASE)
 
 
@@ -36,6 +38,8 @@ def describe(title: str, name: NameParts, model: kvd.Model) -> Description:
     if len(details) > (room := MAX_PARTS - len(parts) - 1):
         details[room:] = [("further settings", digest(details[room:]).hex())]
     texts = {_short(part): _short(value) for part, value in (*parts.items(), *details)}
+    if snapshot := _SNAPSHOT.fullmatch(title):
+        title = snapshot[1].replace("--", "/")
     return Description(plain(title, MAX_TEXT), texts)
 
 

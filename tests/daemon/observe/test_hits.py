@@ -140,6 +140,11 @@ def test_the_disk_keeps_blocks_and_descriptions_through_a_reboot(own, client):
     assert (count + lost, cause) == (200, "no_room")
 
 
+def test_a_folder_of_the_hubs_cache_is_shown_as_its_model():
+    assert engine(f"/hub/models--org--a-1B/snapshots/{'0' * 40}")[1].title == "org/a-1B"
+    assert engine("/models--org--a/snapshots/mine")[1].title == "/models--org--a/snapshots/mine"
+
+
 def test_near_matches_say_what_differs(own, client):
     model, description = engine("chat")
     assert tell(own, model, description) == []
