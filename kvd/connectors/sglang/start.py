@@ -59,7 +59,13 @@ def build_cache(context: Any, started_ns: int) -> KvdRadixCache:
     everyone = _from_all(me)
     ranks = [rank for rank in everyone if rank.replica == me.replica]
     model = _model(ranks, _block_tokens(tree, settings))
-    log.info("kvd: blocks are stored as %r", model)
+    log.info(
+        "kvd: model %s, in blocks of %d tokens, with the groups %s. Engines share if they log the "
+        "same model, block size and groups",
+        model.name,
+        model.block_tokens,
+        ", ".join(f"{key} (layers: {len(group.layers)})" for key, group in model.groups.items()),
+    )
 
     keys = Keys(model, args, launch)
     for adapter in args.lora_paths or ():
