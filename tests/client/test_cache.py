@@ -6,11 +6,13 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import kvd
+from kvd.client.paths.staging import Staging
 from tests.daemons import Daemon, wait_until
 from tests.oracle import Worker, whole_kv
 
@@ -184,6 +186,21 @@ def test_an_abandoned_put_never_stores_what_its_pages_hold_later(_small, small, 
     for key in [b"before", b"k"][: 1 + small.lookup(worker.model, [b"k"])]:
         worker.attach(small).get([key], [1]).result()
         assert worker.holds(kv, [1])
+
+
+def test_a_staged_put_that_waits_behind_others_reads_no_page_once_abandoned(
+    _small, small, name, monkeypatch
+):
+    monkeypatch.setattr(Staging, "gather", gather := Mock())
+    cache = Worker(model_of(name), memory="cpu").attach(small)
+    _small.pause()
+    try:
+        get, put = cache.get([b"absent"], [1]), cache.put([b"k"], [0])
+        assert cache.abandon()
+    finally:
+        _small.resume()
+    assert get.exception(60) and isinstance(put.exception(60), kvd.Unavailable)
+    gather.assert_not_called()
 
 
 def test_threads_share_a_client_and_a_cache(client, name):

@@ -41,6 +41,7 @@ class StagedPath:
         except BaseException:
             self._staging.close()
             raise
+        self._is_abandoned = False
         self._replies: deque[Future[None]] = deque(maxlen=TRAYS)
         self._ordered = Ordered(device, self._transfer, self._detach)
 
@@ -61,6 +62,7 @@ class StagedPath:
         self._ordered.close()
 
     def abandon(self) -> bool:
+        self._is_abandoned = True
         self._attachment.abandon()
         return True  # only parts that were gathered before have been sent
 
@@ -72,6 +74,8 @@ class StagedPath:
     @torch.inference_mode()
     def _transfer(self, transfer: Transfer) -> None:
         """Send the transfer in parts. Each takes three steps, one step behind the part before."""
+        if self._is_abandoned:  # by now, the engine may have unmapped its pages
+            raise errors.Unavailable("the cache was abandoned; attach again")
         starts = range(0, max(len(transfer.keys), 1), self._staging.keys)
         steps = self._put_steps if transfer.to_pool else self._get_steps
         parts = [steps(transfer, start, len(starts) > 1) for start in starts]
