@@ -43,4 +43,4 @@ PYTHON
 }
 
 step build_engine scripts/build-sglang.sh
-step install_kvd pyproject.toml
+step install_kvd pyproject.toml scripts/engine-venv.sh

@@ -46,5 +46,5 @@ install_dynamo() {
 }
 
 step build_engine scripts/build-vllm.sh scripts/vllm_cpu_kernels.py
-step install_kvd pyproject.toml
+step install_kvd pyproject.toml scripts/engine-venv.sh
 step install_dynamo scripts/build-vllm.sh
