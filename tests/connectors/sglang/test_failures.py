@@ -54,34 +54,51 @@ def harm_next_load(daemon, harm):
 
 
 def saved(engine, prompt, length=600):
-    """A prompt that the engine hits on. After a fault, that may take a few tries."""
+    """A prompt that the engine hits on. After a fault, that may take a few tries: all are right."""
     tokens = prompt(length)
-    wait_until(lambda: engine.run(tokens, count=1).loaded == length // 128 * 128, "a hit")
+    expected = greedy(tokens)
+
+    def hits():
+        result = engine.run(tokens)
+        assert result.tokens == expected
+        return result.loaded == result.cached == length // 128 * 128
+
+    wait_until(hits, "a hit")
     return tokens
+
+
+def run_harmed(engine, daemon, harm, tokens):
+    """Tries again if no load started, as when a busy machine makes the daemon look silent."""
+    harm_next_load(daemon, harm)
+
+    def run():
+        engine.forget()
+        result = engine.run_warm(tokens, count=2)
+        return not (daemon.folder / "fault").exists() and result
+
+    return wait_until(run, "a load")
 
 
 @pytest.mark.parametrize("harm", ["miss", "SIGKILL"])
 def test_a_failed_load_is_computed(engine, own_daemon, prompt, harm):
     tokens = saved(engine, prompt)
-    harm_next_load(own_daemon, harm)
-    assert engine.run(tokens) == (greedy(tokens), 0, 0)
+    assert run_harmed(engine, own_daemon, harm, tokens) == (greedy(tokens, 2), 0, 0)
     if harm == "SIGKILL":
         assert engine.run(tokens) == (greedy(tokens), 0, 0)
         own_daemon.restart()
-    tokens = saved(engine, prompt)
-    assert engine.run(tokens) == (greedy(tokens), 512, 512)
+    saved(engine, prompt)
 
 
 def test_a_daemon_that_pauses_in_a_load_spoils_nothing_when_it_wakes(engine, own_daemon, prompt):
     tokens, other = saved(engine, prompt, 1200), prompt(1300)  # each takes most of the pool
-    harm_next_load(own_daemon, "SIGSTOP")
     try:
-        assert engine.run_warm(tokens, count=2) == (greedy(tokens, 2), 0, 0)
+        assert run_harmed(engine, own_daemon, "SIGSTOP", tokens) == (greedy(tokens, 2), 0, 0)
         engine.forget()  # the daemon's slots must outlast this
         assert engine.run_warm(other, count=2) == (greedy(other, 2), 0, 0)
     finally:
         own_daemon.resume()
-    wait_until(lambda: engine.run_warm(prompt(9), count=1) and own_daemon.status().workers)
+    short = prompt(9)  # a new one for each try would evict `other` in the end
+    wait_until(lambda: engine.run_warm(short, count=1) and own_daemon.status().workers)
     assert engine.run_warm(other, count=2) == (greedy(other, 2), 0, 1299)
     assert engine.run(other, count=2).tokens == greedy(other, 2)
 
@@ -129,8 +146,7 @@ def test_a_paused_daemon_fails_no_update_of_weights(engine, own_daemon, weights,
         assert engine.run_warm(tokens) == (greedy(tokens), 0, 0)
     finally:
         own_daemon.resume()
-    tokens = saved(engine, prompt)
-    assert engine.run(tokens) == (greedy(tokens), 512, 512)
+    saved(engine, prompt)
 
 
 def test_a_small_pool_with_retractions(start_engine, prompt):
