@@ -34,6 +34,25 @@ def windows():
     _untie_gemma()
 
 
+def exaone():
+    """SGLang's Gemma has no PP. For Exaone, it asks for a back end that reads windows rightly."""
+    from sglang.srt.arg_groups import model_hook
+
+    view = model_hook.resolved_view
+
+    class AsIfTriton:
+        attention_backend = "triton"
+
+        def __init__(self, args):
+            self._view = view(args)
+
+        def __getattr__(self, name):
+            return getattr(self._view, name)
+
+    model_hook.resolved_view = AsIfTriton
+    windows()
+
+
 def _untie_gemma():
     """SGLang takes Gemma's embeddings as its head. Random ones would only repeat one token."""
     from sglang.srt.models.gemma3_causal import Gemma3ForCausalLM
@@ -146,14 +165,20 @@ def _forward(mixer, *, hidden_states, output, layer_cache, metadata, **_):
         tokens = zip(*out.split([inner, shared, shared], -1), steps[span], strict=True)
         for count, (x, b, c, step) in enumerate(tokens, 1):
             x, step = x.view(heads, -1), step[:, None, None]
+            b, c = (_for_each_head(groups, state) for groups in (b, c))
             state.mul_((step * mixer.A[:, None, None]).exp()).add_(step * x[..., None] * b)
-            rows.append((state @ c + mixer.D[:, None] * x).flatten())
+            rows.append(((state * c).sum(-1) + mixer.D[:, None] * x).flatten())
             if count == tracked:
                 aside = mixer.batch.mamba_track_indices[number]
                 layer_cache.conv[0][aside] = seen[:, count : count + conv.shape[1]]
                 layer_cache.temporal[aside] = state
-    output.copy_(mixer.out_proj(mixer.norm.forward_native(torch.stack(rows), gate))[0])
-    return output, None, None
+    result = mixer.out_proj(mixer.norm.forward_native(torch.stack(rows), gate))[0]
+    return result if output is None else output.copy_(result), None, None
+
+
+def _for_each_head(groups, state):
+    groups = groups.view(-1, 1, state.shape[-1])
+    return groups.repeat_interleave(len(state) // len(groups), 0)
 
 
 def _tracked(batch, number):

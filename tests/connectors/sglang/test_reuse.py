@@ -128,3 +128,27 @@ def test_recurrent_state(start_engine, prompt, strategy):
         assert (result.tokens, result.cached) == (expected(tokens), 512)
         assert 412 <= result.loaded < 512
         engine.forget()
+
+
+@pytest.mark.parametrize(
+    "split", [{"tp_size": 2}, {"pp_size": 2, "sleep_on_idle": False}], ids=["tp", "pp"]
+)
+def test_recurrent_state_on_two_ranks(start_engine, prompt, split):
+    expected = partial(greedy, family="nemotron-sglang")
+    args = {"chunked_prefill_size": 256, "max_mamba_cache_size": 64}
+    args |= {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True}
+    args |= {"hybrid_cache_checkpoints_level": 3, "prepare": cpu_layers.mamba}
+    args |= {"json_model_override_args": '{"mamba_n_groups": 2}'}  # SGLang's name for n_groups
+    args |= {"env": {"SGLANG_MAMBA_CONV_DTYPE": "float32"}}
+    with start_engine("nemotron-sglang", **args, **split) as engine:
+        tokens = prompt(270)
+        assert engine.run(tokens) == (expected(tokens), 0, 0)
+        assert engine.run(tokens) == (expected(tokens), 256, 256)
+
+
+def test_sliding_windows_under_pp(start_engine, prompt):
+    staged = {"pp_size": 2, "page_size": 16, "sleep_on_idle": False}
+    start = partial(start_engine, "exaone", prepare=cpu_layers.exaone)
+    with start() as one, start(**staged) as other:
+        check_both_ways(one, other, prompt, partial(greedy, family="exaone"))
+        assert "-w160" in other.log.read_text()

@@ -71,6 +71,15 @@ FAMILIES = {
             "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
         },
     ),
+    "exaone": (
+        hf.Exaone4Config,
+        {
+            "sliding_window": 160,
+            "sliding_window_pattern": "LG",
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+        },
+    ),
     "chunked": (
         hf.Llama4TextConfig,
         {
@@ -111,6 +120,8 @@ FAMILIES = {
         },
     ),
 }
+# SGLang puts no floor under a time step.
+FAMILIES["nemotron-sglang"] = hf.NemotronHConfig, FAMILIES["nemotron"][1] | {"time_step_min": 1e-9}
 
 
 @cache
