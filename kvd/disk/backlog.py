@@ -76,6 +76,7 @@ class Backlog:
         self._listener = store.listen(self._wake)
         self.has_lost_events = False
         store.tap, blocks.on_leaving = self._note_use, self._note_leaving
+        store.wait_for_disk()
 
     def close(self) -> None:
         self._store.tap = None

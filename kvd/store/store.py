@@ -146,6 +146,10 @@ class Store:
         """The packed key before each block in its chain. It is empty where the pool knows none."""
         return keys_in(self._index.tables.names, eviction.parents(self._index.policy, rows))
 
+    def wait_for_disk(self) -> None:
+        """Tell the eviction policy that new blocks need time to be written to a disk."""
+        eviction.wait_for_disk(self._index.policy)
+
     def limit_retention(self, size: int) -> None:
         """Spare retained blocks only while they take at most their tenant's part of these bytes."""
         accounts = self._index.tables.accounts

@@ -380,3 +380,17 @@ async def test_a_snapshot_has_the_blocks_whose_loss_is_yet_to_be_told(tmp_path):
         assert len(mirror.names()) == 3
         await node.disk._blocks.lose(volume)
         assert not mirror.names()
+
+
+@in_loop
+async def test_a_small_pool_of_hot_blocks_gives_new_ones_time_to_be_written(tmp_path):
+    """No hit in the pool rewards that, so its eviction would learn to drop them at once."""
+    rng, hot, once = random.Random(0), [Prompt(f"hot {n}", 32, 2) for n in range(24)], []
+    async with running([tmp_path], pool=512 * 2048) as node:
+        for number in range(300):
+            once.append(Prompt(f"once {number}", 16, 2))
+            for prompt in (rng.choice(hot), once[-1]):
+                node.store.lookup(wants_of(prompt.model, ()), prompt.keys)
+                await node.put(prompt)
+            # At most 64 blocks have been put since, which is an eighth of the pool.
+            assert all(node.store.find(p.space, p.keys).all() for p in once[-2:])

@@ -45,6 +45,11 @@ def prepare(policy: Policy, account: int, number: int, space: Space) -> None:
     policy.state["now"][account] = max(policy.state["now"][account], time.monotonic_ns())
 
 
+def wait_for_disk(policy: Policy) -> None:
+    """From now on the newest eighth of the pool goes last, whatever hits that costs."""
+    policy.state["written_behind"][0] = 1
+
+
 def unlearn(policy: Policy) -> None:
     """Forget what the traffic so far has shown."""
     for state in _opened(policy):
@@ -292,7 +297,7 @@ def _catch_up(t: Tables, policy: Policy, number: int) -> None:
         for _ in range(epochs):
             queues.merge_oldest(state, policy.rows)
             hit_density.end_epoch(state, totals.names)
-        hit_density.rank(state, totals.names, epochs)
+        hit_density.rank(state, totals.names, epochs, policy.state[0].written_behind)
         if state.ghost_buckets:
             shadows.evict(state, totals.names)
         shadows.follow_leader(state, totals.names)

@@ -69,7 +69,7 @@ def end_epoch(state: np.record, blocks: int) -> None:
 
 
 @compiled
-def rank(state: np.record, blocks: int, epochs: int) -> None:
+def rank(state: np.record, blocks: int, epochs: int, written_behind: int) -> None:
     """Fill in `state.ranks`, for a pool of so many blocks, whose latest put took so many epochs."""
     ranks = state.ranks
     _estimate(state, state.reused[_LONG], state.waited[_LONG], blocks, ranks[STEADY])
@@ -78,10 +78,11 @@ def rank(state: np.record, blocks: int, epochs: int) -> None:
         for i in range(AGE_BINS):
             ranks[CAREFUL, kind, i] = ranks[STEADY, kind, i]
             ranks[RECENT, kind, i] = 1 / (1 + _EDGES[i])
-            # New blocks wait for other ranks, a reader or the disk. A small pool may do without.
-            if _EDGES[i] <= epochs:
+            # New blocks wait for other ranks or a reader. A small pool may do without, since the
+            # shadows see what that costs. They cannot see what a disk loses, so it gets longer.
+            if _EDGES[i] <= epochs + written_behind:
                 ranks[CAREFUL, kind, i] = _PROTECTED
-                if blocks >= _LARGE_POOL:
+                if written_behind or blocks >= _LARGE_POOL:
                     ranks[STEADY, kind, i] = ranks[QUICK, kind, i] = _PROTECTED
 
 

@@ -56,8 +56,9 @@ STATE = np.dtype(  # each account has its own clock, lessons and queues
         ("reread", "f8"),  # the epochs that reads have added to those of writes
         ("ghost_buckets", "i8"),
         ("ghosts_per_block", "f8"),
-        ("expected", "i8"),  # keys noted so far. This and the next are account 0's, for all
+        ("expected", "i8"),  # keys noted so far. This and the next two are account 0's, for all
         ("matched", "i8"),  # where the latest one was found
+        ("written_behind", "i8"),  # whether a disk copies new blocks
         ("first", "i8", CLASSES),  # the age that goes first; -1: none; HORIZON: to be found
         ("cohorts", "i8", (CLASSES, HORIZON)),  # blocks, there or evicted, by their epoch
         ("reused", "f8", (2, CLASSES, AGE_BINS)),  # in a long and a short memory
