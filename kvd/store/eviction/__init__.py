@@ -170,9 +170,14 @@ def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, no
             row, age = rows[block], age_of(state, rows[block])
             if age >= _PAUSE and state.ghost_buckets:  # the pool is full
                 state.reread += EPOCHS_PER_POOL / t.accounts[account].names
-            hit_density.count_reuse(state, class_of(row.uses, row.growth), age)
+            is_new = uses.step(state, row, kind, i64(t.blocks[block].leases))
+            if age == 1 and uses.is_put(kind) and not is_new:
+                # Another rank or layer. As hits, these would drown the real ones.
+                state.careful_until = state.epoch + HORIZON
+            else:
+                hit_density.count_reuse(state, class_of(row.uses, row.growth), age)
             hit_density.leave_cohort(state, class_of(row.uses, row.growth), age)
-            if uses.step(state, row, kind, i64(t.blocks[block].leases)) or not row.uses:
+            if is_new or not row.uses:
                 row.growth = LAST_BLOCK if i == len(chain) - 1 and not row.uses else growth
                 row.uses = min(row.uses + 1, MAX_USES)
             _stamp(state, row)

@@ -72,17 +72,18 @@ def end_epoch(state: np.record, blocks: int) -> None:
 def rank(state: np.record, blocks: int, epochs: int, written_behind: int) -> None:
     """Fill in `state.ranks`, for a pool of so many blocks, whose latest put took so many epochs."""
     ranks = state.ranks
+    careful = blocks >= _LARGE_POOL or written_behind != 0 or state.epoch < state.careful_until
     _estimate(state, state.reused[_LONG], state.waited[_LONG], blocks, ranks[STEADY])
     _estimate(state, state.reused[_SHORT], state.waited[_SHORT], blocks, ranks[QUICK])
     for kind in range(CLASSES):
         for i in range(AGE_BINS):
             ranks[CAREFUL, kind, i] = ranks[STEADY, kind, i]
             ranks[RECENT, kind, i] = 1 / (1 + _EDGES[i])
-            # New blocks wait for other ranks or a reader. A small pool may do without, since the
-            # shadows see what that costs. They cannot see what a disk loses, so it gets longer.
+            # New blocks wait for a reader, other ranks or the disk. The shadows see only what the
+            # reader would miss, so only with neither of the others may a small pool do without.
             if _EDGES[i] <= epochs + written_behind:
                 ranks[CAREFUL, kind, i] = _PROTECTED
-                if written_behind or blocks >= _LARGE_POOL:
+                if careful:
                     ranks[STEADY, kind, i] = ranks[QUICK, kind, i] = _PROTECTED
 
 

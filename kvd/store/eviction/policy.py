@@ -54,6 +54,7 @@ STATE = np.dtype(  # each account has its own clock, lessons and queues
         ("admitted", "i8"),  # `now` at the latest admission
         ("epoch", "i8"),
         ("reread", "f8"),  # the epochs that reads have added to those of writes
+        ("careful_until", "i8"),  # an epoch; until then, blocks are taken to be put in parts
         ("ghost_buckets", "i8"),
         ("ghosts_per_block", "f8"),
         ("expected", "i8"),  # keys noted so far. This and the next two are account 0's, for all

@@ -39,6 +39,11 @@ def is_question(kind: int) -> bool:
 
 
 @compiled
+def is_put(kind: int) -> bool:
+    return kind == _PUT
+
+
+@compiled
 def step(state: np.record, row: np.record, kind: int, leases: int) -> bool:
     """Note a touch of a block that has so many leases. Returns whether it begins a new use."""
     before, asks = i64(row.step), is_question(kind)

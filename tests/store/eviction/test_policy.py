@@ -139,6 +139,15 @@ def test_a_block_waits_for_its_other_rank_but_not_for_ever():
     assert not any(rig.there(never))
 
 
+def test_other_ranks_puts_are_no_hits_and_a_small_pool_waits_for_them():
+    rig, prompts = Rig(512), [chain(8) for _ in range(300)]
+    for ahead, behind in zip(prompts[1:], prompts, strict=False):
+        rig.put(ahead, tp=(0, 2))
+        assert behind is prompts[0] or all(rig.there(behind))
+        rig.put(behind, tp=(1, 2))
+    assert rig.store._index.policy.state["hits"][0].max() < 8  # a key may pass for a ghost
+
+
 def test_it_learns_to_wait_for_a_rank_that_is_always_late():
     rig, _ = heated(1024, 64)
     prompts, whole = [chain(32) for _ in range(100)], []
