@@ -69,6 +69,10 @@ def forget_plans(layout: Layout) -> None:
 @cached(_plans, lambda *key: key, _plans_lock)
 def plan_of(layout: Layout, frame: Frame, part: Region, to_pool: bool) -> Plan:
     """How to copy `part`, which both sides hold. Loops run in the order of the destination."""
+    return _new_plan(layout, frame, part, to_pool)
+
+
+def _new_plan(layout: Layout, frame: Frame, part: Region, to_pool: bool) -> Plan:
     if frame.packing:
         part = _whole_pages(layout, frame, part)
     slot = slot_layout(frame)
@@ -113,11 +117,12 @@ def runs_of(move: Move) -> np.ndarray:
     return merged(runs.reshape(-1, 3))
 
 
-@cached(LRUCache(32 << 20, lambda runs: runs.nbytes + 512), lambda *key: key, Lock())
+# At most 1,024 entries: pairs of frames are countless, and each key keeps its two alive.
+@cached(LRUCache(32 << 20, lambda runs: max(runs.nbytes, 32 << 10)), lambda *key: key, Lock())
 def runs_between(frame: Frame, target: Frame, length: int) -> np.ndarray:
     """The runs that copy one block from a slot to a narrower one, as offsets into the two."""
     own = slot_layout(frame)
-    plan = plan_of(own, target, cut(frame.space, target.region, length), True)
+    plan = _new_plan(own, target, cut(frame.space, target.region, length), True)
     runs = runs_of(Move(plan, np.zeros(1, np.int64), np.arange(own.page_count)[None]))
     return merged(runs[runs[:, 1].argsort()])
 

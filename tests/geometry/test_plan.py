@@ -3,7 +3,7 @@ import weakref
 from kvd.geometry.layout import Tensor, layout_of
 from kvd.geometry.model import Model, space_of
 from kvd.geometry.piece import frames_of
-from kvd.geometry.plan import forget_plans, plan_of
+from kvd.geometry.plan import forget_plans, plan_of, runs_between
 from kvd.geometry.shard import Shard
 
 
@@ -16,3 +16,12 @@ def test_only_a_departed_workers_plans_are_freed():
     plans = [weakref.ref(plan_of(layout, frame, space.whole, True).rows) for layout in layouts]
     forget_plans(layouts[0])
     assert [plan() is None for plan in plans] == [True, False]
+
+
+def test_pulls_of_ever_new_shapes_keep_few_of_their_runs():
+    model = Model("runs", block_tokens=1, layers=1, kv_heads=11, head_dim=1, dtype="uint8")
+    space = space_of(model, None)
+    (whole,) = frames_of(space, space.whole, "HND", None)
+    parts = (whole._replace(region=whole.region._replace(heads=heads)) for heads in range(1, 1200))
+    runs = [weakref.ref(runs_between(whole, part, 1)) for part in parts]
+    assert sum(one() is not None for one in runs) == 1024
