@@ -31,7 +31,9 @@ def test_systemd_understands_every_line(unit):
 
 def test_reload_sends_the_daemon_a_hangup():
     (line,) = re.findall("^ExecReload=(.*)", (SYSTEMD / "kvd.service").read_text(), re.M)
-    with subprocess.Popen(["env", "--default-signal=HUP", "cat"], stdin=subprocess.PIPE) as main:
+    command = ["env", "--default-signal=HUP", "sh", "-c", "echo; exec cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as main:
+        main.stdout.readline()  # until then, it may still ignore the signal, as under nohup
         subprocess.run(shlex.split(line.replace("${MAINPID}", str(main.pid))), check=True)
         assert main.wait(60) == -signal.SIGHUP
 

@@ -85,7 +85,7 @@ def test_a_node_that_was_down_clears_once_though_the_directory_forgot(fleet):
     assert refused.returncode == 1 and "nothing was cleared" in refused.stderr
     server.start()
     keeper.start()
-    wait_until(lambda: f"'{blocks.model.name}') dropped 3 blocks, and 3 on disk" in keeper.log)
+    wait_until(lambda: f"'{blocks.model.name}' dropped 3 blocks, and 3 on disk" in keeper.log)
     assert count(keeper, blocks) == 0
 
     keeper.put(blocks)
