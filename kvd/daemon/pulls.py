@@ -85,10 +85,10 @@ class Pulls:
                 await pins.aclose()
                 attempt = await self._attempt(model, wants, keys, pins)
             lease = self._leases.grant(model, wants, keys, partial=True)
-            is_short = attempt.was_cut or (
-                attempt.reads_disk and lease.count < self._store.prefix_length(wants, keys)
-            )
-            tiers = tiers_of([first.before, attempt.before], lease.count)
+            # What was read but not leased gets its tier now: the next try will find it in the pool.
+            found = self._store.prefix_length(wants, keys) if attempt.reads_disk else lease.count
+            is_short = attempt.was_cut or lease.count < found
+            tiers = tiers_of([first.before, attempt.before], found)
             return Pulled(lease, is_short and attempt.shares_room, tiers)
 
     @contextmanager

@@ -104,7 +104,7 @@ class Engine:
         """Checks what became of the tokens that the engine's own cache lacked."""
         before = self.outcomes()
         yield
-        assert dict(self.outcomes() - before) == expected
+        assert (counted := dict(self.outcomes() - before)) == expected, counted
 
     def __enter__(self):
         return self
