@@ -527,6 +527,8 @@ def storm(server, seed):
         # The wait is short, since a ticket's answer may need the next step's save.
         if step >= 600:
             server.hear_lookups(polls=5)
+        if step % 100 == 50:  # a burst, or a quick engine would seldom leave a lookup queued
+            names += [server.add(text(dice.randint(100, 200), dice), 1) for _ in range(5)]
         roll = dice.random()
         if roll < 0.2 and len(server.scheduler.requests) < 20:
             prompt = dice.choice(stems)[: dice.randrange(330)] + text(dice.randint(1, 40), dice)
@@ -551,8 +553,8 @@ def storm(server, seed):
             disown(server, any_phase(server, dice))
             server.scheduler.reset_connector_cache()
         server.step()
-        # This phase mostly lasts one step, so the aborts above may never meet it.
-        for state in [state for state in server.states if state.phase is Phase.LOAD_ENDED]:
+        # These phases are short, so the aborts above may never meet them.
+        for state in [s for s in server.states if s.phase in (Phase.LOAD_ENDED, Phase.QUEUED)]:
             if dice.random() < 0.1:
                 aborted.add(name := state.request.request_id)
                 server.core.abort_requests([name])
