@@ -83,8 +83,9 @@ def _copy_row(row: np.ndarray, to_pool: bool, to: int, source: int, ahead: int) 
                 if not (a | run | to_step) % LINE:
                     for n in range(count):
                         for offset in range(0, run, LINE):
-                            cpu.prefetch(ahead)
-                            ahead, other = other, ahead + stride
+                            if to_pool:  # gets read huge pages, and are a tenth faster without
+                                cpu.prefetch(ahead)
+                                ahead, other = other, ahead + stride
                             cpu.stream_line(a + n * to_step + offset, b + n * source_step + offset)
                 else:
                     _copy_unaligned(a, b, run, count, to_step, source_step)
