@@ -6,7 +6,6 @@ import secrets
 import socket
 import struct
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from kvd.errors import PullFailed
@@ -14,11 +13,11 @@ from kvd.peer.access import Access
 from kvd.peer.addresses import Host, address_towards
 from kvd.peer.direct import runs
 from kvd.peer.direct.landing import Landing
+from kvd.peer.direct.threads import Threads
 from kvd.v1 import peer_pb2 as pb
 
 _IDLE_SECONDS = 60.0  # the source closes a connection sooner, unless it has died
 _TOKEN_SECONDS = 1.0
-_THREADS = 256
 
 
 class Receiver:
@@ -28,7 +27,7 @@ class Receiver:
         self._access = access
         self._ports = ports
         self._id = secrets.token_bytes(runs.TOKEN_BYTES)
-        self._threads = ThreadPoolExecutor(_THREADS, "direct-receive")
+        self._threads = Threads("direct-receive")
         self._listeners: dict[Host, socket.socket] = {}
         self._landings: dict[bytes, Landing] = {}
 
@@ -81,7 +80,7 @@ class Receiver:
         def wake() -> None:
             timer.cancel()
             loop.remove_reader(fd)
-            loop.run_in_executor(self._threads, self._serve, connection).add_done_callback(
+            self._threads.run(self._serve, connection).add_done_callback(
                 lambda job: self._wait_for_token(connection) if job.result() else connection.close()
             )
 

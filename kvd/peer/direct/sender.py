@@ -3,7 +3,6 @@
 import asyncio
 import socket
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from kvd.errors import PullFailed
 from kvd.peer.addresses import Host
 from kvd.peer.direct import runs
+from kvd.peer.direct.threads import Threads
 from kvd.peer.nixl.blocking_agent import Batches
 from kvd.peer.nixl.descriptors import BATCH_BYTES
 from kvd.peer.nixl.send_buffers import shrink_if_near
@@ -18,14 +18,13 @@ from kvd.v1 import peer_pb2 as pb
 
 _CONNECTIONS = 2  # for one write
 _IDLE_SECONDS = 20.0  # less than the reader keeps a connection
-_THREADS = 256
 
 
 class Sender:
     """Sends batches on threads, over connections that it keeps for a while."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS, "direct-send")
+        self._threads = Threads("direct-send")
         self._idle: dict[tuple[Host, int, bytes], dict[socket.socket, asyncio.TimerHandle]] = {}
 
     async def write(
@@ -44,10 +43,7 @@ class Sender:
         loop, shared = asyncio.get_running_loop(), Batches(batches)
         key = reader, landing.port, landing.listener
         taken = [self._take(key) for _ in range(_CONNECTIONS if size > BATCH_BYTES else 1)]
-        jobs = [
-            loop.run_in_executor(self._threads, _send, *one, reader, landing, shared, timeout)
-            for one in taken
-        ]
+        jobs = [self._threads.run(_send, *one, reader, landing, shared, timeout) for one in taken]
         try:
             for job in (await asyncio.wait(jobs, return_when=asyncio.FIRST_EXCEPTION))[0]:
                 job.result()
