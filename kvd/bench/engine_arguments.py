@@ -1,7 +1,11 @@
 """The command line that each engine's benchmarks have."""
 
 import argparse
-from collections.abc import Collection
+import json
+import sys
+from collections.abc import Collection, Iterable
+
+from kvd.bench.report import Result
 
 
 def parse_arguments(
@@ -20,3 +24,13 @@ def parse_arguments(
     if args.tokens <= 128 or args.rounds < 1:
         parser.error("give more than 128 --tokens, which is one block, and at least one round")
     return args
+
+
+def print_results(results: Iterable[Result], as_json: bool) -> None:
+    """Print each as it comes. With `as_json` those lines go to stderr, and JSON follows."""
+    rows = []
+    for result in results:
+        rows.append(result.fields())
+        print(result.line(), file=sys.stderr if as_json else sys.stdout, flush=True)
+    if as_json:
+        print(json.dumps(rows))

@@ -6,12 +6,9 @@ python -m tests.daemon.kill_slide FILE ROUNDS SEED
 import asyncio
 import gc
 import mmap
-import os
 import random
 import signal
 import sys
-import time
-import traceback
 
 import numpy as np
 
@@ -20,6 +17,7 @@ from kvd.daemon.warmup import warm_up
 from kvd.geometry.model import model_under, space_of
 from kvd.geometry.shard import wants_of
 from kvd.store import Leases
+from tests.daemon.killing import kill_during
 from tests.daemon.pools import MODELS, OpenPool, keys_of, model_of
 
 POOL_SIZE = 8 << 20
@@ -53,19 +51,8 @@ async def work(path, round_, phase):
 def kill_a_writer(path, round_, rng):
     """Returns how many blocks slid, if the writer got to the end, as it does in round 0."""
     phase = np.frombuffer(mmap.mmap(-1, 8), np.int64)
-    gc.collect()  # a child does not inherit a pool's mapping, and must not unmap it
-    if not (pid := os.fork()):
-        try:
-            asyncio.run(work(path, round_, phase))
-        except BaseException:
-            traceback.print_exc()
-        os._exit(1)
-    while phase[0] < (1 if round_ else 2):
-        assert os.waitpid(pid, os.WNOHANG) == (0, 0), "the writer failed"
-        time.sleep(0.0002)
-    time.sleep(rng.uniform(0, 0.004))
-    os.kill(pid, signal.SIGKILL)
-    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+    goal = 1 if round_ else 2
+    kill_during(lambda: work(path, round_, phase), lambda: phase[0] >= goal, rng.uniform(0, 0.004))
     return max(int(phase[0]) - 2, 0)
 
 

@@ -10,17 +10,15 @@ import gc
 import itertools
 import logging
 import mmap
-import os
 import random
 import signal
 import sys
-import time
-import traceback
 
 import numpy as np
 
 from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.warmup import warm_up
+from tests.daemon.killing import kill_during
 from tests.daemon.pools import MODELS, OpenPool
 
 POOL_SIZE = 8 << 20
@@ -51,21 +49,10 @@ async def work(path, round_, done):
 def kill_a_writer(path, round_, rng):
     done = np.frombuffer(mmap.mmap(-1, 8), np.int64)
     done[0] = -1
-    gc.collect()  # a child does not inherit a pool's mapping, and must not unmap it
-    if not (pid := os.fork()):
-        try:
-            asyncio.run(work(path, round_, done))
-        except BaseException:
-            traceback.print_exc()
-        os._exit(1)
     # A quarter of the kills come during recovery, the others after some commits.
     goal = rng.randrange(2 * ROOMY_STEPS if round_ % 2 else 40) if rng.random() < 0.75 else -1
-    while done[0] < goal:
-        assert os.waitpid(pid, os.WNOHANG) == (0, 0), "the writer failed"
-        time.sleep(0.0002)
-    time.sleep(rng.uniform(0, 0.002 if goal >= 0 else 0.02))
-    os.kill(pid, signal.SIGKILL)
-    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+    delay = rng.uniform(0, 0.002 if goal >= 0 else 0.02)
+    kill_during(lambda: work(path, round_, done), lambda: done[0] >= goal, delay)
     return int(done[0])
 
 

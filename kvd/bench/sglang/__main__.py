@@ -2,20 +2,18 @@
 
 import argparse
 import itertools
-import json
 import os
 import random
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from kvd.bench.engine_arguments import parse_arguments
+from kvd.bench.engine_arguments import parse_arguments, print_results
 from kvd.bench.local_daemon import local_daemon
 from kvd.bench.report import Result
 from kvd.bench.sglang.servers import KVD, Server, kvd_environment
@@ -107,15 +105,15 @@ def serving(args: argparse.Namespace, is_wide: bool) -> Iterator[dict[str, Serve
 def main() -> None:
     args = parse_arguments("sglang", __doc__, BENCHMARKS)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # SGLang starts far sooner with its bytecode
-    results = []
+    with closing(_measured(args)) as results:  # so that the servers end, whatever happens
+        print_results(results, args.json)
+
+
+def _measured(args: argparse.Namespace) -> Generator[Result, None, None]:
     for is_wide, names in itertools.groupby(args.names or BENCHMARKS, "wide".__eq__):
         with serving(args, is_wide) as servers:
             for name in names:
-                for result in BENCHMARKS[name](servers, args.tokens, args.rounds):
-                    results.append(result)
-                    print(result.line(), file=sys.stderr if args.json else sys.stdout, flush=True)
-    if args.json:
-        print(json.dumps([result.fields() for result in results]))
+                yield from BENCHMARKS[name](servers, args.tokens, args.rounds)
 
 
 if __name__ == "__main__":

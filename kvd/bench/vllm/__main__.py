@@ -1,12 +1,10 @@
 """Measures the connector through HTTP, with real `vllm serve` processes on this machine's CPU."""
 
-import json
 import os
-import sys
 import tempfile
 from pathlib import Path
 
-from kvd.bench.engine_arguments import parse_arguments
+from kvd.bench.engine_arguments import parse_arguments, print_results
 from kvd.bench.vllm import handoff, reuse, start
 from kvd.bench.vllm.servers import CPU_ENVIRONMENT
 from kvd.bench.vllm.setup import Setup
@@ -23,15 +21,10 @@ def main() -> None:
     args = parse_arguments("vllm", __doc__, BENCHMARKS)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # vLLM starts twice as fast with its bytecode
     os.environ.update(CPU_ENVIRONMENT | dict(os.environ))
-    results = []
     with tempfile.TemporaryDirectory(prefix="kvd-") as logs:
         setup = Setup(args.model, args.tokens, args.rounds, Path(logs))
-        for name in args.names or BENCHMARKS:
-            for result in BENCHMARKS[name](setup):
-                results.append(result)
-                print(result.line(), file=sys.stderr if args.json else sys.stdout, flush=True)
-    if args.json:
-        print(json.dumps([result.fields() for result in results]))
+        results = (one for name in args.names or BENCHMARKS for one in BENCHMARKS[name](setup))
+        print_results(results, args.json)
 
 
 if __name__ == "__main__":
