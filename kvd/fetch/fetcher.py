@@ -19,7 +19,8 @@ from kvd.geometry.model import Space
 from kvd.geometry.shard import Want
 from kvd.store import Slots, Store, Write, Writers, first_occurrences
 
-_ROUND_BYTES = 256 << 20  # a failure puts one round's slots in quarantine
+_ROUND_BYTES = 256 << 20  # of a pull's slots, at most, that a failure puts in quarantine
+_ROUND_KEYS = 2 * STEP
 
 
 class Round(NamedTuple):
@@ -54,28 +55,41 @@ class Fetcher:
         self._local_turns = asyncio.Semaphore(self._local.at_once)
         self._asking: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by tenant
 
-    def round_keys(self, tenant: str, block_bytes: int, has_local_source: bool) -> int:
-        """How many blocks of this size make a round."""
-        size = self._local.size if has_local_source else _ROUND_BYTES
-        return min(max(round_bytes(self._store, tenant, size) // block_bytes, 1), STEP)
+    def pace(self, tenant: str, block_bytes: int, sources: Sequence[Source]) -> tuple[int, int]:
+        """How many rounds a pull runs at a time, and how many blocks of this size make one."""
+        local = [source.is_local for source in sources]
+        size = round_bytes(self._store, tenant, self._local.size if any(local) else _ROUND_BYTES)
+        keys = max(size // block_bytes, 1)
+        if any(local):
+            # With one at a time, the drive would idle between one round and the next.
+            return 2 if all(local) else 1, min(keys, STEP)
+        # Small blocks take long to reserve and commit, so that is done while others travel.
+        return (2, min(keys // 2, _ROUND_KEYS)) if keys > STEP else (1, keys)
 
     async def fetch(
-        self, work: Round, subscriptions: Sequence[Subscription], pins: ExitStack
+        self,
+        work: Round,
+        subscriptions: Sequence[Subscription],
+        pins: ExitStack,
+        order: asyncio.Lock,
     ) -> Outcome | None:
         """Store what the round's blocks lack, and pin them in `pins`.
 
+        Rounds with the same `order` reserve one after the other, so the first get the room.
         None if a source has lost a block that it offered. Nothing is stored then.
         """
         total, first = len(work.keys), first_occurrences(work.keys)
         if first is not None:
             work = work._replace(keys=work.keys[first], positions=work.positions[first])
         regions = [want.region for want in work.wants]
-        async with (
-            self._turn(work, subscriptions),
-            self._writers.write(work.space, work.keys, regions, slow=True) as write,
-        ):
-            was_whole = self._store.whole(work.space, write.hold.rows, work.wants)
-            slots, copies = await self._reserve(write, work, subscriptions)
+        async with AsyncExitStack() as stack:
+            async with order:
+                await stack.enter_async_context(self._turn(work, subscriptions))
+                write = await stack.enter_async_context(
+                    self._writers.write(work.space, work.keys, regions, slow=True)
+                )
+                was_whole = self._store.whole(work.space, write.hold.rows, work.wants)
+                slots, copies = await self._reserve(write, work, subscriptions)
             if not await fill(write, copies):
                 return None
             await self._writers.wait_for_puts(write)

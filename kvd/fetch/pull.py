@@ -43,6 +43,7 @@ class Pull:
         self._subscriptions = self._all  # those that it goes on with
         self._may_drop = False
         self._pins = ExitStack()
+        self._order = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
         self.moved: Counter[Source] = Counter()  # bytes
 
@@ -117,13 +118,14 @@ class Pull:
             positions = start + np.flatnonzero(availability.lacking[start:count])
             wants = self._wants[space]
             size = sum(space.bytes_of(want.region) for want in wants)
-            is_local = any(s.source.is_local for s in self._subscriptions)
-            step = fetcher.round_keys(space.tenant, size, is_local)
+            at_once, step = fetcher.pace(
+                space.tenant, size, [s.source for s in self._subscriptions]
+            )
             parts = (positions[first : first + step] for first in range(0, len(positions), step))
             rounds = deque(Round(space, wants, self._keys[some], some) for some in parts)
-            if len(rounds) > 1 and all(s.source.is_local for s in self._subscriptions):
-                # Two at a time, or the drive would idle between one round and the next.
-                ends = await all_or_none(*(self._run(fetcher, rounds, count) for _ in range(2)))
+            if len(rounds) > 1 and at_once > 1:
+                runs = (self._run(fetcher, rounds, count) for _ in range(at_once))
+                ends = await all_or_none(*runs)
             else:
                 ends = [await self._run(fetcher, rounds, count)]
             if None in ends:
@@ -136,7 +138,8 @@ class Pull:
         """Take rounds in turn. Returns where room ran out, or `count`; None if a block is lost."""
         while rounds:
             work = rounds.popleft()
-            if (outcome := await fetcher.fetch(work, self._subscriptions, self._pins)) is None:
+            outcome = await fetcher.fetch(work, self._subscriptions, self._pins, self._order)
+            if outcome is None:
                 rounds.clear()
                 return None
             self.moved.update(outcome.moved)

@@ -66,7 +66,7 @@ class Source(ABC):
 
     @abstractmethod
     async def fill(self, copies: Sequence[Copy]) -> Sequence[int]:
-        """Write offered pieces to slots, while `offer` runs. Only a local source's calls overlap.
+        """Write offered pieces to slots, while `offer` runs. Calls may overlap.
 
         The copies are of one space. Once it returns, nothing writes to their slots any more.
         It returns the positions of the blocks that proved to be lost or damaged, normally none,

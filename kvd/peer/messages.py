@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from kvd.errors import PullFailed
-from kvd.fetch.inventory import Holding, Inventories, Inventory
+from kvd.fetch.inventory import STEP, Holding, Inventories, Inventory
 from kvd.fetch.source import Copy
 from kvd.geometry import limits
 from kvd.geometry.model import Space
@@ -144,14 +144,17 @@ async def offer_from(offer: pb.Offer, spaces: Sequence[Space], keys: int) -> Inv
     return inventories
 
 
-def copy_message(group: int, copy: Copy) -> pb.Write.Copy:
-    return pb.Write.Copy(
-        group=group,
-        piece=piece_message(copy.piece),
-        region=region_message(copy.frame.region),
-        keys=copy.positions.astype("<u4").tobytes(),
-        slots=copy.addresses.astype("<u8").tobytes(),
-    )
+def copy_messages(group: int, copy: Copy) -> Iterator[pb.Write.Copy]:
+    """A copy in parts of `STEP` keys, which is the most that a source takes in one."""
+    piece, region = piece_message(copy.piece), region_message(copy.frame.region)
+    for start in range(0, len(copy.positions), STEP):
+        yield pb.Write.Copy(
+            group=group,
+            piece=piece,
+            region=region,
+            keys=copy.positions[start : start + STEP].astype("<u4").tobytes(),
+            slots=copy.addresses[start : start + STEP].astype("<u8").tobytes(),
+        )
 
 
 def lane_messages(metadata: Sequence[bytes]) -> list[pb.Write.Lane]:

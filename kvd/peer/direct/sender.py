@@ -2,21 +2,20 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-
-import numpy as np
 
 from kvd.errors import PullFailed
 from kvd.peer.addresses import Host
 from kvd.peer.direct import runs
 from kvd.peer.direct.threads import Threads
 from kvd.peer.nixl.blocking_agent import Batches
-from kvd.peer.nixl.descriptors import BATCH_BYTES
+from kvd.peer.nixl.descriptors import BATCH_BYTES, SlotCopy, batches_of
 from kvd.peer.nixl.send_buffers import shrink_if_near
 from kvd.v1 import peer_pb2 as pb
 
 _CONNECTIONS = 2  # for one write
+_BATCHES = 8  # of a large write over TCP: each costs both ends some Python
 _IDLE_SECONDS = 20.0  # less than the reader keeps a connection
 
 
@@ -31,16 +30,17 @@ class Sender:
         self,
         reader: Host,
         landing: pb.Write.Direct,
-        batches: Iterator[np.ndarray],
-        size: int,
+        copies: Sequence[SlotCopy],
         hold: Callable[[], ExitStack],
         timeout: float,
     ) -> None:
-        """Return once the reader has all `size` bytes.
+        """Return once the reader has all the bytes.
 
         After a failure, what `hold` returns is closed once nothing here reads the slots.
         """
-        loop, shared = asyncio.get_running_loop(), Batches(batches)
+        loop, size = asyncio.get_running_loop(), sum(copy.size for copy in copies)
+        most = BATCH_BYTES if landing.reads_memory else max(size // _BATCHES, BATCH_BYTES)
+        shared = Batches(batches_of(copies, most))
         key = reader, landing.port, landing.listener
         taken = [self._take(key) for _ in range(_CONNECTIONS if size > BATCH_BYTES else 1)]
         jobs = [self._threads.run(_send, *one, reader, landing, shared, timeout) for one in taken]

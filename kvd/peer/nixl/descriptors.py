@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache, cached
 
+from kvd.fetch.selection import travelling_bytes
 from kvd.geometry.piece import Frame
 from kvd.geometry.plan import merged, runs_between
 
@@ -24,6 +25,11 @@ class SlotCopy(NamedTuple):
     length: int
     slots: np.ndarray  # int64 [key, 2]: the two addresses
 
+    @property
+    def size(self) -> int:
+        """The bytes that travel."""
+        return travelling_bytes(self.target, self.length) * len(self.slots)
+
 
 @cached(LRUCache(64 << 20, lambda runs: runs.nbytes + 4096), lambda *key: key, Lock())
 def runs_of_block(frame: Frame, target: Frame, length: int) -> np.ndarray:
@@ -31,7 +37,7 @@ def runs_of_block(frame: Frame, target: Frame, length: int) -> np.ndarray:
     return runs_between(frame, target, length)
 
 
-def batches_of(copies: Iterable[SlotCopy]) -> Iterator[np.ndarray]:
+def batches_of(copies: Iterable[SlotCopy], most: int = BATCH_BYTES) -> Iterator[np.ndarray]:
     """Rows of (own address, reader's address, bytes). Runs that touch on both sides are one."""
     for frame, target, length, slots in copies:
         template = runs_of_block(frame, target, length)
@@ -40,19 +46,19 @@ def batches_of(copies: Iterable[SlotCopy]) -> Iterator[np.ndarray]:
             some = slots[start : start + step]
             runs = np.tile(template, (len(some), 1, 1))
             runs[..., :2] += some[:, None]
-            yield from _split(merged(runs.reshape(-1, 3)))
+            yield from _split(merged(runs.reshape(-1, 3)), most)
 
 
-def _split(runs: np.ndarray) -> Iterator[np.ndarray]:
-    """Cut runs into batches of at most BATCH_BYTES."""
-    parts = -(-runs[:, 2] // BATCH_BYTES)
+def _split(runs: np.ndarray, most: int) -> Iterator[np.ndarray]:
+    """Cut runs into batches of at most `most` bytes."""
+    parts = -(-runs[:, 2] // most)
     runs = np.repeat(runs, parts, axis=0)
-    offsets = (np.arange(len(runs)) - np.repeat(np.cumsum(parts) - parts, parts)) * BATCH_BYTES
+    offsets = (np.arange(len(runs)) - np.repeat(np.cumsum(parts) - parts, parts)) * most
     runs[:, :2] += offsets[:, None]
-    runs[:, 2] = np.minimum(runs[:, 2] - offsets, BATCH_BYTES)
+    runs[:, 2] = np.minimum(runs[:, 2] - offsets, most)
     ends, start = np.cumsum(runs[:, 2]), 0
     while start < len(runs):
-        full = ends[start] - runs[start, 2] + BATCH_BYTES
+        full = ends[start] - runs[start, 2] + most
         stop = min(int(ends.searchsorted(full, "right")), start + _BATCH_RUNS)
         yield runs[start:stop]
         start = stop

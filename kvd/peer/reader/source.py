@@ -48,7 +48,8 @@ class PeerSource(Source):
         self._timeout = timeout
         self._spaces: list[Space] = []
         self._has_offered = False
-        self._filling = False
+        self._filling = asyncio.Lock()  # the node takes one `Write` at a time
+        self._is_unanswered = False  # a `Write` has been sent, and has not ended well
         # The node's replies to `fill`, and then why the call has ended.
         self._replies: asyncio.Queue[pb.FromSource | str] = asyncio.Queue()
         self._fences: list[asyncio.Future[None]] = []  # until which failed fills may still write
@@ -73,18 +74,24 @@ class PeerSource(Source):
 
     async def fill(self, copies: Sequence[Copy]) -> Sequence[int]:
         group, transports = self._spaces.index(copies[0].frame.space), self._transports
-        write = pb.Write(copies=[messages.copy_message(group, copy) for copy in copies])
+        write = pb.Write(copies=[m for copy in copies for m in messages.copy_messages(group, copy)])
         is_direct = self._pid or (
             self._can_direct and await transports.prefers_direct(self.address.host, copies)
         )
-        self._filling = True
-        try:
-            await (self._fill_directly if is_direct else self._fill_by_nixl)(write, copies)
-        except PullFailed as error:
-            self.failed_in_transfer = True
-            raise self._named(error) from None
-        finally:
-            self._filling = False
+        landing = Landing(copies, self._pid, self._timeout) if is_direct else None
+        size = sum(copy.size for copy in copies)
+        async with self._filling:
+            if self._is_unanswered:  # its late answer would pass for this one's
+                raise self._named(PullFailed("a transfer was cut short; recompute the blocks"))
+            try:
+                if landing:
+                    await self._fill_directly(write, landing, size)
+                else:
+                    await self._fill_by_nixl(write, size)
+            except PullFailed as error:
+                self.failed_in_transfer = True
+                raise self._named(error) from None
+            self._is_unanswered = False
         return ()
 
     async def fence(self) -> None:
@@ -135,7 +142,7 @@ class PeerSource(Source):
                         query.model, message.offer.cleared, bool(self._ticket)
                     )
                 report(await self._screen.without_removed(offered, query.keys))
-            elif self._filling and self._replies.empty():
+            elif self._filling.locked() and self._is_unanswered and self._replies.empty():
                 self._replies.put_nowait(message)
             else:
                 raise messages.malformed("an answer to nothing")
@@ -145,9 +152,8 @@ class PeerSource(Source):
         self._can_direct, self._pid = offer.direct, transports.readable_pid(offer, host)
         self._is_libfabric = offer.libfabric and transports.prefers_libfabric(host.is_loopback)
 
-    async def _fill_directly(self, write: pb.Write, copies: Sequence[Copy]) -> None:
+    async def _fill_directly(self, write: pb.Write, landing: Landing, size: int) -> None:
         """The node's word that it has written also proves that it kept the blocks until the end."""
-        landing, size = Landing(copies, self._pid, self._timeout), sum(c.size for c in copies)
         try:
             with self._transports.receiver.expecting(self.address.host, landing) as direct:
                 direct.reads_memory = bool(self._pid)
@@ -160,11 +166,11 @@ class PeerSource(Source):
             raise
         metrics.DIRECT_BYTES.labels("memory" if self._pid else "tcp").inc(size)
 
-    async def _fill_by_nixl(self, write: pb.Write, copies: Sequence[Copy]) -> None:
+    async def _fill_by_nixl(self, write: pb.Write, size: int) -> None:
         agents = self._transports.agents
         with agents.towards(self.address.host, self._is_libfabric).in_use() as agent:
             try:
-                await self._request_write(agent, write, sum(copy.size for copy in copies))
+                await self._request_write(agent, write, size)
             except BaseException:
                 agent.retire()  # nothing else stops NIXL's writes
                 self._fences.append(agent.destroyed)
@@ -187,6 +193,7 @@ class PeerSource(Source):
             await agent.await_landing(write.receipt, size, self._timeout)
 
     async def _ask(self, message: pb.FromReader) -> pb.FromSource:
+        self._is_unanswered = True
         await self._stream.send(message)
         reply = await self._replies.get()
         if isinstance(reply, str):

@@ -116,7 +116,7 @@ class Session:
                 await self._write(write, copies, partial(self._pinned, offer))
             if staged:
                 await self._staged.send(staged, partial(self._write, write))
-            size = sum(travelling_bytes(c.target, c.length) * len(c.slots) for c in copies)
+            size = sum(copy.size for copy in copies)
             size += sum(travelling_bytes(c.target, c.piece.length) * len(c.slots) for c in staged)
             metrics.SERVED_BYTES.inc(size)
             await self._stream.send(pb.FromSource(written=size))
@@ -125,15 +125,13 @@ class Session:
         self, write: pb.Write, copies: list[SlotCopy], hold: Callable[[], ExitStack]
     ) -> None:
         transports, reader, timeout = self._transports, self._reader, self._stream.timeout
-        batches = batches_of(copies)
         if write.HasField("direct"):
-            size = sum(travelling_bytes(c.target, c.length) * len(c.slots) for c in copies)
-            return await transports.sender.write(reader, write.direct, batches, size, hold, timeout)
+            return await transports.sender.write(reader, write.direct, copies, hold, timeout)
         if write.receipt and not transports.prefers_libfabric(reader.is_loopback):
             raise malformed("a request for LIBFABRIC, which was not offered")
         with transports.agents.towards(reader, bool(write.receipt)).in_use() as agent:
             metadata = [lane.metadata for lane in write.lanes]
-            await agent.write(metadata, batches, self, write.receipt, hold, timeout)
+            await agent.write(metadata, batches_of(copies), self, write.receipt, hold, timeout)
 
     def _pinned(self, offer: Offer) -> ExitStack:
         """Pin the offer past this call: NIXL must not find the slots' next owners there."""
