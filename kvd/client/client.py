@@ -13,6 +13,7 @@ from kvd.client.arguments import (
     key_list,
     model_message,
     ticket_list,
+    with_blocks,
 )
 from kvd.client.cache import Cache, failed
 from kvd.client.lease import Lease
@@ -82,7 +83,7 @@ class Client:
         if not isinstance(ttl, int | float):
             raise InvalidRequest(f"ttl is {ttl!r}; give seconds above 0")
         blocks = blocks_message(model, keys, shard)
-        request = pb.LeaseRequest(blocks=blocks, ttl=ttl, pending=bool(pending))
+        request = with_blocks(pb.LeaseRequest(ttl=ttl, pending=bool(pending)), blocks)
         return Lease(self._connection, self._connection.call("Lease", request))
 
     def pull(
@@ -99,7 +100,9 @@ class Client:
         """
         try:
             tickets = [] if ticket is None else ticket_list(ticket)
-            request = pb.PullRequest(blocks=blocks_message(model, keys, shard), tickets=tickets)
+            request = with_blocks(
+                pb.PullRequest(tickets=tickets), blocks_message(model, keys, shard)
+            )
             connection = self._connection
             return connection.call_later("Pull", request, lambda reply: Lease(connection, reply))
         except Error as error:
@@ -121,8 +124,7 @@ class Client:
 
         This node then takes them from no other, until the model is cleared across the cluster.
         """
-        blocks = blocks_message(model, keys, None)
-        request = pb.RemoveRequest(model=blocks.model, keys=blocks.keys)
+        request = pb.RemoveRequest(model=model_message(model), keys=key_list(keys))
         return self._connection.call("Remove", request).blocks
 
     def watch(self, model: Model, *, cursor: bytes | None = None, snapshot: bool = True) -> Watch:

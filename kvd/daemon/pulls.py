@@ -71,22 +71,23 @@ class Pulls:
         async with self._pull(model, wants, keys, sources) as pull:
             await pull.wait_for_all_offers()
             await self._fetch(pull, tenant_of(model))
-            return self._leases.grant(model, wants, keys, kind=Use.HANDOFF)
+            return await self._leases.grant(model, wants, keys, kind=Use.HANDOFF)
 
     async def from_anywhere(self, model: Model, wants: Wants, keys: np.ndarray) -> Pulled:
         """Pull from the disk and the nodes that the directory names. A failure only costs hits."""
         has_sources = self._disk or self._cluster.has_directory
-        if not has_sources or self._store.prefix_length(wants, keys) == len(keys):
-            return Pulled(self._leases.grant(model, wants, keys, partial=True))
+        if not has_sources or await self._store.prefix_length(wants, keys) == len(keys):
+            return Pulled(await self._leases.grant(model, wants, keys, partial=True))
         async with AsyncExitStack() as pins:
             first = attempt = await self._attempt(model, wants, keys, pins)
             if attempt.was_let_down:
                 # By now the disk offers only what is sound, and the directory may know the rest.
                 await pins.aclose()
                 attempt = await self._attempt(model, wants, keys, pins)
-            lease = self._leases.grant(model, wants, keys, partial=True)
             # What was read but not leased gets its tier now: the next try will find it in the pool.
-            found = self._store.prefix_length(wants, keys) if attempt.reads_disk else lease.count
+            found = await self._store.prefix_length(wants, keys) if attempt.reads_disk else 0
+            lease = await self._leases.grant(model, wants, keys, partial=True)
+            found = max(found, lease.count)
             is_short = attempt.was_cut or lease.count < found
             tiers = tiers_of([first.before, attempt.before], found)
             return Pulled(lease, is_short and attempt.shares_room, tiers)

@@ -13,7 +13,7 @@ from kvd.fetch.inventory import STEP
 from kvd.fetch.removal import Removal
 from kvd.geometry.model import Space
 from kvd.peer.clearing.screen import Screen
-from kvd.store import Store, first_occurrences
+from kvd.store import Store, earlier_places, in_turns
 
 _T = TypeVar("_T")
 
@@ -63,11 +63,10 @@ class Removals:
 
     async def _count(self, disk: Disk, spaces: Sequence[Space], keys: np.ndarray) -> int:
         """How many of these blocks are in either tier."""
-        first = first_occurrences(keys)
-        count, keys = 0, keys if first is None else keys[first]
+        count, is_first = 0, await in_turns(earlier_places(keys)) < 0
         for space in spaces:
             for start in range(0, len(keys), STEP):
-                some = keys[start : start + STEP]
+                some = keys[start : start + STEP][is_first[start : start + STEP]]
                 in_pool = self._store.begun(self._store.find(space, some))
                 count += int((disk.inventory(space, some).begun | in_pool).sum())
                 await asyncio.sleep(0)

@@ -7,16 +7,21 @@ import numpy as np
 
 from kvd.copy.cpu.mover import CpuMover
 from kvd.copy.cuda.copy_list import NO_EDGES, copy_list
+from kvd.daemon.wire_fields import lift, numbers_in
 from kvd.geometry.model import Model, space_of
 from kvd.geometry.piece import frames_of
 from kvd.geometry.plan import COLUMNS, Move, Plan
 from kvd.geometry.shard import wants_of
-from kvd.store import Leases, Pool, Store, Writers, pack_keys, shrink
+from kvd.store import Leases, Pool, Store, Writers, in_turns, pack_keys, pack_keys_at, shrink
 
 
 async def warm_up() -> None:
     """Call every loop but the disk's."""
     await _warm_up_store()
+    data = np.frombuffer(b"k", np.uint8)
+    lift(data, 1, 1)
+    numbers_in(data, 1)
+    await in_turns(pack_keys_at(data, np.array([[0, 1]], np.int32)))
     CpuMover(threads=0)
     nothing = np.zeros((1, COLUMNS), np.int64)
     copy_list(Move(Plan(nothing, 0), nothing[0], nothing), NO_EDGES, NO_EDGES)
@@ -31,7 +36,7 @@ async def _warm_up_store() -> None:
     async with Writers(store).write(space, keys, [space.whole]) as write:
         write.commit(await write.reserve(0, 1, [(frame, space.whole.layers)], 1, private=True))
     leases = Leases(store, store.pool.capacity)
-    leases.release(leases.grant(model, wants_of(model, ()), keys).id)
+    leases.release((await leases.grant(model, wants_of(model, ()), keys)).id)
     store.expect([space], keys, 0)
     store.hold(space, np.zeros(1, np.int64)).release()
     store.blocks_in(np.zeros(1, np.int64))

@@ -168,7 +168,7 @@ class Cluster:
         if owner != tenant:
             return
         if address in (None, self._access.advertised):
-            self._issuer.release(ticket)
+            await self._issuer.release(ticket)
         elif address:
             await self._release_at(address, ticket)
 

@@ -62,6 +62,6 @@ class Issuer:
             return lease
         return None
 
-    def release(self, text: str) -> None:
+    async def release(self, text: str) -> None:
         if lease := self.lease(text):
-            self._leases.release(lease.id)
+            await self._leases.release_in_turns(lease.id)

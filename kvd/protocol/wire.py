@@ -120,6 +120,17 @@ def shards_from(message: pb.Blocks) -> tuple[Shard, ...]:
     return tuple(shard_from(shard) for shard in message.shards)
 
 
+def field_head(number: int, size: int) -> bytes:
+    """What stands before a field's `size` bytes in a serialized message."""
+    return _varint(number << 3 | 2) + _varint(size)
+
+
+def _varint(number: int) -> bytes:
+    return (
+        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+    )
+
+
 def transfer_reply(request_id: int, error: errors.Error) -> pb.TransferReply:
     reply = pb.TransferReply(id=request_id, message=status_text(error))
     if isinstance(error, errors.Miss):

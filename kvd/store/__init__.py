@@ -7,7 +7,7 @@ from kvd.store.events import Batch, EventKind, EventsLost, Listener
 from kvd.store.eviction import Use
 from kvd.store.holds import Hold
 from kvd.store.index.index import Run
-from kvd.store.index.keys import first_occurrences, pack_keys
+from kvd.store.index.keys import earlier_places, first_occurrences, pack_keys, pack_keys_at
 from kvd.store.index.prefix import kept, resumable
 from kvd.store.index.retained import RetainedKeys
 from kvd.store.index.tables import GRANULE, MAX_CAPACITY
@@ -19,6 +19,7 @@ from kvd.store.shape_text import shape_from_text, shape_to_text
 from kvd.store.shares import Shares
 from kvd.store.shrinking import shrink
 from kvd.store.store import Store
+from kvd.store.turns import in_turns
 from kvd.store.writes import Slots, Write, Writers
 
 __all__ = [
@@ -44,9 +45,12 @@ __all__ = [
     "Use",
     "Write",
     "Writers",
+    "earlier_places",
     "first_occurrences",
+    "in_turns",
     "kept",
     "pack_keys",
+    "pack_keys_at",
     "resumable",
     "shape_from_text",
     "shape_to_text",

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from kvd.geometry.model import Space
-from kvd.store import eviction
+from kvd.store import eviction, turns
 from kvd.store.index import blocks
 from kvd.store.index.index import Index
 
@@ -50,6 +50,14 @@ class Hold:
             self._released = True
             self.shorten(0)
             self._index.catalog.keep(self.space, -1)
+
+    def releasing(self) -> turns.Steps[None]:
+        """`release`, in steps."""
+        for span in reversed(turns.spans(0, len(self.rows))[1:]):
+            self.shorten(span.start)
+            yield
+        self.release()
+        yield
 
     def __enter__(self) -> "Hold":
         return self

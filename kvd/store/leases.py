@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-from bisect import bisect_left
 from collections import Counter
+from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,10 +11,11 @@ import numpy as np
 from kvd.errors import InvalidRequest, PoolFull
 from kvd.geometry.model import Model, Space, tenant_of
 from kvd.geometry.shard import Wants
+from kvd.store import turns
 from kvd.store.eviction import Use
 from kvd.store.holds import Hold
-from kvd.store.index import charges, prefix
-from kvd.store.index.keys import first_occurrences
+from kvd.store.index import blocks, charges, prefix
+from kvd.store.index.keys import earlier_places
 from kvd.store.index.tables import GRANULE, granules
 from kvd.store.store import Store
 
@@ -23,7 +24,9 @@ MAX_TTL = 86400.0
 LEASE_ID_BYTES = 16
 MAX_LEASES = 1 << 16
 
-_Rows = dict[Space, np.ndarray]  # of all the keys of a request
+
+class _Changed(Exception):
+    """Between two steps of a grant, a block has gone, or others have taken the room."""
 
 
 @dataclass(eq=False)
@@ -38,6 +41,10 @@ class Lease:
     holds: dict[Space, Hold]  # of the `prefix.kept` blocks
     id: bytes = field(default_factory=lambda: secrets.token_bytes(LEASE_ID_BYTES), repr=False)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def is_long(self) -> bool:
+        return turns.is_long(len(hold.rows) for hold in self.holds.values())
 
 
 class Leases:
@@ -80,7 +87,7 @@ class Leases:
             if self.leased_by(tenant) > self._limit * shares.part(tenant):
                 self.release(lease.id)
 
-    def grant(
+    async def grant(
         self,
         model: Model,
         wants: Wants,
@@ -97,29 +104,19 @@ class Leases:
         """
         if not 0 < ttl <= MAX_TTL:
             raise InvalidRequest(f"ttl is {ttl}; give seconds above 0 and up to {MAX_TTL:.0f}")
-        store, tenant = self._store, tenant_of(model)
-        limit = self.limit_of(tenant)
-        found, rows = prefix.lookup(self._index, wants, keys)
-        lease = Lease(model, wants, found, ttl, pending, {})
-        total = self._total_with(lease, keys, rows)
-        if self._counts[tenant] >= self._most_leases(tenant) or (total > limit and not partial):
-            raise self._full(tenant, total)
-        if total > limit:
-            lease.count = self._most_that_fit(lease, keys, rows)
-        growth = store.expect(wants, keys, found)
-        try:
-            for space in wants:
-                if not self._hold(lease, space, keys, rows[space]):
-                    raise self._full(tenant, total)
-        except BaseException:
-            self._let_go(lease)
-            raise
-        for hold in lease.holds.values():
-            store.use(hold.rows, Use.HANDOFF if pending else kind, growth)
-        self.live[lease.id] = lease
-        self._counts[tenant] += 1
-        self.renew(lease.id)
-        return lease
+        chain = prefix.Chain(self._index, wants, keys)
+        while True:
+            lease = Lease(model, wants, 0, ttl, pending, {})
+            steps = self._granting(lease, chain, Use.HANDOFF if pending else kind, partial)
+            try:
+                await turns.in_turns(steps, chain.is_long)
+                return lease
+            except _Changed:
+                await self._abandon(lease)
+                chain.is_long = False  # at once, since it could lose each race
+            except BaseException:
+                await self._abandon(lease)
+                raise
 
     def renew(self, lease_id: bytes) -> bool:
         """Start a lease's time again. Returns False if it has ended."""
@@ -131,10 +128,44 @@ class Leases:
         return lease is not None
 
     def release(self, lease_id: bytes) -> None:
-        if lease := self.live.pop(lease_id, None):
-            self._timers.pop(lease_id).cancel()
-            self._counts[tenant_of(lease.model)] -= 1
-            self._let_go(lease)
+        """End a lease, and let go of its blocks at once."""
+        if lease := self.live.get(lease_id):
+            turns.at_once(self._ending(lease))
+
+    async def release_in_turns(self, lease_id: bytes) -> None:
+        """As `release`, but a long lease lets go step by step, even if this is cancelled."""
+        if lease := self.live.get(lease_id):
+            await self._abandon(lease)
+
+    def _abandon(self, lease: Lease) -> Awaitable[None]:
+        return turns.to_the_end(self._ending(lease), lease.is_long)
+
+    def _granting(
+        self, lease: Lease, chain: prefix.Chain, kind: Use, partial: bool
+    ) -> turns.Steps[None]:
+        store, tenant = self._store, tenant_of(lease.model)
+        lease.count = found = yield from chain.search()
+        earlier = yield from earlier_places(chain.keys)
+        total = yield from self._total_with(lease, chain, earlier)
+        if total > self.limit_of(tenant) and partial:
+            lease.count = yield from self._most_that_fit(lease, chain, earlier)
+        elif total > self.limit_of(tenant):
+            raise self._full(tenant, total)
+        if self._counts[tenant] >= self._most_leases(tenant):
+            raise self._full(tenant, total)
+        growth = store.expect(lease.wants, chain.keys, found)
+        for space in lease.wants:
+            if not (yield from self._holding(lease, space, chain)):
+                raise self._full(tenant, total)
+        for hold in lease.holds.values():
+            yield from store.using(hold.rows.__getitem__, slice(0, len(hold.rows)), kind, growth)
+        if chain.is_long and (
+            self._counts[tenant] >= self._most_leases(tenant) or self._is_over_cap(lease)
+        ):
+            raise _Changed
+        self.live[lease.id] = lease
+        self._counts[tenant] += 1
+        self.renew(lease.id)
 
     def _promise(self, lease: Lease, space: Space) -> int:
         """The granules that a lease expects each of its blocks to have."""
@@ -143,64 +174,104 @@ class Leases:
         size = sum(space.bytes_of(want.region) for want in lease.wants[space])
         return granules(min(size, self._store.pool.capacity))
 
-    def _total_with(self, lease: Lease, keys: np.ndarray, rows: _Rows) -> int:
+    def _total_with(
+        self, lease: Lease, chain: prefix.Chain, earlier: np.ndarray
+    ) -> turns.Steps[int]:
         """The bytes that its tenant's leases would hold with this one."""
         more = 0
         for space in lease.wants:
-            kept = prefix.kept(space, len(keys) if lease.pending else lease.count)
-            first = first_occurrences(keys[kept])
-            held = rows[space][kept] if first is None else rows[space][kept][first]
-            more += charges.cost(self._index.tables, held, self._promise(lease, space))
+            kept = prefix.kept(space, len(chain.keys) if lease.pending else lease.count)
+            for span in turns.spans(kept.start, kept.stop):
+                held = chain.rows[space][span][earlier[span] < kept.start]
+                more += charges.cost(self._index.tables, held, self._promise(lease, space))
+                yield
         return self.leased_by(tenant_of(lease.model)) + more * GRANULE
 
-    def _most_that_fit(self, lease: Lease, keys: np.ndarray, rows: _Rows) -> int:
+    def _most_that_fit(
+        self, lease: Lease, chain: prefix.Chain, earlier: np.ndarray
+    ) -> turns.Steps[int]:
         """The count at which the model can resume with the most blocks under the cap."""
-        whole = {s: self._store.whole(s, rows[s], lease.wants[s]) for s in rows}
+        best, fits, too_many = 0, 0, lease.count
+        while too_many - fits > 1:
+            middle = (fits + too_many) // 2
+            count = yield from prefix.resuming(chain.whole, middle)
+            total = yield from self._total_with(replace(lease, count=count), chain, earlier)
+            if total > self.limit_of(tenant_of(lease.model)):
+                too_many = middle
+            else:
+                best, fits = count, middle
+        return best
 
-        def too_many(most: int) -> bool:
-            shorter = replace(lease, count=prefix.resumable(whole, most))
-            return self._total_with(shorter, keys, rows) > self.limit_of(tenant_of(lease.model))
-
-        return prefix.resumable(whole, bisect_left(range(lease.count), True, 1, key=too_many) - 1)
-
-    def _hold(self, lease: Lease, space: Space, keys: np.ndarray, rows: np.ndarray) -> bool:
+    def _holding(self, lease: Lease, space: Space, chain: prefix.Chain) -> turns.Steps[bool]:
         """Pin and charge a lease's blocks of one space. False if some key gets no row."""
-        kept = prefix.kept(space, len(keys) if lease.pending else lease.count)
-        if promise := self._promise(lease, space):
-            hold = self._store.hold_or_create(space, keys[kept])
+        store, promise = self._store, self._promise(lease, space)
+        kept = prefix.kept(space, len(chain.keys) if lease.pending else lease.count)
+        held = np.zeros(kept.stop - kept.start, np.int64)
+        hold = lease.holds[space] = store.hold(space, held[:0])
+        if promise:
             self._promises.setdefault(space, {}).setdefault(promise, set()).add(hold)
-        else:
-            hold = self._store.hold(space, rows[kept])
-        lease.holds[space] = hold
-        charges.add(self._index.tables, hold.rows, 1, promise)
-        return len(hold.rows) == len(rows[kept])
-
-    def _let_go(self, lease: Lease) -> None:
-        for space, hold in lease.holds.items():
-            promise = self._promise(lease, space)
-            charges.take_off(self._index.tables, hold.rows, promise)
+        for span in turns.spans(kept.start, kept.stop):
+            start = len(hold.rows)
             if promise:
-                self._withdraw(hold, promise)
-            hold.release()
-        lease.ended.set()
+                rows = self._index.pin_or_create(space, chain.keys[span])
+                store._events.announce()
+            else:
+                blocks.pin(self._index.tables, rows := chain.rows_now(space, span))
+            hold.rows = held[: start + len(rows)]
+            hold.rows[start:] = rows
+            charges.add(self._index.tables, rows, 1, promise)
+            if len(rows) < span.stop - span.start:
+                return False
+            if chain.is_long:
+                whole = store.whole(space, rows, lease.wants[space])
+                has_lost = (chain.whole[space][span] & ~whole)[: max(lease.count - span.start, 0)]
+                if has_lost.any() or self._is_over_cap(lease):
+                    raise _Changed
+            yield
+        return True
 
-    def _withdraw(self, hold: Hold, promise: int) -> None:
-        """Forget a promise. Where it was a block's largest, the smaller ones count again."""
-        tables, by_size = self._index.tables, self._promises[hold.space]
+    def _is_over_cap(self, lease: Lease) -> bool:
+        tenant = tenant_of(lease.model)
+        return self.leased_by(tenant) > self.limit_of(tenant)
+
+    def _ending(self, lease: Lease) -> turns.Steps[None]:
+        """End a lease, or a grant that has failed. The blocks that came last go first."""
+        if self.live.pop(lease.id, None):
+            self._timers.pop(lease.id).cancel()
+            self._counts[tenant_of(lease.model)] -= 1
+        lease.ended.set()
+        for space, hold in reversed(lease.holds.items()):
+            promise = self._promise(lease, space)
+            for span in reversed(turns.spans(0, len(hold.rows))):
+                charges.take_off(self._index.tables, hold.rows[span], promise)
+                if promise:
+                    self._restore_smaller(space, hold.rows[span], promise)
+                hold.shorten(span.start)
+                yield
+            if promise:
+                self._forget_promise(hold, promise)
+            hold.release()
+
+    def _restore_smaller(self, space: Space, rows: np.ndarray, promise: int) -> None:
+        """Where a promise that has been taken off was a block's largest, the others count again."""
+        tables = self._index.tables
+        bare = rows[tables.blocks["promises"][rows] == 0]
+        for size, holds in self._promises[space].items():
+            if size < promise and tables.blocks["leases"][bare].any():
+                others = np.concatenate([other.rows for other in holds])
+                charges.add(tables, others[np.isin(others, bare)], 0, size)
+
+    def _forget_promise(self, hold: Hold, promise: int) -> None:
+        by_size = self._promises[hold.space]
         by_size[promise].remove(hold)
         if not by_size[promise]:
             del by_size[promise]
         if not by_size:
             del self._promises[hold.space]
-        bare = hold.rows[tables.blocks["promises"][hold.rows] == 0]
-        for size, holds in by_size.items():
-            if size < promise and tables.blocks["leases"][bare].any():
-                rows = np.concatenate([other.rows for other in holds])
-                charges.add(tables, rows[np.isin(rows, bare)], 0, size)
 
     def _expire(self, lease_id: bytes) -> None:
         self.expired += 1
-        self.release(lease_id)
+        self._abandon(self.live[lease_id])
 
     def _most_leases(self, tenant: str) -> int:
         return int(MAX_LEASES * self._store.shares.equal_part(tenant))

@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from kvd.geometry.model import Space
 from kvd.geometry.shard import Want, Wants
-from kvd.store import eviction
+from kvd.store import eviction, turns
 from kvd.store.events import Batch, EventKind, EventStream, Listener
 from kvd.store.eviction import Use
 from kvd.store.holds import Hold
@@ -20,7 +21,9 @@ from kvd.store.index.tables import GRANULE, MAX_IDS
 from kvd.store.pool import Pool
 from kvd.store.row_watch import RowWatch
 
-_REMOVAL_ROWS = 8192  # between two turns of the event loop
+_REMOVAL_ROWS = 2048  # between two turns of the event loop
+_MOST_EXPECTED = 1 << 15  # the policy notes no more keys
+_QUESTIONS = Use.LOOKUP, Use.LEASE, Use.PULL
 
 
 class Usage(NamedTuple):
@@ -71,17 +74,15 @@ class Store:
         """The blocks in these rows that have a committed piece, as a scan would tell them."""
         return self._events.blocks_in(rows)
 
-    def lookup(self, wants: Wants, keys: np.ndarray) -> int:
+    async def lookup(self, wants: Wants, keys: np.ndarray) -> int:
         """Answer a client's lookup: `prefix_length`, and the blocks found count as used."""
-        count, rows = prefix.lookup(self._index, wants, keys)
-        growth = self.expect(wants, keys, count)
-        for space, found in rows.items():
-            self.use(found[prefix.kept(space, count)], Use.LOOKUP, growth)
-        return count
+        chain = prefix.Chain(self._index, wants, keys)
+        return await turns.in_turns(self._looking_up(chain), chain.is_long)
 
-    def prefix_length(self, wants: Wants, keys: np.ndarray) -> int:
-        """How many keys into a chain the model can resume."""
-        return prefix.lookup(self._index, wants, keys)[0]
+    async def prefix_length(self, wants: Wants, keys: np.ndarray) -> int:
+        """How many keys into a chain the model can resume. Only a long chain takes turns."""
+        chain = prefix.Chain(self._index, wants, keys)
+        return await turns.in_turns(chain.search(), chain.is_long)
 
     def find(self, space: Space, keys: np.ndarray) -> np.ndarray:
         """The row of each key, or 0."""
@@ -128,6 +129,9 @@ class Store:
         if count == len(keys) and not self.tap:
             return 0
         index, space = self._index, max(spaces, key=lambda space: len(space.needed(len(keys))))
+        if len(keys) > _MOST_EXPECTED:
+            start = max(count - 1, 0)
+            keys, count = keys[start : start + _MOST_EXPECTED], count - start
         if self.tap:
             self.tap(space, keys, None)
         if count == len(keys):
@@ -141,6 +145,34 @@ class Store:
         index.note_use(rows)
         if self.tap and (number := int(index.tables.names["space"][rows].max(initial=0))):
             self.tap(index.catalog.spaces[number], keys_in(index.tables.names, rows), kind)
+
+    def using(
+        self,
+        rows_at: Callable[[slice], np.ndarray],
+        part: slice,
+        kind: Use,
+        growth: int = eviction.UNKNOWN,
+    ) -> turns.Steps[None]:
+        """`use` a part of a chain, in steps. Each shares a block with the next, which links them.
+
+        The policy takes a question's first block for a root, until an earlier step says otherwise.
+        It gives a parent to another request's block only while that has no child.
+        """
+        spans = turns.spans(part.start, part.stop) or [part]
+        for span in reversed(spans) if kind in _QUESTIONS else spans:
+            self.use(rows_at(slice(max(span.start - 1, part.start), span.stop)), kind, growth)
+            yield
+
+    def end_chain(self, holds: Sequence[Hold], kind: Use) -> Awaitable[None]:
+        """`use` the blocks of these holds as one chain, and release them, even if nobody waits."""
+        rows = np.concatenate([hold.rows for hold in holds])
+
+        def steps() -> turns.Steps[None]:
+            yield from self.using(rows.__getitem__, slice(0, len(rows)), kind)
+            for hold in reversed(holds):
+                yield from hold.releasing()
+
+        return turns.to_the_end(steps(), turns.is_long(len(hold.rows) for hold in holds))
 
     def parent_keys(self, rows: np.ndarray) -> np.ndarray:
         """The packed key before each block in its chain. It is empty where the pool knows none."""
@@ -206,6 +238,14 @@ class Store:
     def evicted_ages(self) -> tuple[list[tuple[str, int]], float]:
         """Seconds from a block's last touch to its eviction: cumulative buckets, and the sum."""
         return eviction.evicted_ages(self._index.policy)
+
+    def _looking_up(self, chain: prefix.Chain) -> turns.Steps[int]:
+        count = yield from chain.search()
+        growth = self.expect(chain.wants, chain.keys, count)
+        for space in chain.wants:
+            rows_at = partial(chain.rows_now, space)
+            yield from self.using(rows_at, prefix.kept(space, count), Use.LOOKUP, growth)
+        return count
 
     def _remove(self, rows: np.ndarray, kind: EventKind) -> int:
         count = blocks.remove(self._index.tables, self._index.policy, rows, int(kind))

@@ -11,7 +11,7 @@ from tests.daemons import Daemon, wait_until
 _PLACES = {
     "copy": ("kvd.copy.cpu.mover", "copy_rows"),
     "unmap": ("kvd.system.mapping", "unmap"),
-    "loop": ("kvd.store.index.prefix", "lookup"),
+    "loop": ("kvd.store.index.prefix", "resuming"),
 }
 
 

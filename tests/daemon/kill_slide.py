@@ -38,7 +38,7 @@ async def work(path, round_, phase):
     await store.clear(None)
     await pool.put(SMALL, np.sort([*kept, *kept + 1]))
     await store.remove([space_of(SMALL, None)], keys_of(kept + 1))
-    Leases(store, POOL_SIZE).grant(SMALL, wants_of(SMALL, ()), keys_of(kept[:32]), ttl=3600)
+    await Leases(store, POOL_SIZE).grant(SMALL, wants_of(SMALL, ()), keys_of(kept[:32]), ttl=3600)
     rows = store.find(space_of(SMALL, None), keys_of(kept))
     extents = store.survey(rows)[0].extents[:, 0]
     before = store.addresses(extents)

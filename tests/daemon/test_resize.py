@@ -129,10 +129,10 @@ def test_a_smaller_pool_keeps_what_was_used_last_and_prefixes_before_tails(path)
     pool = OpenPool(path, 200 * 2 * KIB, mover)
     for chain in chains:
         asyncio.run(pool.put(model, chain[:10]))
-    pool.store.lookup(wants_of(model, ()), keys_of(chains[1]))
+    asyncio.run(pool.store.lookup(wants_of(model, ()), keys_of(chains[1])))
     asyncio.run(pool.put(model, chains[1, 10:]))  # the tail is newer than its prefix
     asyncio.run(pool.put(MODELS[1], chains[0, :1]))
-    pool.store.lookup(wants_of(model, ()), keys_of(chains[0, :10]))
+    asyncio.run(pool.store.lookup(wants_of(model, ()), keys_of(chains[0, :10])))
     for blocks, lengths in ((46, [10, 20, 0, 0, 5, 10]), (32, [10, 20, 0, 0, 0, 1])):
         pool.close()
         pool = OpenPool(path, blocks * 2 * KIB, mover)

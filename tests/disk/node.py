@@ -70,7 +70,7 @@ class Node:
     async def get(self, prompt, start=0):
         keys = prompt.keys[start:]
         data = np.zeros_like(
-            prompt.data[: self.store.prefix_length(wants_of(prompt.model, ()), keys)]
+            prompt.data[: await self.store.prefix_length(wants_of(prompt.model, ()), keys)]
         )
         if len(data):
             await self._copy(self._transfers.get, prompt, keys[: len(data)], data, (0, 1))

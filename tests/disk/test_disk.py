@@ -305,7 +305,7 @@ async def test_a_shard_reads_only_its_half(tmp_path, writers):
         async with Pull(node.store, prompt.model, wants, prompt.keys, [node.disk.source()]) as pull:
             await pull.wait_for_all_offers()
             await pull.fetch(node._fetcher)
-        assert node.store.prefix_length(wants, prompt.keys) == 3
+        assert await node.store.prefix_length(wants, prompt.keys) == 3
         assert node.disk.stats().drives[0].read_bytes - before == 3 * ((128 << 10) + 64)
         assert np.array_equal(await node.pull(prompt), prompt.data)
 
@@ -390,7 +390,7 @@ async def test_a_small_pool_of_hot_blocks_gives_new_ones_time_to_be_written(tmp_
         for number in range(300):
             once.append(Prompt(f"once {number}", 16, 2))
             for prompt in (rng.choice(hot), once[-1]):
-                node.store.lookup(wants_of(prompt.model, ()), prompt.keys)
+                await node.store.lookup(wants_of(prompt.model, ()), prompt.keys)
                 await node.put(prompt)
             # At most 64 blocks have been put since, which is an eighth of the pool.
             assert all(node.store.find(p.space, p.keys).all() for p in once[-2:])

@@ -40,7 +40,7 @@ class Node:
         async with Pull(self.store, MODEL, wants, KEYS, sources) as pull:
             await pull.wait_for_all_offers()
             await pull.fetch(self.fetcher)
-        return self.store.prefix_length(wants, KEYS)
+        return await self.store.prefix_length(wants, KEYS)
 
     async def serves(self, workers, tokens=45):
         """Whether a get gives each worker its part of the first tokens, as the oracle cuts it."""

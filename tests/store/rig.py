@@ -76,12 +76,13 @@ class Rig:
     def lease(self, model, keys, tp=WHOLE, **options):
         async def grant():
             wants = wants_of(model, (kvd.Shard(tp=tp),))
-            return self.leases.grant(model, wants, pack_keys(keys), **options)
+            return await self.leases.grant(model, wants, pack_keys(keys), **options)
 
         return self.run(grant())
 
     def lookup(self, model, keys, tp=WHOLE):
-        return self.store.prefix_length(wants_of(model, (kvd.Shard(tp=tp),)), pack_keys(keys))
+        wants = wants_of(model, (kvd.Shard(tp=tp),))
+        return self.run(self.store.prefix_length(wants, pack_keys(keys)))
 
     def remove(self, model, keys):
         return self.run(self.store.remove(wants_of(model, ()), pack_keys(keys)))

@@ -10,7 +10,8 @@ import numpy as np
 
 from kvd.copy import Mover
 from kvd.daemon.rpc.budget import Budget
-from kvd.daemon.rpc.inline_wire import blank_reply, parse_put, shorter_reply
+from kvd.daemon.rpc.inline_wire import blank_reply, shorter_reply
+from kvd.daemon.unpacking import Unpacked, unpack
 from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.errors import InvalidRequest, Miss, Unavailable
 from kvd.geometry.layout import dense_tensor, layout_of
@@ -18,7 +19,6 @@ from kvd.geometry.model import OPERATOR, space_of
 from kvd.geometry.request import Request, request_of
 from kvd.geometry.shard import want_of
 from kvd.protocol import wire
-from kvd.store import pack_keys
 from kvd.v1 import kvd_pb2 as pb
 
 _MAX_DATA_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)
@@ -45,12 +45,12 @@ class InlineCalls:
             if message is grpc.aio.EOF:
                 raise InvalidRequest("the call has no message; send one PutRequest")
             lower(len(message))
-            blocks, data = parse_put(message)
-            await InlineBlocks(blocks, self._transfers, self._mover, self._tenant).put(data)
+            request = await unpack(pb.PutRequest, message)
+            await (await self._blocks_of(request)).put(request.data())
         return pb.PutReply().SerializeToString()
 
-    async def get(self, request: pb.GetRequest, context: grpc.aio.ServicerContext) -> None:
-        blocks = InlineBlocks(request.blocks, self._transfers, self._mover, self._tenant)
+    async def get(self, message: bytes, context: grpc.aio.ServicerContext) -> None:
+        blocks = await self._blocks_of(await unpack(pb.GetRequest, message))
         if blocks.size > _MAX_DATA_BYTES:
             raise InvalidRequest(
                 f"these blocks have {blocks.size} bytes and a reply holds {_MAX_DATA_BYTES}; "
@@ -71,17 +71,26 @@ class InlineCalls:
             finally:
                 self._unsent[budget] -= blocks.size
 
+    async def _blocks_of(self, request: Unpacked[Any]) -> "InlineBlocks":
+        message, keys = request.message.blocks, await request.keys()
+        return InlineBlocks(message, keys, self._transfers, self._mover, self._tenant)
+
 
 class InlineBlocks:
     """The array of an `Inline` message, seen as a worker's pages."""
 
     def __init__(
-        self, message: pb.Inline, transfers: Transfers, mover: Mover, tenant: str = OPERATOR
+        self,
+        message: pb.Inline,
+        keys: np.ndarray,
+        transfers: Transfers,
+        mover: Mover,
+        tenant: str = OPERATOR,
     ) -> None:
         self._message, self._transfers, self._mover = message, transfers, mover
         self._space = space_of(wire.model_from(message.model, tenant), message.group or None)
         self._shard = wire.shard_from(message.shard)
-        self._keys = pack_keys(message.keys)
+        self._keys = keys
         self._letters = message.layout or "BLKNHD"
         if not self._letters.startswith("B"):
             raise InvalidRequest(f"inline layout {self._letters!r} must start with B, the key")
@@ -91,7 +100,7 @@ class InlineBlocks:
         self._shape = [len(self._keys), *(sizes.get(letter, 1) for letter in self._letters[1:7])]
         self.size = math.prod(self._shape) * self._space.item_size
 
-    async def put(self, data: bytes | memoryview) -> None:
+    async def put(self, data: bytes | np.ndarray) -> None:
         if len(data) != self.size:
             raise InvalidRequest(
                 f"data has {len(data)} bytes; give {self.size}, for shape {self._shape} in "
@@ -99,7 +108,7 @@ class InlineBlocks:
             )
         if len(self._keys):
             worker, request = self._describe(np.frombuffer(data, np.uint8), to_pool=True)
-            await self._transfers.put(worker, self._keys, request)
+            await self._transfers.run(worker, self._keys, request, True, None)
 
     async def get(self) -> bytes:
         """A serialized GetReply."""
@@ -108,7 +117,7 @@ class InlineBlocks:
         if keys:
             worker, request = self._describe(data, to_pool=False)
             try:
-                await self._transfers.get(worker, self._keys, request)
+                await self._transfers.run(worker, self._keys, request, False, None)
             except Miss as miss:
                 part = data[: self.size // keys * miss.loaded]
                 return await asyncio.to_thread(shorter_reply, miss.loaded, part)

@@ -17,7 +17,7 @@ from kvd.daemon.observe import metrics
 from kvd.daemon.observe.failures import reported
 from kvd.daemon.rpc.inline import InlineCalls
 from kvd.daemon.rpc.status import status_of
-from kvd.daemon.unpacking import keys_of
+from kvd.daemon.unpacking import Unpacked, unpack
 from kvd.daemon.workers.attachment import MAX_IN_FLIGHT, Attachment, refusal
 from kvd.daemon.workers.fd_socket import FdServer
 from kvd.geometry.model import OPERATOR, Model, spaces_of
@@ -47,14 +47,27 @@ def _unary(method: Callable[[Any, Any], Awaitable[Any]]) -> Callable[..., Any]:
     return _in_grpc_terms(method.__name__.lower(), lambda self, request, _: method(self, request))
 
 
+def _keyed(kind: type) -> Callable[..., Any]:
+    """As `_unary`, for a serialized request with keys. The method gets those packed."""
+
+    def decorate(method: Callable[[Any, Any, np.ndarray], Awaitable[Any]]) -> Callable[..., Any]:
+        async def serve(self: Any, serialized: bytes, _: Any) -> Any:
+            request: Unpacked[Any] = await unpack(kind, serialized)
+            return await method(self, request.message, await request.keys())
+
+        return _in_grpc_terms(method.__name__.lower(), serve)
+
+    return decorate
+
+
 def _status(error: errors.Error) -> tuple[grpc.StatusCode, str]:
     """An error's gRPC code and text. To keep the error itself would keep its request in memory."""
     return wire.STATUS_CODES[type(error)], wire.status_text(error)
 
 
-async def _blocks_from(message: pb.Blocks, tenant: str) -> tuple[Model, Wants, np.ndarray]:
+def _wanted(message: pb.Blocks, tenant: str) -> tuple[Model, Wants]:
     model = wire.model_from(message.model, tenant)
-    return model, wants_of(model, wire.shards_from(message)), await keys_of(message)
+    return model, wants_of(model, wire.shards_from(message))
 
 
 class Service(KvdServicer):
@@ -74,10 +87,12 @@ class Service(KvdServicer):
         calls = InlineCalls(self._node.transfers, self._node.cpu, self._tenant)
         handlers = {
             "Put": grpc.stream_unary_rpc_method_handler(_in_grpc_terms("put", calls.put)),
-            "Get": grpc.unary_stream_rpc_method_handler(
-                _in_grpc_terms("get", calls.get), pb.GetRequest.FromString
-            ),
+            "Get": grpc.unary_stream_rpc_method_handler(_in_grpc_terms("get", calls.get)),
+            "Transfer": grpc.stream_stream_rpc_method_handler(self.Transfer, None, _serialized),
         }
+        for method in "Lookup", "Lease", "Pull", "Remove", "Locate", "Retain":
+            serve = getattr(self, method)
+            handlers[method] = grpc.unary_unary_rpc_method_handler(serve, None, _serialized)
         name = pb.DESCRIPTOR.services_by_name["Kvd"].full_name
         # The first handler that has a method serves it.
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
@@ -108,15 +123,18 @@ class Service(KvdServicer):
                 async with writing:
                     await context.write(answer)
 
-        async def serve(attachment: Attachment, message: pb.TransferRequest) -> None:
-            await reply(await attachment.answer(message))
+        async def serve(attachment: Attachment, request: Unpacked[pb.TransferRequest]) -> None:
+            await reply(await attachment.answer(request))
 
-        while (message := await context.read()) is not grpc.aio.EOF:
+        while (serialized := await context.read()) is not grpc.aio.EOF:
             try:
-                attachment = self._fd_server.find(message.attachment, self._tenant)
-                task = attachment.spawn(serve(attachment, message))
+                request = await unpack(pb.TransferRequest, serialized)
+                attachment = self._fd_server.find(request.message.attachment, self._tenant)
+                task = attachment.spawn(serve(attachment, request))
+            except errors.InvalidRequest as error:
+                await context.abort(*_status(error))
             except errors.Unavailable as error:
-                await reply(refusal(message, error))
+                await reply(refusal(request.message, error))
                 continue
             replies.add(task)
             task.add_done_callback(replies.discard)
@@ -125,18 +143,18 @@ class Service(KvdServicer):
         if replies:
             await asyncio.wait(replies)
 
-    @_unary
-    async def Lookup(self, request: pb.Blocks) -> pb.LookupReply:
-        model, wants, keys = await _blocks_from(request, self._tenant)
-        count = self._node.store.lookup(wants, keys)
+    @_keyed(pb.Blocks)
+    async def Lookup(self, request: pb.Blocks, keys: np.ndarray) -> pb.LookupReply:
+        model, wants = _wanted(request, self._tenant)
+        count = await self._node.store.lookup(wants, keys)
         _count_tokens(model, count, len(keys))
         return pb.LookupReply(count=count)
 
-    @_unary
-    async def Lease(self, request: pb.LeaseRequest) -> pb.LeaseReply:
-        model, wants, keys = await _blocks_from(request.blocks, self._tenant)
+    @_keyed(pb.LeaseRequest)
+    async def Lease(self, request: pb.LeaseRequest, keys: np.ndarray) -> pb.LeaseReply:
+        model, wants = _wanted(request.blocks, self._tenant)
         ttl = request.ttl if request.HasField("ttl") else store.DEFAULT_TTL
-        lease = self._node.leases.grant(model, wants, keys, ttl, request.pending)
+        lease = await self._node.leases.grant(model, wants, keys, ttl, request.pending)
         if not request.pending:
             _count_tokens(model, lease.count, len(keys))
         return self._lease_reply(lease)
@@ -152,12 +170,9 @@ class Service(KvdServicer):
         await self._node.cluster.release(request.ticket, self._tenant)
         return pb.ReleaseReply()
 
-    @_unary
-    async def Pull(self, request: pb.PullRequest) -> pb.LeaseReply:
-        pulls, (model, wants, keys) = (
-            self._node.pulls,
-            await _blocks_from(request.blocks, self._tenant),
-        )
+    @_keyed(pb.PullRequest)
+    async def Pull(self, request: pb.PullRequest, keys: np.ndarray) -> pb.LeaseReply:
+        pulls, (model, wants) = self._node.pulls, _wanted(request.blocks, self._tenant)
         if request.tickets:
             return self._lease_reply(
                 await pulls.with_tickets(model, wants, keys, request.tickets[:])
@@ -168,9 +183,9 @@ class Service(KvdServicer):
         reply.explanation.CopyFrom(self._node.hits.explain(wants, keys, lease.count, tiers))
         return reply
 
-    @_unary
-    async def Remove(self, request: pb.RemoveRequest) -> pb.RemoveReply:
-        model, keys = wire.model_from(request.model, self._tenant), await keys_of(request)
+    @_keyed(pb.RemoveRequest)
+    async def Remove(self, request: pb.RemoveRequest, keys: np.ndarray) -> pb.RemoveReply:
+        model = wire.model_from(request.model, self._tenant)
         blocks = await self._node.removals.remove(spaces_of(model), keys)
         log.info("removed %d blocks of %r", blocks, model.name)
         return pb.RemoveReply(blocks=blocks)
@@ -179,13 +194,13 @@ class Service(KvdServicer):
     async def Watch(self, request: pb.WatchRequest, context: grpc.aio.ServicerContext) -> None:
         await self._node.watching.watch(request, context.write, self._tenant)
 
-    @_unary
-    async def Locate(self, request: pb.LocateRequest) -> pb.LocateReply:
-        return await self._node.watching.locate(request, self._tenant)
+    @_keyed(pb.LocateRequest)
+    async def Locate(self, request: pb.LocateRequest, keys: np.ndarray) -> pb.LocateReply:
+        return await self._node.watching.locate(request, keys, self._tenant)
 
-    @_unary
-    async def Retain(self, request: pb.RetainRequest) -> pb.RetainReply:
-        model, keys = wire.model_from(request.model, self._tenant), await keys_of(request)
+    @_keyed(pb.RetainRequest)
+    async def Retain(self, request: pb.RetainRequest, keys: np.ndarray) -> pb.RetainReply:
+        model = wire.model_from(request.model, self._tenant)
         ttl = request.ttl if request.HasField("ttl") else retention.DEFAULT_TTL
         count = await self._node.retentions.retain(model, keys, request.id, ttl)
         return pb.RetainReply(count=count)
@@ -234,6 +249,10 @@ class Service(KvdServicer):
     def _lease_reply(self, lease: store.Lease, crowded: bool = False) -> pb.LeaseReply:
         ticket = self._node.cluster.ticket(lease)
         return pb.LeaseReply(count=lease.count, ticket=ticket, crowded=crowded)
+
+
+def _serialized(reply: Any) -> bytes:
+    return reply.SerializeToString()
 
 
 def _count_tokens(model: Model, hits: int, keys: int) -> None:

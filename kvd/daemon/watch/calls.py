@@ -10,7 +10,6 @@ import numpy as np
 from prometheus_client import Counter, Gauge
 
 from kvd.daemon.tiers import Tiers
-from kvd.daemon.unpacking import keys_of
 from kvd.daemon.watch.follower import STEP_ROWS, Change
 from kvd.daemon.watch.journal import Journal
 from kvd.errors import PoolFull, Unavailable
@@ -69,9 +68,10 @@ class WatchCalls:
             if not self.watchers.total():
                 self._journal.rest()
 
-    async def locate(self, request: pb.LocateRequest, tenant: str = OPERATOR) -> pb.LocateReply:
+    async def locate(
+        self, request: pb.LocateRequest, keys: np.ndarray, tenant: str = OPERATOR
+    ) -> pb.LocateReply:
         spaces = spaces_of(wire.model_from(request.model, tenant))
-        keys = await keys_of(request)
         at_most(len(keys) * len(spaces), _MAX_LOCATED, "blocks (keys times groups)")
         reply = pb.LocateReply()
         for name, tier in self._tiers.items():

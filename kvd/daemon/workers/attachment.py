@@ -9,7 +9,7 @@ from typing import Any
 
 from kvd.copy import drained
 from kvd.daemon.observe.failures import reported
-from kvd.daemon.unpacking import keys_of, pages_of
+from kvd.daemon.unpacking import Unpacked
 from kvd.daemon.workers.memory import Memories, WorkerMemory
 from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.errors import InvalidRequest, Unavailable
@@ -82,14 +82,15 @@ class Attachment:
         )
         log.info("worker %d attached %r (%s)", self.status.pid, space.model_name, self.status.path)
 
-    async def answer(self, message: pb.TransferRequest) -> pb.TransferReply:
+    async def answer(self, request: Unpacked[pb.TransferRequest]) -> pb.TransferReply:
         try:
-            await self._transfer(message)
+            await self._transfer(request)
         except Exception as error:
-            return refusal(message, error)
-        return pb.TransferReply(id=message.id)
+            return refusal(request.message, error)
+        return pb.TransferReply(id=request.message.id)
 
-    async def _transfer(self, message: pb.TransferRequest) -> None:
+    async def _transfer(self, unpacked: Unpacked[pb.TransferRequest]) -> None:
+        message = unpacked.message
         to_pool = message.op == message.PUT
         if not self.endpoint:
             raise InvalidRequest("this attachment has no tensors; call Attach first")
@@ -97,7 +98,7 @@ class Attachment:
             raise InvalidRequest(f"op is {message.op}; give PUT or GET")
         try:
             limits.at_most(len(message.layers), limits.MAX_LAYERS, "layers")
-            pages, keys = await pages_of(message), await keys_of(message)
+            pages, keys = unpacked.pages(), await unpacked.keys()
             tail = message.tail if message.HasField("tail") else None
             layout, layers = self.endpoint.layout, message.layers[:] or None
             check = partial(request_of, layout, len(keys), pages, layers, tail, to_pool)
@@ -107,7 +108,7 @@ class Attachment:
                 await self._transfers.run(self.endpoint, keys, request, to_pool, chain)
         finally:
             if not message.more:
-                self._transfers.end_chain(self._chain, to_pool)
+                await self._transfers.end_chain(self._chain, to_pool)
 
     async def close(self, patience: float = 0.0) -> None:
         """Give requests `patience` seconds, stop the rest, and only then let go of the memory."""
@@ -118,7 +119,7 @@ class Attachment:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks)
-        self._transfers.end_chain(self._chain, True)
+        await self._transfers.end_chain(self._chain, True)
         if self.endpoint:
             forget_plans(self.endpoint.layout)
             log.info("worker %d detached", self.status.pid)

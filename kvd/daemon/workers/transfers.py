@@ -66,7 +66,7 @@ class Transfers:
             raise no_room(start + error.stored, total) from None
         finally:
             if chain is None:
-                self.end_chain(held, to_pool)
+                await self.end_chain(held, to_pool)
 
     async def put(
         self, worker: Endpoint, keys: np.ndarray, request: Request, chain: list[Hold] | None = None
@@ -83,7 +83,7 @@ class Transfers:
                 slots = await self._reserve(write, worker, request, len(keys))
             moves = list(self._put_moves(layout, request, slots))
             if chain is not None:
-                self._add_to_chain(chain, write.hold, True)
+                await self._add_to_chain(chain, write.hold, True)
             await worker.mover.run(moves, True, layout.space.tenant)
             if worker.has_left():  # it may have used its pages again during the copy
                 raise Unavailable("the worker detached during the put; attach again")
@@ -113,27 +113,25 @@ class Transfers:
             if chain is None:
                 store.use(hold.rows, Use.GET)
             else:
-                self._add_to_chain(chain, hold, False)
+                await self._add_to_chain(chain, hold, False)
             await worker.mover.run(moves, False, layout.space.tenant)
         _record("get", worker, moves, started)
         if loaded < len(keys):
             raise missing(loaded, len(keys))
 
-    def end_chain(self, chain: list[Hold], to_pool: bool) -> None:
+    async def end_chain(self, chain: list[Hold], to_pool: bool) -> None:
         if chain:
-            rows = np.concatenate([hold.rows for hold in chain])
-            self._store.use(rows, Use.PUT if to_pool else Use.GET)
-        while chain:
-            chain.pop().release()
+            holds, chain[:] = chain[:], []
+            await self._store.end_chain(holds, Use.PUT if to_pool else Use.GET)
 
-    def _add_to_chain(self, chain: list[Hold], hold: Hold, to_pool: bool) -> None:
+    async def _add_to_chain(self, chain: list[Hold], hold: Hold, to_pool: bool) -> None:
         """A worker may never send the rest, so a chain pins no borrowed room, and no place."""
         chain.append(self._store.hold(hold.space, hold.rows))
         shares = self._store.shares
         if shares.pins_too_much(hold.space.tenant) or (
             shares.is_shared and not chain[-1].let_slide()
         ):
-            self.end_chain(chain, to_pool)
+            await self.end_chain(chain, to_pool)
 
     async def _reserve(
         self, write: Write, worker: Endpoint, request: Request, keys: int

@@ -113,7 +113,7 @@ class Port(peer_pb2_grpc.PeerServicer):
             self._admit(context)
         except errors.PullFailed as error:
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
-        self._issuer.release(request.ticket)
+        await self._issuer.release(request.ticket)
         return kvd_pb2.ReleaseReply()
 
     def _admit(self, context: grpc.aio.ServicerContext) -> Host:

@@ -7,6 +7,7 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.geometry.piece import is_whole
 from kvd.geometry.shard import Want, Wants
+from kvd.store import turns
 from kvd.store.index.index import Index
 
 
@@ -15,6 +16,10 @@ def whole_blocks(
 ) -> np.ndarray:
     """For each row, whether its pieces cover all that is wanted."""
     whole = np.zeros(len(rows), np.bool_)
+    if 0 < np.count_nonzero(rows) < len(rows):  # each gap would begin two runs
+        there = np.flatnonzero(rows)
+        whole[there] = whole_blocks(index, space, rows[there], wants)
+        return whole
     for run in index.survey(rows):
         whole[run.start : run.stop] = is_whole(space, run.shape, wants)
     return whole
@@ -22,6 +27,11 @@ def whole_blocks(
 
 def resumable(whole: Mapping[Space, np.ndarray], keys: int) -> int:
     """The largest count at which every group has all the blocks that it needs."""
+    return turns.at_once(resuming(whole, keys))
+
+
+def resuming(whole: Mapping[Space, np.ndarray], keys: int) -> turns.Steps[int]:
+    """`resumable`, in steps."""
     windows = {}
     for space, present in whole.items():
         if space.group.state or space.group.window:
@@ -30,19 +40,45 @@ def resumable(whole: Mapping[Space, np.ndarray], keys: int) -> int:
             keys = int(present.argmin())
     if not windows or not keys:
         return keys
-    counts = np.arange(keys + 1)
-    good = np.ones(keys + 1, np.bool_)
+    good = np.ones(keys + 1, np.bool_)  # for each count
     for space, present in windows.items():
-        gaps = np.concatenate([[0], np.cumsum(~present[:keys])])
-        good &= gaps == gaps[np.maximum(counts - len(space.needed(keys)), 0)]
-    return int(np.flatnonzero(good)[-1])
+        # Whether all of the `width` blocks before each count are there. The width doubles.
+        there, width, needed = np.append(True, present[:keys]), 1, len(space.needed(keys))
+        while more := min(width, needed - width):
+            there[more:] &= there[:-more].copy()
+            width += more
+        good &= there
+        yield
+    return keys - int(good[::-1].argmax())
 
 
-def lookup(index: Index, wants: Wants, keys: np.ndarray) -> tuple[int, dict[Space, np.ndarray]]:
-    """The count of keys at which the model can resume, and each group's rows for all keys."""
-    rows = {space: index.find(space, keys) for space in wants}
-    whole = {space: whole_blocks(index, space, rows[space], wants[space]) for space in wants}
-    return resumable(whole, len(keys)), rows
+class Chain:
+    """What the pool has of a request's keys, in each of its groups.
+
+    If it `is_long`, the pool may change between steps, and each block is as its own step found it.
+    """
+
+    def __init__(self, index: Index, wants: Wants, keys: np.ndarray) -> None:
+        self._index, self.wants, self.keys = index, wants, keys
+        self.is_long = turns.is_long([len(keys)] * len(wants))
+        self.rows: dict[Space, np.ndarray] = {}
+        self.whole: dict[Space, np.ndarray] = {}
+
+    def search(self) -> turns.Steps[int]:
+        """Fill in `rows` and `whole`. Returns the count of keys at which the model can resume."""
+        index, keys = self._index, self.keys
+        for space, wanted in self.wants.items():
+            rows = self.rows[space] = np.empty(len(keys), np.int64)
+            whole = self.whole[space] = np.empty(len(keys), np.bool_)
+            for span in turns.spans(0, len(keys)):
+                rows[span] = index.find(space, keys[span])
+                whole[span] = whole_blocks(index, space, rows[span], wanted)
+                yield
+        return (yield from resuming(self.whole, len(keys)))
+
+    def rows_now(self, space: Space, span: slice) -> np.ndarray:
+        """The rows that these keys have in this step."""
+        return self._index.find(space, self.keys[span]) if self.is_long else self.rows[space][span]
 
 
 def kept(space: Space, count: int) -> slice:

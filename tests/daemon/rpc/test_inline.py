@@ -9,40 +9,14 @@ from pathlib import Path
 
 import grpc
 import pytest
-from google.protobuf.message import DecodeError
 
-import kvd
 from kvd.daemon.rpc.budget import Budget
-from kvd.daemon.rpc.inline_wire import parse_put
 from kvd.v1 import kvd_pb2 as pb
 from kvd.v1.kvd_pb2_grpc import KvdStub
 from tests.daemons import wait_until
 from tests.raw import raw_model
 
 MIB = 1 << 20
-
-
-def test_a_put_is_read_as_protobuf_reads_it():
-    rng, accepted = random.Random(0), 0
-    for _ in range(3000):
-        fields = [
-            pb.PutRequest(blocks={"keys": [rng.randbytes(3)]}).SerializeToString(),
-            pb.PutRequest(data=rng.randbytes(rng.choice([1, 127, 128, 20000]))).SerializeToString(),
-            b"\x18\x05",  # a field of a later release
-        ]
-        message = bytearray(b"".join(rng.choices(fields, [4, 4, 1], k=rng.choice([0, 1, 2, 2, 3]))))
-        if message and rng.random() < 0.3:
-            message[rng.randrange(min(len(message), 12))] = rng.randrange(256)
-        message = bytes(message[: rng.choice([None, None, None, -1])])
-        try:
-            expected = pb.PutRequest.FromString(message)
-        except DecodeError:
-            with pytest.raises(kvd.InvalidRequest):
-                parse_put(message)
-        else:
-            assert parse_put(message) == (expected.blocks, expected.data)
-            accepted += 1
-    assert 1000 < accepted < 2500
 
 
 def test_many_large_calls_take_the_memory_of_one(daemon, name):

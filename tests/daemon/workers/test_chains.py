@@ -18,11 +18,11 @@ def test_an_endless_chain_keeps_no_tenant_from_its_share(monkeypatch, repeats):
     transfers, rows = Transfers(rig.store, None, "HND"), rig.store.find(space, pack_keys(scattered))
     for _ in range(repeats):
         with rig.store.hold(space, rows) as hold:
-            transfers._add_to_chain(chain, hold, False)
+            rig.run(transfers._add_to_chain(chain, hold, False))
 
     assert rig.put(blue, numbered(7)) == 7
     assert rig.held(red, scattered) == set(scattered) and len(rig.held(blue, numbered(7))) == 7
-    transfers.end_chain(chain, False)
+    rig.run(transfers.end_chain(chain, False))
     assert not rig.store._index.tables.blocks["placing"].any()
 
 
@@ -32,5 +32,5 @@ def test_a_chains_blocks_stay_in_place_while_they_are_copied(monkeypatch):
     rig.put(red, numbered(256))
     space = space_of(red, None)
     with rig.store.hold(space, rig.store.find(space, pack_keys(numbered(256)[::8]))) as copy:
-        Transfers(rig.store, None, "HND")._add_to_chain([], copy, False)
+        rig.run(Transfers(rig.store, None, "HND")._add_to_chain([], copy, False))
         assert rig.put(model("blue", 256), numbered(1)) == 0

@@ -14,7 +14,7 @@ def test_a_tenants_attachments_and_descriptors_are_limited_and_nobody_elses(tmp_
     monkeypatch.setattr(fd_socket, "_MAX_TENANT_ATTACHMENTS", 2)
     monkeypatch.setattr(fd_socket, "_MAX_TENANT_FDS", 3)
     monkeypatch.chdir(tmp_path)
-    transfers = SimpleNamespace(end_chain=lambda *_: None)
+    transfers = SimpleNamespace(end_chain=lambda *_: asyncio.sleep(0))
 
     async def run(stack):
         loop, listeners, greeted = asyncio.get_running_loop(), {}, []

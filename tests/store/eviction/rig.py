@@ -72,7 +72,9 @@ class Rig:
 
     def lease(self, keys, pending=False):
         async def grant():
-            return self.leases.grant(MODEL, wants_of(MODEL, ()), pack_keys(keys), 600, pending)
+            return await self.leases.grant(
+                MODEL, wants_of(MODEL, ()), pack_keys(keys), 600, pending
+            )
 
         return self.run(grant())
 
@@ -104,5 +106,5 @@ class Rig:
 
     def _inline(self, keys, model, tp):
         shard = wire.shard_message(kvd.Shard(tp=tp))
-        message = pb.Inline(model=wire.model_message(model), keys=keys, shard=shard)
-        return InlineBlocks(message, self._transfers, _NoCopies())
+        message = pb.Inline(model=wire.model_message(model), shard=shard)
+        return InlineBlocks(message, pack_keys(keys), self._transfers, _NoCopies())

@@ -79,7 +79,9 @@ class Books(RuleBasedStateMachine):
     @rule(model=st.sampled_from(MODELS), keys=KEYS, pending=st.booleans())
     def lease(self, model, keys, pending):
         async def grant():
-            return self.leases.grant(model, wants_of(model, ()), pack_keys(keys), 600, pending)
+            return await self.leases.grant(
+                model, wants_of(model, ()), pack_keys(keys), 600, pending
+            )
 
         try:
             lease = self.loop.run_until_complete(grant())
