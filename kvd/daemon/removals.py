@@ -13,7 +13,7 @@ from kvd.fetch.inventory import STEP
 from kvd.fetch.removal import Removal
 from kvd.geometry.model import Space
 from kvd.peer.clearing.screen import Screen
-from kvd.store import Store, earlier_places, in_turns
+from kvd.store import Store, earlier_places, turns
 
 _T = TypeVar("_T")
 
@@ -63,7 +63,7 @@ class Removals:
 
     async def _count(self, disk: Disk, spaces: Sequence[Space], keys: np.ndarray) -> int:
         """How many of these blocks are in either tier."""
-        count, is_first = 0, await in_turns(earlier_places(keys)) < 0
+        count, is_first = 0, await turns.in_turns(earlier_places(keys)) < 0
         for space in spaces:
             for start in range(0, len(keys), STEP):
                 some = keys[start : start + STEP][is_first[start : start + STEP]]

@@ -5,7 +5,9 @@ A retention names blocks, and holds nothing. A tier evicts them last, so it refu
 
 import asyncio
 import collections
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from prometheus_client import Counter, Gauge
@@ -14,11 +16,10 @@ from kvd.daemon.tiers import Tier, Tiers
 from kvd.geometry.limits import MAX_KEYS
 from kvd.geometry.model import Model, Space, spaces_of, tenant_of
 from kvd.protocol.retention import checked_id, checked_ttl
-from kvd.store import GRANULE, RetainedKeys, first_occurrences, kept
+from kvd.store import GRANULE, RetainedKeys, earlier_places, kept, turns
 
 MAX_RETENTIONS = 1 << 16
 _MAX_PARTS = 1 << 17  # of all retentions in a tier: each has one for each group
-_STEP_BLOCKS = 1 << 15  # in all groups, between two turns of the event loop
 
 _RETENTIONS = Gauge("kvd_retentions", "Retentions that are live.")
 _BYTES = Gauge("kvd_retained_bytes", "The size of the blocks that retentions name.", ["tier"])
@@ -27,8 +28,7 @@ _REFUSED = Counter(
     "kvd_retentions_refused", "Retentions that a tier took in part, or not.", ["tier"]
 )
 
-_NO_KEYS = np.zeros((0, 5), np.uint64)
-_Keys = dict[Space, np.ndarray]  # packed, and each once
+_Keys = dict[Space, list[np.ndarray]]  # packed, and each once; an array is a step's worth
 _Name = tuple[Model, str]
 
 
@@ -56,24 +56,25 @@ class _Share:
     def size(self) -> int:
         return self._bytes.total()
 
-    def add(self, own: _Keys, keys: np.ndarray, there: dict[Space, np.ndarray]) -> int:
+    def adding(
+        self, own: _Keys, keys: np.ndarray, there: dict[Space, np.ndarray]
+    ) -> turns.Steps[int]:
         """Add as much of a chain as fits to a retention's keys. Returns how many leading keys.
 
         It takes what each group needs to resume after them, and earlier blocks that are `there`.
         """
-        retained, distinct = self.tier.retained, _distinct(keys)
-        blocks, size, new = np.zeros(len(keys) + 1), np.zeros(len(keys) + 1), {}
+        blocks, size, new = np.zeros(len(keys) + 1, np.int32), np.zeros(len(keys) + 1), {}
         for space, present in there.items():
-            known = retained.hashes(space, own.get(space, _NO_KEYS))
-            new[space] = distinct & ~_among(retained.hashes(space, keys), known)
-            unpaid = new[space] & ~retained.has(space, keys)
+            new[space] = yield from _not_among(keys, own.get(space, []))
+            paid = yield from _for_each(partial(self.tier.retained.has, space), keys)
             blocks += _taken(space, new[space], present)
-            size += _taken(space, unpaid, present) * float(_size(space))
+            yield
+            size += _taken(space, new[space] & ~paid, present) * float(_size(space))
         tenant, shares = next(iter(there)).tenant, self.tier.shares
         room = min(
             RetainedKeys.MAX_BLOCKS * shares.equal_part(tenant) - self._blocks[tenant],
             RetainedKeys.MAX_BLOCKS - self._blocks.total(),
-            MAX_KEYS - sum(map(len, own.values())),
+            MAX_KEYS - sum(_sizes(own)),
         )
         parts = self._parts[tenant] + len(there.keys() - own.keys())
         room *= parts <= _MAX_PARTS * shares.equal_part(tenant)
@@ -82,16 +83,22 @@ class _Share:
         for space, present in there.items():
             wanted = present[:count].copy()
             wanted[kept(space, count)] = True
-            if len(added := keys[:count][wanted & new[space][:count]]):
-                self._parts[tenant] += space not in own
-                own[space] = np.concatenate([own.get(space, _NO_KEYS), added])
-                self._count(space, added, 1)
+            for span in turns.spans(0, count):
+                yield
+                if len(added := keys[span][wanted[span] & new[space][span]]):
+                    self._parts[tenant] += space not in own
+                    arrays = own.setdefault(space, [])
+                    short = [arrays.pop()] if arrays and len(arrays[-1]) < turns.STEP else []
+                    arrays.append(np.concatenate([*short, added]))
+                    self._count(space, added, 1)
         return count
 
-    def remove(self, own: _Keys) -> None:
-        for space, keys in own.items():
+    def removing(self, own: _Keys) -> turns.Steps[None]:
+        for space, arrays in own.items():
             self._parts[space.tenant] -= 1
-            self._count(space, keys, -1)
+            while arrays:
+                self._count(space, arrays.pop(), -1)
+                yield
 
     def _count(self, space: Space, keys: np.ndarray, change: int) -> None:
         self._blocks[space.tenant] += change * len(keys)
@@ -105,15 +112,25 @@ class _Retention:
     until: float = 0.0  # on the event loop's clock
     timer: asyncio.TimerHandle | None = None  # None once it is due
 
+    def sizes(self) -> list[int]:
+        """How many blocks it has, for each tier and group."""
+        return [size for own in self.keys.values() for size in _sizes(own)]
+
 
 class Retentions:
-    """The live retentions, by model and id. When a share is full, the earlier ones keep it."""
+    """The live retentions, by model and id. When a share is full, the earlier ones keep it.
+
+    Changes go one at a time, so the room that a long one has found is still there in its last step.
+    """
 
     def __init__(self, tiers: Tiers) -> None:
         self._shares = [_Share(name, tier) for name, tier in tiers.items()]
         self._live: dict[_Name, _Retention] = {}
         self._counts = collections.Counter[str]()  # by tenant
+        self._untouched = list(tiers.values())
+        self._changing = asyncio.Lock()
         self._due = collections.deque[_Name]()
+        self._expiring: asyncio.Task[None] | None = None
         _RETENTIONS.set_function(lambda: len(self._live))
 
     def live(self) -> collections.Counter[str]:
@@ -125,46 +142,61 @@ class Retentions:
         return {share.name: share.size for share in self._shares}
 
     async def retain(self, model: Model, keys: np.ndarray, id: str, ttl: float) -> int:
-        """Begin a retention, or add to it. Returns the most leading keys that a tier took.
-
-        A long chain goes in steps, and stops if its retention is ended between two.
-        """
+        """Begin a retention, or add to it. Returns the most leading keys that a tier took."""
         name = model, checked_id(id)
         until = asyncio.get_running_loop().time() + checked_ttl(ttl)
-        retention = self._live.get(name) or _Retention()
-        counts = dict.fromkeys(self._shares, 0)
-        allowed = MAX_RETENTIONS * self._shares[0].tier.shares.equal_part(tenant_of(model))
-        admitted = name in self._live or self._counts[tenant_of(model)] < allowed
-        most = min(len(keys), RetainedKeys.MAX_BLOCKS // len(model.groups)) if admitted else 0
-        step = _STEP_BLOCKS // len(model.groups)
-        for start in range(0, most or 1, step):
-            if start:
-                await asyncio.sleep(0)
-                if self._live.get(name) is not retention or start not in counts.values():
-                    break
-            part = keys[start : min(start + step, most)]
-            there = {space: self._there(space, part) for space in spaces_of(model)}
-            for share in [share for share, count in counts.items() if count == start]:
-                counts[share] += share.add(retention.keys.setdefault(share, {}), part, there)
-            self._extend(name, retention, until)
+        async with self._changing:
+            while self._untouched:
+                await asyncio.to_thread(self._untouched.pop().retained.fault_in)
+            retention = self._live.get(name) or _Retention()
+            allowed = MAX_RETENTIONS * self._shares[0].tier.shares.equal_part(tenant_of(model))
+            admitted = name in self._live or self._counts[tenant_of(model)] < allowed
+            part = keys[: RetainedKeys.MAX_BLOCKS // len(model.groups) if admitted else 0]
+            is_long = turns.is_long([len(part)] * len(model.groups) + retention.sizes())
+            try:
+                counts = await turns.in_turns(self._adding(retention, model, part), is_long)
+            finally:  # what a cancelled call has added must end too
+                self._extend(name, retention, until)
         for share, count in counts.items():
             share.refused.inc(count < len(keys))
         return max(counts.values())
 
-    def end(self, model: Model, id: str) -> None:
-        if retention := self._live.pop((model, checked_id(id)), None):
-            self._counts[tenant_of(model)] -= 1
-            if retention.timer:
-                retention.timer.cancel()
-            for share, keys in retention.keys.items():
-                share.remove(keys)
+    async def end(self, model: Model, id: str) -> None:
+        name = model, checked_id(id)
+        async with self._changing:
+            await self._end(name)
 
     async def clear(self, model_name: str | None, tenant: str | None = None) -> None:
         """End the retentions of a model and a tenant, where None is any."""
-        for model, id in list(self._live):
+        for number, (model, id) in enumerate(list(self._live)):
             if model_name in (None, model.name) and tenant in (None, tenant_of(model)):
-                self.end(model, id)
-                await asyncio.sleep(0)
+                await self.end(model, id)
+            elif number % turns.STEP:
+                continue
+            await asyncio.sleep(0)
+
+    def _adding(
+        self, retention: _Retention, model: Model, keys: np.ndarray
+    ) -> turns.Steps[dict[_Share, int]]:
+        there, counts = {}, {}
+        for space in spaces_of(model):
+            if kept(space, len(keys)).start:
+                there[space] = yield from _for_each(partial(self._has_whole, space), keys)
+            else:  # the group needs them all
+                there[space] = np.ones(len(keys), np.bool_)
+        for share in self._shares:
+            counts[share] = yield from share.adding(
+                retention.keys.setdefault(share, {}), keys, there
+            )
+        return counts
+
+    async def _end(self, name: _Name) -> None:
+        if retention := self._live.pop(name, None):
+            self._counts[tenant_of(name[0])] -= 1
+            if retention.timer:
+                retention.timer.cancel()
+            steps = (step for share, own in retention.keys.items() for step in share.removing(own))
+            await turns.to_the_end(steps, turns.is_long(retention.sizes()))
 
     def _extend(self, name: _Name, retention: _Retention, until: float) -> None:
         if any(retention.keys.values()) and until > retention.until:
@@ -177,21 +209,20 @@ class Retentions:
     def _expire(self, name: _Name) -> None:
         self._live[name].timer = None
         self._due.append(name)
-        if len(self._due) == 1:
-            asyncio.get_running_loop().call_soon(self._end_due)
+        if not self._expiring or self._expiring.done():
+            self._expiring = asyncio.create_task(self._end_due())
 
-    def _end_due(self) -> None:
+    async def _end_due(self) -> None:
         """End one for each turn of the event loop, since thousands may share a deadline."""
-        name = self._due.popleft()
-        if name in self._live and not self._live[name].timer:
-            self.end(*name)
-        if self._due:
-            asyncio.get_running_loop().call_soon(self._end_due)
+        while self._due:
+            async with self._changing:
+                name = self._due.popleft()
+                if name in self._live and not self._live[name].timer:
+                    await self._end(name)
+            await asyncio.sleep(0)
 
-    def _there(self, space: Space, keys: np.ndarray) -> np.ndarray:
-        """Which blocks some tier has. Where a group needs them all, it need not be asked."""
-        if not kept(space, len(keys)).start:
-            return np.ones(len(keys), np.bool_)
+    def _has_whole(self, space: Space, keys: np.ndarray) -> np.ndarray:
+        """Which blocks some tier has."""
         return np.logical_or.reduce([share.tier.has_whole(space, keys) for share in self._shares])
 
 
@@ -199,22 +230,33 @@ def _size(space: Space) -> int:
     return -(-space.bytes_of(space.whole) // GRANULE) * GRANULE
 
 
-def _among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """As `np.isin`, whose stable sort would stop the event loop several times as long."""
-    known = np.sort(np.append(known, np.iinfo(np.int64).max))  # so that every search ends inside
-    return known[np.searchsorted(known, hashes)] == hashes
+def _sizes(own: _Keys) -> list[int]:
+    return [sum(map(len, arrays)) for arrays in own.values()]
 
 
-def _distinct(keys: np.ndarray) -> np.ndarray:
-    """For each key, whether it stands here for the first time."""
-    first = first_occurrences(keys)
-    distinct = np.zeros(len(keys), np.bool_)
-    distinct[slice(None) if first is None else first] = True
-    return distinct
+def _for_each(ask: Callable[[np.ndarray], np.ndarray], keys: np.ndarray) -> turns.Steps[np.ndarray]:
+    """What `ask` says of each key."""
+    answers = np.empty(len(keys), np.bool_)
+    for span in turns.spans(0, len(keys)):
+        answers[span] = ask(keys[span])
+        yield
+    return answers
+
+
+def _not_among(keys: np.ndarray, known: list[np.ndarray]) -> turns.Steps[np.ndarray]:
+    """For each key, whether it is not known, and stands here for the first time."""
+    start, before = 0, sum(map(len, known))
+    both = np.empty((before + len(keys), *keys.shape[1:]), keys.dtype)
+    for some in *known, *(keys[span] for span in turns.spans(0, len(keys))):
+        both[start : start + len(some)] = some
+        start += len(some)
+        yield
+    return (yield from earlier_places(both))[before:] < 0
 
 
 def _taken(space: Space, counted: np.ndarray, there: np.ndarray) -> np.ndarray:
     """For each length of a chain from 0 on, how many `counted` blocks a retention of it takes."""
-    every, absent = (np.append(0, np.cumsum(mask)) for mask in (counted, counted & ~there))
-    width = len(there) - kept(space, len(there)).start
-    return every - absent[np.maximum(np.arange(len(every)) - width, 0)]
+    taken = np.cumsum(np.append(False, counted), dtype=np.int32)
+    if early := kept(space, len(there)).start:  # these count only while the window has them
+        taken[-early:] -= np.cumsum((counted & ~there)[:early], dtype=np.int32)
+    return taken

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+import sys
 from collections.abc import Callable
 
 from prometheus_client import REGISTRY
@@ -33,6 +34,8 @@ log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 10.0
 _REPLY_SECONDS = 1.0
 _STOP_SECONDS = 25.0
+# While another thread runs Python, the event loop waits this long for the GIL, many times a call.
+_GIL_SECONDS = 0.0002
 
 
 async def serve(settings: Settings, load: Callable[[], Settings], hangup: asyncio.Event) -> None:
@@ -59,6 +62,7 @@ async def serve(settings: Settings, load: Callable[[], Settings], hangup: asynci
     # Imports and a compiler leave many objects, and a collection that visits them is a long pause.
     gc.collect()
     gc.freeze()
+    sys.setswitchinterval(_GIL_SECONDS)
     await health.start(node.memories.stuck_for)
     await servers.publish()
     size = format_size(settings.pool_size)

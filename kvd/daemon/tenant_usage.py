@@ -7,7 +7,7 @@ from kvd.daemon.config.settings import Settings
 from kvd.daemon.config.tenants import shares_of
 from kvd.daemon.node import Node
 from kvd.daemon.workers.attachment import Attachment
-from kvd.geometry.model import OPERATOR, tenant_of
+from kvd.geometry.model import OPERATOR
 from kvd.system.units import format_size
 from kvd.v1 import kvd_pb2 as pb
 
@@ -39,8 +39,8 @@ def tenant_usage(node: Node, workers: Iterable[Attachment]) -> list[pb.StatusRep
         return []
     for worker in workers:
         row(worker.tenant).workers += 1
-    for lease in node.leases.live.values():
-        row(tenant_of(lease.model)).leases += 1
+    for (_, tenant_name), (count, _) in node.leases.by_model.items():
+        row(tenant_name).leases += count
     for name, one in rows.items():
         one.leased_bytes = node.leases.leased_by(name)
         one.evictions = node.store.shares.evictions(name)

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from kvd.daemon.wire_fields import lift, numbers_in
 from kvd.errors import InvalidRequest
 from kvd.geometry import limits
-from kvd.store import in_turns, pack_keys, pack_keys_at
+from kvd.store import pack_keys, pack_keys_at, turns
 
 _M = TypeVar("_M")
 
@@ -42,7 +42,7 @@ class Unpacked(Generic[_M]):
         """The packed keys: its own, or those of its `blocks`."""
         if self._keys is None:
             return pack_keys(getattr(self._plain, "blocks", self._plain).keys)
-        return await in_turns(pack_keys_at(*self._keys), len(self._keys[1]) > _KEYS_AT_ONCE)
+        return await turns.in_turns(pack_keys_at(*self._keys), len(self._keys[1]) > _KEYS_AT_ONCE)
 
     def pages(self) -> np.ndarray:
         if self._pages is None:

@@ -12,7 +12,7 @@ from kvd.geometry.model import Model, space_of
 from kvd.geometry.piece import frames_of
 from kvd.geometry.plan import COLUMNS, Move, Plan
 from kvd.geometry.shard import wants_of
-from kvd.store import Leases, Pool, Store, Writers, in_turns, pack_keys, pack_keys_at, shrink
+from kvd.store import Leases, Pool, Store, Writers, pack_keys, pack_keys_at, shrink, turns
 
 
 async def warm_up() -> None:
@@ -21,7 +21,7 @@ async def warm_up() -> None:
     data = np.frombuffer(b"k", np.uint8)
     lift(data, 1, 1)
     numbers_in(data, 1)
-    await in_turns(pack_keys_at(data, np.array([[0, 1]], np.int32)))
+    await turns.in_turns(pack_keys_at(data, np.array([[0, 1]], np.int32)))
     CpuMover(threads=0)
     nothing = np.zeros((1, COLUMNS), np.int64)
     copy_list(Move(Plan(nothing, 0), nothing[0], nothing), NO_EDGES, NO_EDGES)

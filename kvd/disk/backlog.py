@@ -72,7 +72,7 @@ class Backlog:
         self._uses: list[tuple[Space, np.ndarray, Use | None]] = []
         self._growth = 0
         self._told: list[Callable[[np.ndarray, np.ndarray], None]] = []
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
         self._listener = store.listen(self._wake)
         self.has_lost_events = False
         store.tap, blocks.on_leaving = self._note_use, self._note_leaving
@@ -199,13 +199,19 @@ class Backlog:
             self._blocks.ranking.release(rows)
             self._changed()
 
-    def _wake(self) -> None:
-        if not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self.catch_up)
+    def _wake(self, used: int = 0) -> None:
+        loop = asyncio.get_running_loop()
+        # The steps of a long request are taken in one by one. Together they would be a long pause.
+        if max(used, self._listener.unread) >= STEP:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = loop.call_soon(self.catch_up)
+        elif not self._timer:
+            self._timer = loop.call_later(_GATHER_SECONDS, self.catch_up)
 
     def _note_use(self, space: Space, keys: np.ndarray, kind: Use | None) -> None:
         self._uses.append((space, keys, kind))
-        self._wake()
+        self._wake(len(keys))
 
     def _use(self, space: Space, keys: np.ndarray, kind: Use | None) -> None:
         blocks = self._blocks

@@ -19,7 +19,7 @@ from kvd.disk.volume import Volume
 from kvd.geometry.model import Space
 from kvd.store import EventKind, Ranking, RetainedKeys
 
-STEP = 1 << 13  # rows between two turns of the event loop
+STEP = 1 << 10  # rows between two turns of the event loop
 MAX_DRIVES = 255
 
 _FIELDS = [("drive", "u1"), ("page", "u4"), ("slot", "u4"), ("written", "u4"), ("checksum", "u4")]

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from kvd.disk.blocks import STEP, Blocks, groups
+from kvd.disk.blocks import Blocks, groups
 from kvd.disk.drive import DriveRefused, File, aligned, checksum
 from kvd.disk.format import PAGE, RECORD, VERSION, Header, OtherVersion, seals, stripes_of
 from kvd.disk.holes import joined
@@ -20,7 +20,8 @@ from kvd.store import shape_from_text
 
 log = logging.getLogger(__name__)
 
-_READ_RECORDS = 4 * STEP
+_STEP = 1 << 13  # records between two turns of the event loop
+_READ_RECORDS = 4 * _STEP
 _MOVE_BYTES = 32 << 20
 _SHAPES_STEP = 64
 
@@ -117,8 +118,8 @@ class Loader:
         mark = self._volume.mark
         for start in range(0, mark, _READ_RECORDS):
             records = await self._read(start, min(start + _READ_RECORDS, mark))
-            for first in range(0, len(records), STEP):
-                self._take(start + first, records[first : first + STEP])
+            for first in range(0, len(records), _STEP):
+                self._take(start + first, records[first : first + _STEP])
                 await asyncio.sleep(0)
 
     def _take(self, start: int, records: np.ndarray) -> None:

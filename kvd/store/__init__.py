@@ -3,6 +3,7 @@
 The store does no I/O but to the pool's memory, and only the event loop calls it.
 """
 
+from kvd.store import turns
 from kvd.store.events import Batch, EventKind, EventsLost, Listener
 from kvd.store.eviction import Use
 from kvd.store.holds import Hold
@@ -19,7 +20,6 @@ from kvd.store.shape_text import shape_from_text, shape_to_text
 from kvd.store.shares import Shares
 from kvd.store.shrinking import shrink
 from kvd.store.store import Store
-from kvd.store.turns import in_turns
 from kvd.store.writes import Slots, Write, Writers
 
 __all__ = [
@@ -47,7 +47,6 @@ __all__ = [
     "Writers",
     "earlier_places",
     "first_occurrences",
-    "in_turns",
     "kept",
     "pack_keys",
     "pack_keys_at",
@@ -55,4 +54,5 @@ __all__ = [
     "shape_from_text",
     "shape_to_text",
     "shrink",
+    "turns",
 ]

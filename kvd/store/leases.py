@@ -61,6 +61,8 @@ class Leases:
         self._timers: dict[bytes, asyncio.TimerHandle] = {}
         self.live: dict[bytes, Lease] = {}
         self._counts: Counter[str] = Counter()  # by tenant
+        # By a model's name and tenant: its live leases, and their blocks.
+        self.by_model: dict[tuple[str, str], tuple[int, int]] = {}
         self.expired = 0
 
     @property
@@ -164,7 +166,7 @@ class Leases:
         ):
             raise _Changed
         self.live[lease.id] = lease
-        self._counts[tenant] += 1
+        self._count(lease, 1)
         self.renew(lease.id)
 
     def _promise(self, lease: Lease, space: Space) -> int:
@@ -230,6 +232,14 @@ class Leases:
             yield
         return True
 
+    def _count(self, lease: Lease, change: int) -> None:
+        owner = lease.model.name, tenant_of(lease.model)
+        self._counts[owner[1]] += change
+        count, size = self.by_model.pop(owner, (0, 0))
+        if count + change:
+            own = sum(len(hold.rows) for hold in lease.holds.values())
+            self.by_model[owner] = count + change, size + change * own
+
     def _is_over_cap(self, lease: Lease) -> bool:
         tenant = tenant_of(lease.model)
         return self.leased_by(tenant) > self.limit_of(tenant)
@@ -238,7 +248,7 @@ class Leases:
         """End a lease, or a grant that has failed. The blocks that came last go first."""
         if self.live.pop(lease.id, None):
             self._timers.pop(lease.id).cancel()
-            self._counts[tenant_of(lease.model)] -= 1
+            self._count(lease, -1)
         lease.ended.set()
         for space, hold in reversed(lease.holds.items()):
             promise = self._promise(lease, space)

@@ -21,7 +21,7 @@ from kvd.store.index.tables import GRANULE, MAX_IDS
 from kvd.store.pool import Pool
 from kvd.store.row_watch import RowWatch
 
-_REMOVAL_ROWS = 2048  # between two turns of the event loop
+_REMOVAL_ROWS = 1024  # between two turns of the event loop
 _MOST_EXPECTED = 1 << 15  # the policy notes no more keys
 _QUESTIONS = Use.LOOKUP, Use.LEASE, Use.PULL
 

@@ -11,17 +11,19 @@ from typing import TypeVar
 _T = TypeVar("_T")
 Steps = Generator[None, None, _T]
 
-STEP = 4096  # blocks
+STEP = 1024  # blocks
 _GROUP_BLOCKS = 256  # take as long as it does to begin on another group
 
 
 def is_long(sizes: Iterable[int]) -> bool:
     """Whether work on groups of so many blocks is too much to do at once."""
-    return sum(size + _GROUP_BLOCKS for size in sizes) > 3 * STEP
+    return sum(size + _GROUP_BLOCKS for size in sizes) > 12 * STEP
 
 
 def spans(start: int, stop: int) -> list[slice]:
-    """A slice for each step."""
+    """A slice for each step. Most requests are a few steps' worth, and are not cut."""
+    if 0 < stop - start <= 4 * STEP:
+        return [slice(start, stop)]
     return [slice(first, min(first + STEP, stop)) for first in range(start, stop, STEP)]
 
 

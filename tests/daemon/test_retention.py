@@ -6,11 +6,10 @@ import itertools
 import pytest
 
 import kvd
-from kvd.daemon import retention
 from kvd.daemon.retention import Retentions
 from kvd.geometry.model import space_of
 from kvd.protocol import wire
-from kvd.store import pack_keys
+from kvd.store import pack_keys, turns
 from kvd.v1 import kvd_pb2 as pb
 from tests.blocks import BLOCK, group_of, keys_of, model_of, put
 from tests.daemons import Daemon, wait_until
@@ -167,34 +166,57 @@ def test_retentions_with_one_deadline_end_in_turns_and_can_be_renewed_meanwhile(
     assert left.tolist() == [key in renewed for key in keys]
 
 
-@pytest.mark.parametrize("step", [7, 16, 1000])
+@pytest.mark.parametrize("step", [1, 7, 1000])
 def test_each_tier_takes_what_fits_in_its_own_share(monkeypatch, step):
-    monkeypatch.setattr(retention, "_STEP_BLOCKS", step)
+    monkeypatch.setattr(turns, "STEP", step)
     small, large, keys = Rig(32 * BLOCK), Rig(128 * BLOCK), keys_of("block", 50)
     retentions = Retentions({"pool": small.store, "disk": large.store})
     assert retain_in(small, retentions, MODEL, keys, "a") == 50
     assert [rig.store.retained.blocks for rig in (small, large)] == [16, 50]
-    retentions.end(MODEL, "a")
+    small.run(retentions.end(MODEL, "a"))
     assert [rig.store.retained.blocks for rig in (small, large)] == [0, 0]
 
 
-def test_a_long_chain_goes_in_steps_and_leaves_nothing_if_it_is_ended_meanwhile(monkeypatch):
-    monkeypatch.setattr(retention, "_STEP_BLOCKS", 10)
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_long_chain_goes_in_steps_and_leaves_nothing_if_it_is_ended_meanwhile(
+    monkeypatch, cancelled
+):
+    monkeypatch.setattr(turns, "STEP", 4)
     rig, keys = Rig(128 * BLOCK), keys_of("block", 50)
     retentions = Retentions({"pool": rig.store})
 
     async def interrupt():
         call = asyncio.create_task(retentions.retain(MODEL, pack_keys(keys), "a", 1.0))
-        await asyncio.sleep(0)
-        assert rig.store.retained.blocks == 10
-        retentions.end(MODEL, "a")
-        return await call
+        while not rig.store.retained.blocks:
+            await asyncio.sleep(0)
+        assert rig.store.retained.blocks == 4
+        if cancelled:
+            call.cancel()
+        await retentions.end(MODEL, "a")
+        await asyncio.wait([call])
 
-    assert (rig.run(interrupt()), rig.store.retained.blocks) == (10, 0)
+    rig.run(interrupt())
+    assert rig.store.retained.blocks == retentions.retained_bytes()["pool"] == 0
+
+
+def test_long_chains_that_come_together_share_the_room_and_count_a_key_once(monkeypatch):
+    monkeypatch.setattr(turns, "STEP", 4)
+    rig, first, second = Rig(128 * BLOCK), keys_of("first", 40), keys_of("second", 40)
+    retentions = Retentions({"pool": rig.store})
+
+    async def together():
+        calls = [(first[:30] * 2, "a"), (first, "a"), (second, "b")]
+        return await asyncio.gather(
+            *(retentions.retain(MODEL, pack_keys(k), id, 1) for k, id in calls)
+        )
+
+    assert (rig.run(together()), rig.store.retained.blocks) == ([60, 40, 24], 64)
+    rig.run(retentions.end(MODEL, "a"))
+    assert rig.store.retained.blocks == 24
 
 
 def test_a_window_that_lies_across_two_steps_is_retained_whole(monkeypatch):
-    monkeypatch.setattr(retention, "_STEP_BLOCKS", 10)
+    monkeypatch.setattr(turns, "STEP", 4)
     rig, keys = Rig(128 * BLOCK), keys_of("block", 22)
     model = model_of("window", default=group_of(window=6))
     assert retain_in(rig, Retentions({"pool": rig.store}), model, keys, "a") == 22

@@ -29,6 +29,8 @@ from kvd.v1.kvd_pb2_grpc import KvdServicer, add_KvdServicer_to_server
 
 log = logging.getLogger(__name__)
 
+_REGIONS_ON_LOOP = 512  # more take milliseconds to work out
+
 
 def _in_grpc_terms(op: str, serve: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
     """Turn a handler's errors into gRPC's. Its last argument is the call's context."""
@@ -65,9 +67,13 @@ def _status(error: errors.Error) -> tuple[grpc.StatusCode, str]:
     return wire.STATUS_CODES[type(error)], wire.status_text(error)
 
 
-def _wanted(message: pb.Blocks, tenant: str) -> tuple[Model, Wants]:
-    model = wire.model_from(message.model, tenant)
-    return model, wants_of(model, wire.shards_from(message))
+async def _wanted(message: pb.Blocks, tenant: str) -> tuple[Model, Wants]:
+    def read() -> tuple[Model, Wants]:
+        model = wire.model_from(message.model, tenant)
+        return model, wants_of(model, wire.shards_from(message))
+
+    regions = len(message.shards) * len(message.model.groups)
+    return await asyncio.to_thread(read) if regions > _REGIONS_ON_LOOP else read()
 
 
 class Service(KvdServicer):
@@ -145,14 +151,14 @@ class Service(KvdServicer):
 
     @_keyed(pb.Blocks)
     async def Lookup(self, request: pb.Blocks, keys: np.ndarray) -> pb.LookupReply:
-        model, wants = _wanted(request, self._tenant)
+        model, wants = await _wanted(request, self._tenant)
         count = await self._node.store.lookup(wants, keys)
         _count_tokens(model, count, len(keys))
         return pb.LookupReply(count=count)
 
     @_keyed(pb.LeaseRequest)
     async def Lease(self, request: pb.LeaseRequest, keys: np.ndarray) -> pb.LeaseReply:
-        model, wants = _wanted(request.blocks, self._tenant)
+        model, wants = await _wanted(request.blocks, self._tenant)
         ttl = request.ttl if request.HasField("ttl") else store.DEFAULT_TTL
         lease = await self._node.leases.grant(model, wants, keys, ttl, request.pending)
         if not request.pending:
@@ -172,7 +178,7 @@ class Service(KvdServicer):
 
     @_keyed(pb.PullRequest)
     async def Pull(self, request: pb.PullRequest, keys: np.ndarray) -> pb.LeaseReply:
-        pulls, (model, wants) = self._node.pulls, _wanted(request.blocks, self._tenant)
+        pulls, (model, wants) = self._node.pulls, await _wanted(request.blocks, self._tenant)
         if request.tickets:
             return self._lease_reply(
                 await pulls.with_tickets(model, wants, keys, request.tickets[:])
@@ -207,7 +213,7 @@ class Service(KvdServicer):
 
     @_unary
     async def Unretain(self, request: pb.UnretainRequest) -> pb.UnretainReply:
-        self._node.retentions.end(wire.model_from(request.model, self._tenant), request.id)
+        await self._node.retentions.end(wire.model_from(request.model, self._tenant), request.id)
         return pb.UnretainReply()
 
     @_unary

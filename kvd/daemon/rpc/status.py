@@ -1,7 +1,6 @@
 """The daemon's state, as a message."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 
@@ -10,7 +9,7 @@ from kvd.daemon.rpc.tenants_view import tenants_view
 from kvd.daemon.tenant_usage import tenant_usage
 from kvd.daemon.workers.fd_socket import FdServer
 from kvd.disk import Disk
-from kvd.geometry.model import OPERATOR, Space, tenant_of
+from kvd.geometry.model import OPERATOR, Space
 from kvd.v1 import kvd_pb2 as pb
 
 VERSION = version("kvd")
@@ -38,14 +37,8 @@ def _whole_status(node: Node, fd_server: FdServer) -> pb.StatusReply:
         tenants=tenant_usage(node, fd_server.attachments),
     )
     reply.models.extend(_rows(node, stored))
-    leases: Counter[tuple[str, str]] = Counter()
-    leased: Counter[tuple[str, str]] = Counter()
-    for lease in node.leases.live.values():
-        owner = lease.model.name, tenant_of(lease.model)
-        leases[owner] += 1
-        leased[owner] += sum(len(hold.rows) for hold in lease.holds.values())
-    for (name, tenant), count in leases.items():
-        reply.leases.add(model=name, count=count, blocks=leased[name, tenant], tenant=tenant)
+    for (name, tenant), (count, blocks) in sorted(node.leases.by_model.items()):
+        reply.leases.add(model=name, count=count, blocks=blocks, tenant=tenant)
     if node.disk:
         _add_disk(reply, node.disk)
         reply.disk_models.extend(_rows(node, node.disk.stored()))

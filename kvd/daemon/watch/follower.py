@@ -9,7 +9,7 @@ from kvd.daemon.tiers import Tier
 from kvd.geometry.model import Space
 from kvd.store import Batch, EventKind
 
-STEP_ROWS = 1 << 13  # a few milliseconds of work
+STEP_ROWS = 1 << 11  # under a millisecond of work
 _KEY_BYTES = 32  # a packed key has only the SHA-256 of a longer one
 
 

@@ -17,7 +17,7 @@ from kvd.geometry.request import Request
 from kvd.geometry.slots import frames_for
 from kvd.store import Hold, Run, Slots, Store, Use, Write, Writers, first_occurrences
 
-_PART_KEYS = 4096  # their books take a few milliseconds
+_PART_KEYS = 1024  # their books take up to a millisecond
 
 
 class Endpoint(NamedTuple):
@@ -48,7 +48,7 @@ class Transfers:
     ) -> None:
         """Put or get. A long request goes in parts, between which the event loop serves others."""
         copy, total = self.put if to_pool else self.get, len(keys)
-        if total <= _PART_KEYS:
+        if total <= 4 * _PART_KEYS:
             return await copy(worker, keys, request, chain)
         held = [] if chain is None else chain
         try:

@@ -1,11 +1,13 @@
 """The names of retained blocks. A block need not be there to be named."""
 
+import mmap
 import secrets
 
 import numpy as np
 
 from kvd.geometry.model import Space
 from kvd.store.index import hash_table
+from kvd.system.mapping import MADV_POPULATE_WRITE, advise
 from kvd.system.native import compiled, i64
 
 _PLACE = np.dtype([("hash", "i8"), ("count", "i8")])  # a count of 0: empty
@@ -23,6 +25,11 @@ class RetainedKeys:
         self._table = np.zeros(2 * self.MAX_BLOCKS, _PLACE)
         self._salt = secrets.randbits(64)  # so that no caller can crowd one part of the table
         self.blocks = 0
+
+    def fault_in(self) -> None:
+        """Give the table its memory, on any thread. The first few keys would touch all of it."""
+        start = self._table.ctypes.data // mmap.PAGESIZE * mmap.PAGESIZE
+        advise(start, self._table.nbytes, MADV_POPULATE_WRITE)
 
     def hashes(self, space: Space, keys: np.ndarray) -> np.ndarray:
         """A number for each packed key, by which this table tells blocks apart."""
