@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kvd.errors import InvalidRequest
 from kvd.geometry.limits import whole_number
 from kvd.system import mapping
+from kvd.system.mapping import HUGE_PAGE
 
 if TYPE_CHECKING:
     import torch
@@ -22,6 +23,18 @@ class Segment(NamedTuple):
     address: int
     size: int
     fd: int
+
+    def use_huge_pages(self) -> None:
+        """Move what is written into huge pages, where the host can. Copies gain a tenth by it.
+
+        Most hosts give shared memory none at a fault. What is not written stays without memory.
+        """
+        for start, end in mapping.written_parts(self.fd, self.size):
+            self.collapse(start, end)
+
+    def collapse(self, start: int, end: int) -> None:
+        for page in range(start + -start % HUGE_PAGE, end - HUGE_PAGE + 1, HUGE_PAGE):
+            mapping.advise(self.address + page, HUGE_PAGE, mapping.MADV_COLLAPSE)
 
 
 _segments: dict[int, Segment] = {}
@@ -51,6 +64,16 @@ def shared_empty(shape: int | Sequence[int], *, dtype: "torch.dtype") -> "torch.
     buffer = (ctypes.c_char * size).from_address(segment.address)
     weakref.finalize(buffer, _release, segment).atexit = False
     return torch.frombuffer(buffer, dtype=torch.uint8).view(dtype).view(sizes)
+
+
+def shared_zeros(shape: int | Sequence[int], *, dtype: "torch.dtype") -> "torch.Tensor":
+    """As `shared_empty`, with all its memory now. Huge pages are quicker made than moved to."""
+    tensor = shared_empty(shape, dtype=dtype)
+    if segment := segment_of(tensor):
+        for page in range(0, segment.size, HUGE_PAGE):
+            ctypes.memset(segment.address + page, 0, 1)  # only a part with a page can collapse
+        segment.collapse(0, segment.size)
+    return tensor.zero_()
 
 
 def segment_of(tensor: "torch.Tensor") -> Segment | None:

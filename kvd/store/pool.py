@@ -17,16 +17,16 @@ import numpy as np
 
 from kvd.store.index.tables import EXTENT, GRANULE, NAME
 from kvd.store.pool_header import HEADER
-from kvd.store.pool_layout import CATALOGS_END, HUGE_PAGE, Parts, usual_parts, whole_pages
-from kvd.system.mapping import MADV_POPULATE_WRITE, advise
+from kvd.store.pool_layout import CATALOGS_END, Parts, usual_parts, whole_pages
+from kvd.system.mapping import HUGE_PAGE, MADV_COLLAPSE, MADV_POPULATE_WRITE, MAP_FIXED, advise
 
 CATALOG_BYTES = (CATALOGS_END - 4096) // 2
 LEAST_INDEX_BYTES = 6 * HUGE_PAGE  # the header, the catalog, and a page of each table
 
 _FAULT_STEP = 256 << 20
 _MAP_STEP = 16 << 20  # each step keeps other threads from mapping memory
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
-_MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
+_MAP_NORESERVE = 0x4000
+_MADV_POPULATE_READ = 22
 
 
 def _map(size: int, fd: int | None) -> np.ndarray:
@@ -39,7 +39,7 @@ def _map(size: int, fd: int | None) -> np.ndarray:
     if fd is not None:
         address, length = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(size)
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        flags = mmap.MAP_SHARED | _MAP_FIXED | _MAP_NORESERVE
+        flags = mmap.MAP_SHARED | MAP_FIXED | _MAP_NORESERVE
         call = ctypes.CDLL(None, use_errno=True).mmap
         if call(address, length, access, flags, fd, ctypes.c_long(0)) == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -146,7 +146,7 @@ class Pool:
             pages = HUGE_PAGE // mmap.PAGESIZE
             small = huge * pages + (huge - huge * pages) % min(240, pages)
             self._back(small * mmap.PAGESIZE, mmap.PAGESIZE)
-        advise(self._base + offset, size, _MADV_COLLAPSE)
+        advise(self._base + offset, size, MADV_COLLAPSE)
 
     def _back(self, offset: int, size: int) -> None:
         if self._fd is not None and size > 0:

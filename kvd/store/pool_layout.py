@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from kvd.geometry.limits import MAX_KEYS
 from kvd.store.index.tables import EXTENT, GRANULE, NAME
+from kvd.system.mapping import HUGE_PAGE
 
-HUGE_PAGE = 2 << 20
 CATALOGS_END = 4 * HUGE_PAGE
 
 RECORDS_AT = 128

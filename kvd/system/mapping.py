@@ -6,6 +6,8 @@ This goes through libc because Python's mmap keeps a descriptor open for each ma
 import ctypes
 import mmap
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -16,14 +18,42 @@ _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_
 
 _PUNCH_HOLE_KEEP_SIZE = 3
 MADV_POPULATE_WRITE = 23  # new in Linux 5.14
+MADV_COLLAPSE = 25  # new in Linux 6.1
+MAP_FIXED = 0x10
+HUGE_PAGE = 2 << 20
 
 
 def map_shared(fd: int, size: int) -> int:
-    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    """At the start of a huge page, or the file's huge pages would be mapped as small ones."""
+    length = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    room = _map(0, length + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    address = room + -room % HUGE_PAGE
+    try:
+        _map(address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | MAP_FIXED, fd)
+    except OSError:
+        _libc.munmap(room, length + HUGE_PAGE)
+        raise
+    _libc.munmap(room, address - room)
+    _libc.munmap(address + length, room + HUGE_PAGE - address)
     advise(address, size, mmap.MADV_HUGEPAGE)
     return address
+
+
+def _map(address: int, size: int, access: int, flags: int, fd: int) -> int:
+    if (address := _libc.mmap(address, size, access, flags, fd, 0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address
+
+
+def written_parts(fd: int, size: int) -> Iterator[tuple[int, int]]:
+    """The starts and ends of the parts of a file that have memory, up to `size`."""
+    end = 0
+    with suppress(OSError):  # no data past `end`
+        while (start := os.lseek(fd, end, os.SEEK_DATA)) < size:
+            end = min(os.lseek(fd, start, os.SEEK_HOLE), size)
+            if end <= start:
+                return
+            yield start, end
 
 
 def unmap(address: int, size: int) -> None:

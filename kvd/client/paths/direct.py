@@ -71,6 +71,8 @@ def attach_shared(connection: Connection, pages: "Pages") -> Attachment:
         return segments.setdefault(segment, len(segments)), tensor.data_ptr() - segment.address
 
     request = pages.attach_request(locate)
+    for segment in segments:
+        segment.use_huge_pages()
     request.memories.extend(pb.Memory(memfd=index) for index in range(len(segments)))
     return Attachment(connection, always(request, [segment.fd for segment in segments]))
 

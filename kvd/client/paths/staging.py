@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from kvd.client.paths.direct import Transfer
-from kvd.client.shared import Segment, segment_of, shared_empty
+from kvd.client.shared import Segment, segment_of, shared_zeros
 from kvd.client.tensors import Pages
 from kvd.v1 import kvd_pb2 as pb
 
@@ -36,7 +36,7 @@ class Staging:
         count, room = len(self._tensors), self.keys * layout.pages_per_key
         # A tray is one run of memory, [tensor, page, ...], which a device copies at one go.
         shape = (TRAYS, count, room, *self._tensors[0].shape[1:])
-        self._area = shared_empty(shape, dtype=integer).zero_()
+        self._area = shared_zeros(shape, dtype=integer)
         self.segment = cast(Segment, segment_of(self._area))
         self._tray_pages = count * room
         self._per_layer = len(pages.entries[0])

@@ -8,7 +8,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_memory
 from torch.overrides import TorchFunctionMode
 
-import kvd
+from kvd.client.shared import shared_zeros
 
 
 class _SharedZeros(TorchFunctionMode):
@@ -19,7 +19,7 @@ class _SharedZeros(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.zeros and len(args) == 1 and "dtype" in kwargs:
-            return kvd.shared_empty(args[0], dtype=kwargs["dtype"]).zero_()
+            return shared_zeros(args[0], dtype=kwargs["dtype"])
         return func(*args, **kwargs)
 
 

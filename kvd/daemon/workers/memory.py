@@ -5,7 +5,7 @@ import logging
 import mmap
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from kvd.copy import Mover
 from kvd.copy.cpu.mover import CpuMover
@@ -58,17 +58,10 @@ class SharedMemory:
 
     def _populate(self, fd: int) -> None:
         """Map the pages that exist, so that copies do not fault. Holes are not ours to pay for."""
-        start = 0
-        with suppress(OSError):  # no data past `start`
-            while True:
-                start = os.lseek(fd, start, os.SEEK_DATA)
-                end = min(os.lseek(fd, start, os.SEEK_HOLE), self.size)
-                if end <= start:
-                    return
-                for step in range(start, end, _STEP):
-                    size = min(_STEP, end - step)
-                    mapping.advise(self.address + step, size, mapping.MADV_POPULATE_WRITE)
-                start = end
+        for start, end in mapping.written_parts(fd, self.size):
+            for step in range(start, end, _STEP):
+                size = min(_STEP, end - step)
+                mapping.advise(self.address + step, size, mapping.MADV_POPULATE_WRITE)
 
 
 class WorkerMemory:

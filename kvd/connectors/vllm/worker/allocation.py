@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-import kvd
+from kvd.client.shared import shared_zeros
 
 
 class SharedZeros(TorchFunctionMode):
@@ -20,5 +20,5 @@ class SharedZeros(TorchFunctionMode):
         if func is torch.zeros and kwargs.get("dtype") is torch.int8 and on_cpu and len(args) == 1:
             shape = (args[0],) if isinstance(args[0], int) else args[0]
             # Writing faults the memory in now, rather than in the first requests.
-            return kvd.shared_empty(shape, dtype=torch.int8).zero_()
+            return shared_zeros(shape, dtype=torch.int8)
         return func(*args, **kwargs)
