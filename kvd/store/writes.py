@@ -19,6 +19,7 @@ from kvd.store.shares import POLL_SECONDS
 from kvd.store.store import Store
 
 _MOST_POLLS = 2500  # for which a write waits for room that other tenants' copies have pinned
+_FEW_KEYS = 256  # whose books take a few tenths of a millisecond
 _NO_ROWS = np.zeros(0, np.int64)
 
 
@@ -124,7 +125,7 @@ class Write:
             elif reason == reservation.FULL:
                 await self._make_way(done, patient)
             if done < min(stop, self.count):
-                await asyncio.sleep(0)
+                await _stand_back()
         self._stop_reserving()
         return [part._replace(extents=part.extents[: max(done - start, 0)]) for part in slots]
 
@@ -266,6 +267,8 @@ class Writers:
         So a burst larger than the pool goes through in order, where all at once would fail.
         """
         async with self._turns[write.hold.space.tenant]:
+            if write.count > _FEW_KEYS:
+                await _stand_back()
             yield
         write.copying = True
 
@@ -288,3 +291,9 @@ class Writers:
         return next(
             (w for w in overlapping if len(busy) and np.isin(busy, w.hold.rows).any()), None
         )
+
+
+async def _stand_back() -> None:
+    """Let a request that has come meanwhile run up to its next real wait. That takes turns."""
+    for _ in range(4):
+        await asyncio.sleep(0)

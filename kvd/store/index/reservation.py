@@ -10,7 +10,7 @@ from kvd.store.index.tables import Tables, size_of
 from kvd.system.native import compiled, i64
 
 # A call returns after about this many evictions, so that the event loop gets a turn.
-_EVICTIONS_PER_CALL = 1024
+_EVICTIONS_PER_CALL = 128
 # So that a GPU gets slots on its NUMA node, up to this part of the pool may stand free on others.
 _IDLE_PART = 32
 # A search among retained blocks ends after so many runs that were too short. Else each slot of a
