@@ -23,6 +23,7 @@ from kvd.geometry.region import Region, bits, members, positions
 WORKER, PAGE_STRIDE, PAGE, SLOT, RUN, LOOPS = range(6)
 DEPTH = 4
 COLUMNS = LOOPS + 3 * DEPTH
+LONG_RUN = 4096  # a processor writes runs of this size as quickly in any order
 
 
 class Plan(NamedTuple):
@@ -72,7 +73,18 @@ def plan_of(layout: Layout, frame: Frame, part: Region, to_pool: bool) -> Plan:
     return _new_plan(layout, frame, part, to_pool)
 
 
-def _new_plan(layout: Layout, frame: Frame, part: Region, to_pool: bool) -> Plan:
+@cached(_plans, lambda *key: key, _plans_lock)
+def cpu_get_plan(layout: Layout, frame: Frame, part: Region) -> Plan:
+    """As `plan_of` for a get. If its runs are long, it reads the slot from start to end."""
+    plan = _new_plan(layout, frame, part, False)
+    if plan.rows[:, RUN].min() < LONG_RUN:
+        return plan
+    return _new_plan(layout, frame, part, True, by_slot=True)
+
+
+def _new_plan(
+    layout: Layout, frame: Frame, part: Region, to_pool: bool, by_slot: bool = False
+) -> Plan:
     if frame.packing:
         part = _whole_pages(layout, frame, part)
     slot = slot_layout(frame)
@@ -86,7 +98,7 @@ def _new_plan(layout: Layout, frame: Frame, part: Region, to_pool: bool) -> Plan
         for view in layout.views[layer]:
             # Layers mostly differ in their addresses alone.
             if view[1:] not in templates:
-                rows = _rows(layout, view, home.strides, heads, tokens, to_pool)
+                rows = _rows(layout, view, home.strides, heads, tokens, to_pool, by_slot)
                 templates[view[1:]] = np.array(list(rows), np.int64).reshape(-1, COLUMNS)
             table = templates[view[1:]].copy()
             table[:, WORKER] += view.address
@@ -176,10 +188,12 @@ def _rows(
     heads: tuple[_Stretch, ...],
     tokens: tuple[_Stretch, ...],
     to_pool: bool,
+    by_slot: bool,
 ) -> Iterator[list[int]]:
     worker = view.strides
     # K and V that interleave are copied together, so that each cache line is visited once.
-    together = view.planes if worker.plane < max(worker.head, worker.token) else 1
+    sides = (worker, slot) if by_slot else (worker,)
+    together = view.planes if any(s.plane < max(s.head, s.token) for s in sides) else 1
     for plane in range(0, view.planes, together):
         for t in tokens:
             for h in heads:

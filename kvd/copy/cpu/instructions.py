@@ -10,6 +10,7 @@ LINE = 64
 VECTOR = 16  # the bytes of a register that every processor has
 _BYTE = ir.IntType(8)
 _INT = ir.IntType(32)
+_CLOCK_MONOTONIC = 1
 
 
 def _store(builder: Any, value: Any, pointer: Any, alignment: int) -> None:
@@ -102,6 +103,32 @@ def prefetch(typing_context: Any, address: Any) -> Any:
         builder.call(function, [pointer, _INT(0), _INT(2), _INT(1)])
 
     return types.void(types.int64), generate
+
+
+@intrinsic
+def offer_core(typing_context: Any) -> Any:
+    """Lets any thread that waits for this core run. Returns how many nanoseconds that took."""
+    from numba import types
+    from numba.core import cgutils
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        long = ir.IntType(64)
+        timespec = cgutils.alloca_once(builder, ir.ArrayType(long, 2))
+
+        def call(name: str, *values: Any) -> None:
+            kind = ir.FunctionType(_INT, [value.type for value in values])
+            builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+        def now() -> Any:
+            call("clock_gettime", _INT(_CLOCK_MONOTONIC), timespec)
+            seconds, nanoseconds = cgutils.unpack_tuple(builder, builder.load(timespec), 2)
+            return builder.add(builder.mul(seconds, long(10**9)), nanoseconds)
+
+        before = now()
+        call("sched_yield")
+        return builder.sub(now(), before)
+
+    return types.int64(), generate
 
 
 @intrinsic

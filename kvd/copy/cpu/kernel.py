@@ -4,14 +4,15 @@ import numpy as np
 
 from kvd.copy.cpu import instructions as cpu
 from kvd.copy.cpu.instructions import LINE, VECTOR
-from kvd.geometry.plan import LOOPS, PAGE, PAGE_STRIDE, RUN, SLOT, WORKER
+from kvd.geometry.plan import LONG_RUN, LOOPS, PAGE, PAGE_STRIDE, RUN, SLOT, WORKER
 from kvd.system.native import compiled, tuned
 
-# A worker's pages are scattered, and seldom huge. A put fetches a line of one this many steps
+# A worker's pages are scattered, and may be small. A put fetches a line of one this many steps
 # early, so that its address is translated in time.
 _EARLY = 3
 # A step of this size is fetched from its start and its middle in turns. Smaller ones lose by that.
 _TWO_STREAMS = 32 << 10
+_KEPT_NANOSECONDS = 2_000_000  # more than a request's turn, and less than a busy thread's slice
 
 
 @tuned
@@ -23,11 +24,15 @@ def copy_rows(
     start: int,
     stop: int,
     give_way: np.ndarray,
-) -> int:
+    offer_steps: int,
+) -> tuple[int, bool]:
     """Run steps `start` to `stop` of a move. A step is one row of the plan for one key.
 
-    A put ends early once another thread sets `give_way[0]`. Returns the step that is next.
+    A put ends early once another thread sets `give_way[0]`. Unless `offer_steps` is 0, it
+    offers its core to other threads after each so many, and ends if one keeps that for long.
+    Returns the step that is next, and whether one did.
     """
+    was_kept, until_offer = False, offer_steps
     key, index = divmod(start, len(rows))
     worker, slot = _addresses(rows, slots, pages, key, index)
     for step in range(start, stop):
@@ -40,11 +45,14 @@ def copy_rows(
             later_key, later_index = divmod(step + _EARLY, len(rows))
             cpu.prefetch(_addresses(rows, slots, pages, later_key, later_index)[0])
         _copy_row(row, to_pool, to, source, worker if to_pool else slot)
-        if to_pool and give_way[0]:
+        until_offer -= 1
+        if not until_offer:
+            was_kept, until_offer = cpu.offer_core() > _KEPT_NANOSECONDS, offer_steps
+        if to_pool and (give_way[0] or was_kept):
             stop = step + 1
             break
     cpu.drain_stores()
-    return stop
+    return stop, was_kept
 
 
 @compiled
@@ -68,6 +76,7 @@ def _copy_row(row: np.ndarray, to_pool: bool, to: int, source: int, ahead: int) 
     in_tiles = (run == 2 or run == 4) and to_step == source_line == run
     in_tiles &= not (count * run | to_line) % LINE and not lines * run % VECTOR
     size = row[LOOPS] * row[LOOPS + 3] * lines * count * run
+    fetches = to_pool and run < LONG_RUN  # gets, and long runs, are a tenth faster without
     other, stride = (ahead + size // 2, LINE) if size >= _TWO_STREAMS else (ahead + LINE, 2 * LINE)
     for i in range(row[LOOPS]):
         for j in range(row[LOOPS + 3]):
@@ -83,7 +92,7 @@ def _copy_row(row: np.ndarray, to_pool: bool, to: int, source: int, ahead: int) 
                 if not (a | run | to_step) % LINE:
                     for n in range(count):
                         for offset in range(0, run, LINE):
-                            if to_pool:  # gets read huge pages, and are a tenth faster without
+                            if fetches:
                                 cpu.prefetch(ahead)
                                 ahead, other = other, ahead + stride
                             cpu.stream_line(a + n * to_step + offset, b + n * source_step + offset)

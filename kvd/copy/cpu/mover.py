@@ -3,72 +3,39 @@
 import asyncio
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 
-from kvd.copy import drained
+from kvd.copy.cpu.chunks import Chunk, Chunks, Job
+from kvd.copy.cpu.cores import Cores
 from kvd.copy.cpu.kernel import copy_rows
 from kvd.copy.turns import Turns
 from kvd.geometry.model import OPERATOR
 from kvd.geometry.plan import COLUMNS, Move
 
-# Between chunks a thread needs the GIL, so they start large. They shrink toward a job's end, so
-# that the threads finish together.
-_LARGEST_CHUNK = 16 << 20
-_SMALLEST_CHUNK = 1 << 20
-
-_Chunk = tuple[Move, int, int]  # steps of a move, from and to
-
-
-class _CpuCopy:
-    def __init__(
-        self,
-        moves: Sequence[Move],
-        to_pool: bool,
-        tenant: str,
-        done: Callable[[Exception | None], None],
-    ) -> None:
-        self.tenant = tenant
-        self.to_pool = to_pool
-        self.done = done
-        self.waiting: deque[_Chunk] = deque(
-            (Move(plan, np.ascontiguousarray(slots), np.ascontiguousarray(pages)), 0, steps)
-            for plan, slots, pages in moves
-            if (steps := len(plan.rows) * len(slots))
-        )
-        self.size = sum(move.size for move in moves)  # of what is waiting
-        self.running = 0
-        self.error: Exception | None = None
-        self.abandoned = False
-
-    def abandon(self) -> None:
-        self.abandoned = True
-
-    def take(self, threads: int) -> _Chunk:
-        move, start, stop = self.waiting.popleft()
-        step_size = move.plan.size / len(move.plan.rows)
-        size = min(max(self.size // (2 * threads), _SMALLEST_CHUNK), _LARGEST_CHUNK)
-        end = min(start + max(int(size / step_size), 1), stop)
-        if end < stop:
-            self.waiting.appendleft((move, end, stop))
-        self.size -= int((end - start) * step_size)
-        self.running += 1
-        return move, start, end
-
 
 class _Line:
-    """One tenant's copies that have chunks waiting."""
+    """One tenant's chunks that are waiting."""
 
     def __init__(self) -> None:
-        self.gets: deque[_CpuCopy] = deque()
-        self.puts: deque[_CpuCopy] = deque()
+        self.gets, self.puts = Chunks(), Chunks()
         self.gets_wait = np.zeros(1, np.int64)  # while it is set, puts stop at their next step
 
     def __bool__(self) -> bool:
         return bool(self.gets or self.puts)
+
+
+class _End(asyncio.Future[None]):
+    """A job's end. A task that waits for it is cancelled only once it has come."""
+
+    job: Job
+
+    def cancel(self, msg: Any = None) -> bool:
+        self.job.abandoned = True
+        return False
 
 
 class CpuMover:
@@ -78,32 +45,36 @@ class CpuMover:
 
     def __init__(self, threads: int, on_start: Callable[[], None] = lambda: None) -> None:
         nothing = np.zeros((1, COLUMNS), np.int64)
-        copy_rows(nothing, nothing[0], nothing, True, 0, 0, nothing[0])
+        copy_rows(nothing, nothing[0], nothing, True, 0, 0, nothing[0], 0)
         self._work = threading.Condition(threading.Lock())
         self._turns = Turns(_Line)
         self._busy_since: list[float | None] = [None] * threads
+        self._cores = Cores(threads)
         for index in range(threads):
             threading.Thread(
                 target=self._serve, args=(index, on_start), name=f"copy-{index}", daemon=True
             ).start()
 
     async def run(self, moves: Sequence[Move], to_pool: bool, tenant: str = OPERATOR) -> None:
-        loop = asyncio.get_running_loop()
-        future = loop.create_future()
+        end = _End()
 
         def done(error: Exception | None) -> None:
-            loop.call_soon_threadsafe(_settle, future, error)
+            end.get_loop().call_soon_threadsafe(_settle, end, error)
 
-        job = _CpuCopy(moves, to_pool, tenant, done)
-        self._start(job)
-        await drained(future, job.abandon)
+        end.job = job = self._start(moves, to_pool, tenant, done)
+        try:
+            await end
+        finally:
+            del end.job  # or the two would wait for the garbage collector
+        if job.abandoned:  # the cancel was taken back, but chunks have been skipped
+            raise asyncio.CancelledError
 
     def submit(
         self, moves: Sequence[Move], to_pool: bool, tenant: str = OPERATOR
     ) -> "Future[None]":
         """As `run`, from any thread."""
         future: Future[None] = Future()
-        self._start(_CpuCopy(moves, to_pool, tenant, lambda error: _settle(future, error)))
+        self._start(moves, to_pool, tenant, lambda error: _settle(future, error))
         return future
 
     def stuck_for(self) -> float:
@@ -111,53 +82,83 @@ class CpuMover:
         now = time.monotonic()
         return max((now - since for since in self._busy_since if since), default=0.0)
 
-    def _start(self, job: _CpuCopy) -> None:
-        if not job.waiting:
-            return job.done(None)
+    def _start(
+        self,
+        moves: Sequence[Move],
+        to_pool: bool,
+        tenant: str,
+        done: Callable[[Exception | None], None],
+    ) -> Job:
+        job = Job(tenant, sum(move.size for move in moves), done)
+        moves = [
+            Move(plan, np.ascontiguousarray(slots), np.ascontiguousarray(pages))
+            for plan, slots, pages in moves
+            if len(plan.rows) and len(slots)
+        ]
+        if not moves:
+            done(None)
+            return job
         with self._work:
-            line = self._turns.line_of(job.tenant)
-            (line.puts if job.to_pool else line.gets).append(job)
+            line = self._turns.line_of(tenant)
+            for move in moves:
+                (line.puts.add if to_pool else line.gets.join)(job, move)
             line.gets_wait[0] = len(line.gets)
-            self._work.notify(-(-job.size // _SMALLEST_CHUNK))
+            # That one wakes the others, once this thread has left them its core.
+            self._work.notify()
+        return job
 
     def _serve(self, index: int, on_start: Callable[[], None]) -> None:
         on_start()
         while True:
-            line, job, (move, start, stop) = self._next()
+            line, to_pool, chunk = self._next()
             self._busy_since[index] = time.monotonic()
-            reached = stop
+            reached = chunk.stop
             try:
-                if not job.abandoned:
-                    arrays = move.plan.rows, move.slots, move.pages
-                    reached = copy_rows(*arrays, job.to_pool, start, stop, line.gets_wait)
+                self._cores.take(index)
+                if not all(job.abandoned for job in chunk.jobs):
+                    reached = self._copy(line, to_pool, chunk)
             except Exception as error:
-                job.error = error
+                for job in chunk.jobs:
+                    job.error = error
+            self._cores.leave(index)
             self._busy_since[index] = None
-            if self._hand_back(line, job, (move, reached, stop)):
+            for job in self._hand_back(line, chunk, reached):
                 job.done(job.error)
 
-    def _next(self) -> tuple[_Line, _CpuCopy, _Chunk]:
+    def _next(self) -> tuple[_Line, bool, Chunk]:
         with self._work:
             while not (line := self._turns.next()):
                 self._work.wait()
-            queue = line.gets or line.puts
-            job, before = queue[0], queue[0].size
-            chunk = job.take(len(self._busy_since))
-            self._turns.charge(job.tenant, before - job.size)
-            if not job.waiting:
-                queue.popleft()
-                line.gets_wait[0] = len(line.gets)
-            return line, job, chunk
+            to_pool = not line.gets
+            chunk = (line.gets or line.puts).take(len(self._busy_since))
+            self._turns.charge(chunk.jobs[0].tenant, chunk.size)
+            line.gets_wait[0] = len(line.gets)
+            if waiting := self._turns.next():
+                self._work.notify(waiting.gets.threads_wanted + waiting.puts.threads_wanted)
+            return line, to_pool, chunk
 
-    def _hand_back(self, line: _Line, job: _CpuCopy, rest: _Chunk) -> bool:
-        """Queue what a put left undone when it gave way. Returns whether the job has ended."""
+    def _copy(self, line: _Line, to_pool: bool, chunk: Chunk) -> int:
+        """Returns the step that is next."""
+        jobs, (plan, slots, pages), start, stop = chunk
+        offer_steps = self._cores.steps_between_offers(jobs[0].size, plan) if to_pool else 0
+        reached, was_kept = copy_rows(
+            plan.rows, slots, pages, to_pool, start, stop, line.gets_wait, offer_steps
+        )
+        if was_kept:
+            self._cores.note_kept()
+        return reached
+
+    def _hand_back(self, line: _Line, chunk: Chunk, reached: int) -> list[Job]:
+        """Queue what a put left undone when it gave way. Returns the jobs that have ended."""
+        ended = []
         with self._work:
-            job.running -= 1
-            if rest[1] < rest[2]:
-                if not job.waiting:
-                    line.puts.appendleft(job)
-                job.waiting.appendleft(rest)
-            return not job.running and not job.waiting
+            if reached < chunk.stop:
+                line.puts.put_back(chunk._replace(start=reached))
+            for job in chunk.jobs:
+                job.chunks -= 1
+                if not job.chunks:
+                    ended.append(job)
+        return ended
 
 
 def _settle(future: "asyncio.Future[None] | Future[None]", error: Exception | None) -> None:

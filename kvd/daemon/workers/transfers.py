@@ -12,7 +12,7 @@ from kvd.daemon.observe import metrics
 from kvd.errors import Miss, PoolFull, Unavailable, missing, no_room
 from kvd.geometry.layout import Layout
 from kvd.geometry.piece import Frame, Shape, cover, cut
-from kvd.geometry.plan import Move, plan_of
+from kvd.geometry.plan import Move, cpu_get_plan, plan_of
 from kvd.geometry.request import Request
 from kvd.geometry.slots import frames_for
 from kvd.store import Hold, Run, Slots, Store, Use, Write, Writers, first_occurrences
@@ -105,7 +105,8 @@ class Transfers:
             if found.missing or not run.shape:
                 break
             for index, part in found.parts:
-                plan = plan_of(layout, run.shape[index].frame, part, False)
+                ends = layout, run.shape[index].frame, part
+                plan = plan_of(*ends, False) if worker.mover.dma_run else cpu_get_plan(*ends)
                 slots = store.addresses(run.extents[:, index])
                 moves.append(Move(plan, slots, request.pages[run.start : run.stop]))
             loaded = run.stop

@@ -1,0 +1,52 @@
+"""Keeps copy threads off each other's cores, and out of the way of short work.
+
+Linux can leave a thread that wakes behind a running one until a later tick, some 4 ms away, even
+while another core is idle.
+"""
+
+import ctypes
+import os
+import time
+from contextlib import suppress
+
+from kvd.geometry.plan import Plan
+
+_LARGE_PUT = 64 << 20  # a smaller one ends too soon to be in anybody's way
+_OFFER_BYTES = 512 << 10
+_TWICE_SECONDS, _NO_OFFERS_SECONDS = 0.02, 0.1
+
+_current_core = ctypes.PyDLL(None).sched_getcpu
+
+
+class Cores:
+    """The cores on which a mover's threads copy."""
+
+    def __init__(self, threads: int) -> None:
+        self._taken: list[int | None] = [None] * threads
+        self._last_kept = self._no_offers_until = 0.0
+
+    def take(self, thread: int) -> None:
+        """Move the calling thread to a core without a copy, if its own has one. It stays free."""
+        if _current_core() in self._taken:
+            allowed = os.sched_getaffinity(0)
+            if free := allowed.difference(self._taken):
+                with suppress(OSError):  # the cpuset may have just changed
+                    os.sched_setaffinity(0, free)
+                    os.sched_setaffinity(0, allowed)
+        self._taken[thread] = _current_core()
+
+    def leave(self, thread: int) -> None:
+        self._taken[thread] = None
+
+    def steps_between_offers(self, put_size: int, plan: Plan) -> int:
+        """How often a put offers its core to threads that wait for it. 0 is never."""
+        if put_size < _LARGE_PUT or time.monotonic() < self._no_offers_until:
+            return 0
+        return max(_OFFER_BYTES * len(plan.rows) // plan.size, 1)
+
+    def note_kept(self) -> None:
+        """A thread has kept an offered core for long. One that is always busy would starve puts."""
+        now = time.monotonic()
+        if now - self._last_kept < _TWICE_SECONDS:
+            self._no_offers_until = now + _NO_OFFERS_SECONDS
+        self._last_kept = now
