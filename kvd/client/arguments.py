@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from kvd.protocol import wire
 from kvd.v1 import kvd_pb2 as pb
 
 Shards = Shard | Sequence[Shard] | None
+
+_CHECKED_KEYS = 256
 
 
 def checked(value: Any, kind: type, name: str) -> Any:
@@ -52,34 +55,22 @@ def model_message(model: Model) -> pb.Model:
     return wire.model_message(checked(model, Model, "model"))
 
 
-def blocks_message(model: Model, keys: Sequence[bytes], shard: Shards) -> bytes:
-    """A serialized Blocks."""
+def blocks_message(model: Model, keys: Sequence[bytes], shard: Shards) -> pb.Blocks:
     shards = [] if shard is None else shard if isinstance(shard, list | tuple) else [shard]
     if shard is not None and not shards:
         raise InvalidRequest("shard is an empty list; name a shard, or None for whole blocks")
-    rest = pb.Blocks(
+    message = partial(
+        pb.Blocks,
         model=model_message(model),
         shards=[wire.shard_message(checked(one, Shard, "a shard")) for one in shards],
     )
-    return rest.SerializeToString() + _keys_field(keys)
-
-
-def with_blocks(request: pb.LeaseRequest | pb.PullRequest, blocks: bytes) -> bytes:
-    """A request, serialized, with the result of `blocks_message` in it."""
-    head = wire.field_head(request.BLOCKS_FIELD_NUMBER, len(blocks))
-    return head + blocks + request.SerializeToString()
-
-
-def _keys_field(keys: Any) -> bytes:
-    """The keys as they stand in a Blocks. For keys of one size that is a join, which is quicker."""
-    if isinstance(keys, list | tuple) and 0 < len(keys) <= limits.MAX_KEYS:
-        with suppress(TypeError, ValueError):  # `key_list` says what is wrong
-            (size,) = set(map(len, keys))
-            check_key_sizes({size})
-            head = wire.field_head(pb.Blocks.KEYS_FIELD_NUMBER, size)
-            if len(field := head + head.join(keys)) == len(keys) * (len(head) + size):
-                return field
-    return pb.Blocks(keys=key_list(keys)).SerializeToString()
+    if isinstance(keys, list | tuple) and _CHECKED_KEYS < len(keys) <= limits.MAX_KEYS:
+        # To check each would take longer than the lookup. Protobuf refuses a wrong type, and the
+        # daemon a wrong size.
+        key_list(keys[:1])
+        with suppress(TypeError):
+            return message(keys=keys)
+    return message(keys=key_list(keys))
 
 
 def ticket_list(ticket: Any) -> list[str]:

@@ -13,7 +13,6 @@ from kvd.client.arguments import (
     key_list,
     model_message,
     ticket_list,
-    with_blocks,
 )
 from kvd.client.cache import Cache, failed
 from kvd.client.lease import Lease
@@ -83,7 +82,7 @@ class Client:
         if not isinstance(ttl, int | float):
             raise InvalidRequest(f"ttl is {ttl!r}; give seconds above 0")
         blocks = blocks_message(model, keys, shard)
-        request = with_blocks(pb.LeaseRequest(ttl=ttl, pending=bool(pending)), blocks)
+        request = pb.LeaseRequest(blocks=blocks, ttl=ttl, pending=bool(pending))
         return Lease(self._connection, self._connection.call("Lease", request))
 
     def pull(
@@ -100,9 +99,7 @@ class Client:
         """
         try:
             tickets = [] if ticket is None else ticket_list(ticket)
-            request = with_blocks(
-                pb.PullRequest(tickets=tickets), blocks_message(model, keys, shard)
-            )
+            request = pb.PullRequest(blocks=blocks_message(model, keys, shard), tickets=tickets)
             connection = self._connection
             return connection.call_later("Pull", request, lambda reply: Lease(connection, reply))
         except Error as error:
@@ -124,7 +121,8 @@ class Client:
 
         This node then takes them from no other, until the model is cleared across the cluster.
         """
-        request = pb.RemoveRequest(model=model_message(model), keys=key_list(keys))
+        blocks = blocks_message(model, keys, None)
+        request = pb.RemoveRequest(model=blocks.model, keys=blocks.keys)
         return self._connection.call("Remove", request).blocks
 
     def watch(self, model: Model, *, cursor: bytes | None = None, snapshot: bool = True) -> Watch:

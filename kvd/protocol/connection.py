@@ -18,7 +18,6 @@ from kvd.protocol.address import (
     grpc_target,
     short_name,
 )
-from kvd.v1 import kvd_pb2 as pb
 from kvd.v1.kvd_pb2_grpc import KvdStub
 
 T = TypeVar("T")
@@ -33,12 +32,6 @@ _OPTIONS = [
     ("grpc.enable_retries", 0),
     ("grpc.default_authority", "localhost"),
 ]
-# The calls whose requests may come serialized, and their replies.
-_SERIALIZED: dict[str, Any] = {
-    "Lookup": pb.LookupReply,
-    "Lease": pb.LeaseReply,
-    "Pull": pb.LeaseReply,
-}
 _ERRORS = {code: error for error, code in wire.STATUS_CODES.items()}
 
 
@@ -64,22 +57,19 @@ class Connection:
         self._closed = False
         self._channel = grpc.insecure_channel(grpc_target(self.path), _OPTIONS)
         self.stub = KvdStub(self._channel)
-        self._for_bytes = {
-            name: self._channel.unary_unary(f"/kvd.v1.Kvd/{name}", None, reply.FromString)
-            for name, reply in _SERIALIZED.items()
-        }
 
     def call(self, method: str, request: Any, *, patient: bool = False) -> Any:
         """Make a call and return its reply. A patient one waits for as long as the daemon lives."""
-        send = self._method(method, request)
         try:
             self.check_usable()
             try:
-                return send(request, timeout=None if patient else self.timeout)
+                return getattr(self.stub, method)(
+                    request, timeout=None if patient else self.timeout
+                )
             except grpc.RpcError as error:
                 if not self._is_back(error):
                     raise
-            return send(request, timeout=self.timeout, wait_for_ready=True)
+            return getattr(self.stub, method)(request, timeout=self.timeout, wait_for_ready=True)
         except grpc.RpcError as error:
             raise self.translate(error) from None
         except ValueError:  # gRPC's word for a closed channel
@@ -99,7 +89,7 @@ class Connection:
                 future.set_exception(errors.Unavailable("the client was closed; connect again"))
 
         self.check_usable()
-        self._method(method, request).future(request).add_done_callback(finish)
+        getattr(self.stub, method).future(request).add_done_callback(finish)
         return future
 
     def stream(self, method: str, request: Any) -> Any:
@@ -159,9 +149,6 @@ class Connection:
         self._closed = True
         if os.getpid() == self._pid:
             self._channel.close()
-
-    def _method(self, name: str, request: Any) -> Any:
-        return self._for_bytes[name] if isinstance(request, bytes) else getattr(self.stub, name)
 
     def _is_back(self, error: Any) -> bool:
         """Whether a daemon has come up while gRPC waits to try again."""

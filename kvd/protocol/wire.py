@@ -117,18 +117,7 @@ def shard_from(message: pb.Shard) -> Shard:
 
 def shards_from(message: pb.Blocks) -> tuple[Shard, ...]:
     limits.at_most(len(message.shards), limits.MAX_SHARDS, "shards")
-    return tuple(shard_from(shard) for shard in message.shards)
-
-
-def field_head(number: int, size: int) -> bytes:
-    """What stands before a field's `size` bytes in a serialized message."""
-    return _varint(number << 3 | 2) + _varint(size)
-
-
-def _varint(number: int) -> bytes:
-    return (
-        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-    )
+    return tuple(map(shard_from, message.shards[:]))
 
 
 def transfer_reply(request_id: int, error: errors.Error) -> pb.TransferReply:

@@ -121,3 +121,23 @@ def test_ttl(client, name, ttl):
 def test_no_daemon(tmp_path):
     with pytest.raises(kvd.Unavailable, match="start `kvd serve`"):
         kvd.connect(tmp_path / "none.sock")
+
+
+@pytest.mark.parametrize("count", [1, 300])
+@pytest.mark.parametrize(
+    ("key", "cause"),
+    [
+        (b"", "has 0 bytes"),
+        (bytes(65), "has 65 bytes"),
+        ("text", "of bytes"),
+        (7, "of bytes"),
+        (None, "of bytes"),
+    ],
+    ids=["empty", "long", "text", "number", "none"],
+)
+def test_a_bad_key_among_few_or_many(client, name, count, key, cause):
+    model, keys = Model(name, **SHAPE), [bytes(32)] * count
+    for call in client.lookup, client.lease, client.remove, lambda *a: client.pull(*a).result():
+        with pytest.raises(kvd.InvalidRequest, match=cause):
+            call(model, [*keys, key])
+    assert client.lookup(model, [*keys, bytearray(b"k"), memoryview(b"k")]) == 0

@@ -5,10 +5,9 @@ import mmap
 
 import numpy as np
 
-from kvd.protocol.wire import field_head
 from kvd.system.mapping import advise
-from kvd.v1 import kvd_pb2 as pb
 
+_LOADED, _DATA = b"\x08", b"\x12"  # the tags of field 1 as a number, and of field 2 as bytes
 _HUGE_PAGE = 2 << 20
 
 
@@ -17,8 +16,7 @@ def blank_reply(loaded: int, size: int) -> tuple[bytes, np.ndarray]:
 
     gRPC takes nothing but `bytes`. These are new, so nobody can see them change.
     """
-    head = pb.GetReply(loaded=loaded).SerializeToString()
-    head += field_head(pb.GetReply.DATA_FIELD_NUMBER, size)
+    head = _LOADED + _varint(loaded) + _DATA + _varint(size)
     message = bytes(len(head) + size)
     address = np.frombuffer(message, np.uint8).ctypes.data
     if size > 2 * _HUGE_PAGE:
@@ -32,3 +30,9 @@ def shorter_reply(loaded: int, data: np.ndarray) -> bytes:
     message, target = blank_reply(loaded, len(data))
     ctypes.memmove(target.ctypes.data, data.ctypes.data, len(data))
     return message
+
+
+def _varint(number: int) -> bytes:
+    return (
+        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+    )

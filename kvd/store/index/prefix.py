@@ -36,8 +36,8 @@ def resuming(whole: Mapping[Space, np.ndarray], keys: int) -> turns.Steps[int]:
     for space, present in whole.items():
         if space.group.state or space.group.window:
             windows[space] = present
-        elif not present[:keys].all():
-            keys = int(present.argmin())
+        elif keys and not present[gap := int(present[:keys].argmin())]:
+            keys = gap
     if not windows or not keys:
         return keys
     good = np.ones(keys + 1, np.bool_)  # for each count

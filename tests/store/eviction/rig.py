@@ -68,7 +68,8 @@ class Rig:
         self._loop.close()
 
     def lookup(self, keys, model=MODEL):
-        return self.run(self._service.Lookup(blocks_message(model, keys, None), None)).count
+        request = blocks_message(model, keys, None).SerializeToString()
+        return self.run(self._service.Lookup(request, None)).count
 
     def lease(self, keys, pending=False):
         async def grant():
