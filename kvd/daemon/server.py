@@ -27,6 +27,7 @@ from kvd.daemon.warmup import warm_up
 from kvd.daemon.workers.fd_socket import FdServer
 from kvd.geometry.model import OPERATOR
 from kvd.system import limits, native, systemd
+from kvd.system.threads import named_pool
 from kvd.system.units import format_size
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ _GIL_SECONDS = 0.0002
 async def serve(settings: Settings, load: Callable[[], Settings], hangup: asyncio.Event) -> None:
     """Serve until told to stop. SIGHUP sets `hangup`, and then `load` gives the settings anew."""
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+    asyncio.get_running_loop().set_default_executor(named_pool("executor"))
     limits.raise_limits()
     paths = claim_sockets(settings)
     health = Health(settings.stall_timeout)

@@ -4,6 +4,7 @@ import itertools
 import os
 import statistics
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import kvd
 from tests.daemons import wait_until
 from tests.peer.nodes import Blocks
 
-EXECUTOR_THREADS = min(32, os.cpu_count() + 4)  # at most; one is there from the start
+EXECUTOR_THREADS = min(32, os.cpu_count() + 4)  # at most
 # By how much a figure's median may rise from the run's third quarter to its last.
 LEVEL = {"heap_mib": 2, "threads": 2, "descriptors": 8}
 SECONDS_TO_JUDGE = 1800  # before that, bounded caches are still filling
@@ -23,12 +24,21 @@ class Footprint(NamedTuple):
     threads: int
     heap_mib: int
     worker_mappings: int
+    # Among `threads`, those of pools that grow on demand.
+    executor_threads: int  # the event loop's, which stay
+    transfer_threads: int  # of direct transfers, which end
+
+    @property
+    def fixed_threads(self):
+        return self.threads - self.executor_threads - self.transfer_threads
 
     def is_back_at(self, start):
-        # The loop's executor keeps the threads that it has needed, and caches of plans fill up.
+        """Whether a daemon at rest holds what it held then, but for caches that have filled."""
         return (
             self.descriptors <= start.descriptors
-            and self.threads <= start.threads + EXECUTOR_THREADS - 1
+            and self.fixed_threads <= start.fixed_threads
+            and self.executor_threads <= EXECUTOR_THREADS
+            and not self.transfer_threads
             and self.heap_mib <= start.heap_mib + 64
             and not self.worker_mappings
         )
@@ -37,11 +47,17 @@ class Footprint(NamedTuple):
 def footprint_of(daemon):
     process = Path(f"/proc/{daemon.process.pid}")
     heap = int((process / "status").read_text().partition("RssAnon:")[2].split()[0])
+    names = Counter()
+    for task in (process / "task").iterdir():
+        with suppress(OSError):  # it has just ended
+            names[(task / "comm").read_text().strip()] += 1
     return Footprint(
         daemon.descriptors,
-        len(os.listdir(process / "task")),
+        names.total(),
         heap >> 10,
         (process / "maps").read_text().count("kvd-pages"),
+        names["executor"],
+        names["direct-send"] + names["direct-receive"],
     )
 
 
