@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 from kvd.fetch.source import Copy
+from kvd.geometry.plan import runs_between
 from kvd.peer.access import Access
 from kvd.peer.addresses import Host
 from kvd.peer.direct.process import can_read, own_process
@@ -13,7 +14,6 @@ from kvd.peer.direct.receiver import Receiver
 from kvd.peer.direct.sender import Sender
 from kvd.peer.nixl import libfabric
 from kvd.peer.nixl.agents import Agents
-from kvd.peer.nixl.descriptors import runs_of_block
 from kvd.peer.nixl.gather import SHORT_RUN
 from kvd.peer.nixl.ucx import Ucx, port_range
 from kvd.peer.settings import PeerSettings
@@ -62,5 +62,5 @@ class Transports:
         piece, frame, *_ = largest = max(copies, key=lambda copy: copy.size)
         if frame.size <= SHORT_RUN:
             return True
-        runs = await asyncio.to_thread(runs_of_block, piece.frame, frame, piece.length)
+        runs = await asyncio.to_thread(runs_between, piece.frame, frame, piece.length)
         return largest.size <= SHORT_RUN * len(runs) * len(largest.positions)

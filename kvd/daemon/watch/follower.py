@@ -11,6 +11,7 @@ from kvd.store import Batch, EventKind
 
 STEP_ROWS = 1 << 11  # under a millisecond of work
 _KEY_BYTES = 32  # a packed key has only the SHA-256 of a longer one
+_KEY_TYPES = [np.dtype((np.void, size)) for size in range(_KEY_BYTES + 1)]  # which changes share
 
 
 class Change(NamedTuple):
@@ -92,7 +93,7 @@ class Follower:
         sizes = np.minimum(batch.keys[:, 4][places], _KEY_BYTES).astype(np.int64)
         for size in np.flatnonzero(np.bincount(sizes)).tolist():
             alike = places[sizes == size]
-            keys = batch.keys.view(np.uint8)[:, :size].view(f"V{size}")[:, 0]
+            keys = batch.keys.view(np.uint8)[:, :size].view(_KEY_TYPES[size])[:, 0]
             for start in range(0, len(alike), STEP_ROWS):
                 part = alike[start : start + STEP_ROWS]
                 yield Change(self._name, batch.space, stored, keys[part], batch.rows[part])

@@ -12,6 +12,7 @@ _BATCH_SECONDS = 0.1  # from an event to its reading, so that many puts share th
 _FLOOD = 1 << 15  # events: a quarter of the pool's ring, and about 4 ms of work
 _CAPACITY = 1 << 19  # in blocks, of 40 bytes each
 _CHANGE_BLOCKS = 16  # what a change takes beside its blocks
+_MOST_CHANGES = 1 << 13  # so that a trickle of small ones takes 4 MiB, and soon takes no more
 _IDLE_SECONDS = 300.0  # for which the last watcher can come back with its cursor
 
 
@@ -104,7 +105,7 @@ class Journal:
         self._changes[self.end] = change
         self.end += 1
         self._size += len(change.rows) + _CHANGE_BLOCKS
-        while self._size > _CAPACITY:
+        while self._size > _CAPACITY or len(self._changes) > _MOST_CHANGES:
             self._size -= len(self._changes.pop(self.first).rows) + _CHANGE_BLOCKS
             self.first += 1
 

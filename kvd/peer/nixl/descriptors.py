@@ -1,11 +1,9 @@
 """From slots to the batches of descriptors that NIXL writes."""
 
 from collections.abc import Iterable, Iterator
-from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
-from cachetools import LRUCache, cached
 
 from kvd.fetch.selection import travelling_bytes
 from kvd.geometry.piece import Frame
@@ -31,16 +29,10 @@ class SlotCopy(NamedTuple):
         return travelling_bytes(self.target, self.length) * len(self.slots)
 
 
-@cached(LRUCache(64 << 20, lambda runs: runs.nbytes + 4096), lambda *key: key, Lock())
-def runs_of_block(frame: Frame, target: Frame, length: int) -> np.ndarray:
-    """`runs_between`, kept for the next round."""
-    return runs_between(frame, target, length)
-
-
 def batches_of(copies: Iterable[SlotCopy], most: int = BATCH_BYTES) -> Iterator[np.ndarray]:
     """Rows of (own address, reader's address, bytes). Runs that touch on both sides are one."""
     for frame, target, length, slots in copies:
-        template = runs_of_block(frame, target, length)
+        template = runs_between(frame, target, length)
         step = max(_RUNS_AT_ONCE // len(template), 1)
         for start in range(0, len(slots), step):
             some = slots[start : start + step]

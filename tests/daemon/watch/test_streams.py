@@ -81,8 +81,9 @@ def test_a_snapshot_and_its_changes_add_up_while_rows_change_hands(monkeypatch, 
 
 
 @pytest.mark.parametrize("replies", [0, 20], ids=["in its snapshot", "later"])
-def test_a_reader_that_falls_behind_starts_anew_and_the_others_do_not(monkeypatch, replies):
-    monkeypatch.setattr(journal, "_CAPACITY", 200)
+@pytest.mark.parametrize("bound", [("_CAPACITY", 200), ("_MOST_CHANGES", 8)], ids=lambda b: b[0])
+def test_a_reader_that_falls_behind_starts_anew_and_the_others_do_not(monkeypatch, replies, bound):
+    monkeypatch.setattr(journal, *bound)
     rig, keys = Rig(256 * KIB), numbered(300, 100)
     rig.put(MODEL, keys[:20])
     served = serve(rig)
