@@ -3,7 +3,6 @@
 Every put has new keys, so it copies all its bytes, and evicts to make room for them.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
@@ -13,18 +12,17 @@ import kvd
 from kvd.bench.engines import BLOCK_BYTES, Engine, fresh_keys
 from kvd.bench.local_daemon import local_daemon
 from kvd.bench.report import Result
-from kvd.bench.timing import Memcpy, medians
+from kvd.bench.timing import THREADS, Memcpy, medians
 
 _BLOCKS = 512
 _SIZE = _BLOCKS * BLOCK_BYTES
 _ROUNDS = 9
-_THREADS = min(len(os.sched_getaffinity(0)), 8)
 
 
 def run() -> list[Result]:
-    memcpy = Memcpy(_SIZE, _THREADS)
+    memcpy = Memcpy(_SIZE, THREADS)
     with (
-        local_daemon(pool_size=2 * _SIZE, copy_threads=_THREADS) as daemon,
+        local_daemon(pool_size=2 * _SIZE, copy_threads=THREADS) as daemon,
         kvd.connect(daemon.socket) as client,
     ):
         return [*_permute(client, memcpy), *_topologies(client, memcpy), *_by_layer(client)]
@@ -48,7 +46,7 @@ def _permute(client: kvd.Client, memcpy: Memcpy) -> Iterator[Result]:
     with Engine(client, _BLOCKS) as nhd, Engine(client, _BLOCKS, "KBHND") as hnd:
         rivals = {
             "memcpy": memcpy.single,
-            f"memcpy on {_THREADS} threads": memcpy.parallel,
+            f"memcpy on {THREADS} threads": memcpy.parallel,
             **_round_trip("", nhd, nhd),
             **_round_trip(" without the permute", hnd, hnd),
         }

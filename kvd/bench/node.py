@@ -1,6 +1,5 @@
 """A whole node: eight ranks that copy at once, and the pauses that the largest requests cause."""
 
-import os
 import random
 from collections.abc import Iterator
 
@@ -8,24 +7,23 @@ import torch
 
 import kvd
 from kvd.bench import pauses
-from kvd.bench.engines import fresh_keys
+from kvd.bench.engines import Ranks, fresh_keys
 from kvd.bench.local_daemon import local_daemon
 from kvd.bench.report import Result
-from kvd.bench.timing import Memcpy, medians
+from kvd.bench.timing import THREADS, Memcpy, medians
 from kvd.bench.vllm_pages import Geometry
 
 _SIZE = 1 << 30
 _RANKS = 8
-_THREADS = min(len(os.sched_getaffinity(0)), _RANKS)
 
 
 def run() -> list[Result]:
     with (
-        local_daemon(pool_size=2 * _SIZE, copy_threads=_THREADS) as daemon,
+        local_daemon(pool_size=2 * _SIZE, copy_threads=THREADS) as daemon,
         kvd.connect(daemon.socket, timeout=60) as client,
     ):
         speeds = list(_eight_ranks(client))
-    return [*speeds, *pauses.run(_THREADS)]
+    return [*speeds, *pauses.run(THREADS)]
 
 
 def _eight_ranks(client: kvd.Client) -> Iterator[Result]:
@@ -36,20 +34,15 @@ def _eight_ranks(client: kvd.Client) -> Iterator[Result]:
     for rank in range(_RANKS):
         own = geometry.pages(rank, count, lambda n: kvd.shared_empty(n, dtype=torch.uint8).fill_(1))
         caches.append(client.attach(own.model, own.tensors, layout=own.letters, shard=own.shard))
+    ranks = Ranks(caches, pages, geometry.pages_per_key)
 
     def put() -> None:
         keys[:] = fresh_keys(blocks)
-        for future in [cache.put(keys, pages) for cache in caches]:
-            future.result()
+        ranks.put(keys)
 
-    def get() -> None:
-        for future in [cache.get(keys, pages) for cache in caches]:
-            future.result()
-
-    took = medians({"memcpy": Memcpy(_SIZE, _THREADS).parallel, "put": put, "get": get}, 15)
-    for cache in caches:
-        cache.close()
+    memcpy = Memcpy(_SIZE, THREADS).parallel
+    took = medians({"memcpy": memcpy, "put": put, "get": lambda: ranks.get(keys)}, 15)
     speed = {name: _SIZE / seconds / 1e9 for name, seconds in took.items()}
     for op in ("put", "get"):
-        rival = f"memcpy on {_THREADS} threads"
+        rival = f"memcpy on {THREADS} threads"
         yield Result(f"eight ranks at once: {op}", speed[op], rival, speed["memcpy"], "GB/s")

@@ -1,12 +1,15 @@
 """Times rivals in turn, so that the machine's moods hit them alike."""
 
 import ctypes
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+
+THREADS = min(len(os.sched_getaffinity(0)), 8)  # that copy, in kvd and in its rivals
 
 
 def timed(work: Callable[[], object]) -> float:

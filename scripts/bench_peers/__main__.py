@@ -61,16 +61,14 @@ def main() -> int:
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(_PARTS)}")
     markdown, record = arguments.output / "performance.md", arguments.output / "performance.json"
     page.with_section(markdown, "")  # fails now rather than after the run
-    traces = {f"made-up {name}": generate(name, offloading.POOL, 4000) for name in ("mix", "chats")}
-    if arguments.trace:
-        traces[arguments.trace.name] = trace.read(arguments.trace)
+    own = {arguments.trace.name: trace.read(arguments.trace)} if arguments.trace else {}
     arguments.output.mkdir(parents=True, exist_ok=True)
     measured = json.loads(record.read_text()) if record.exists() else {}
     failed = []
     for part in arguments.parts or _PARTS:
         print(f"measuring {part} ...", flush=True)
         try:
-            measured[part] = _measure(part, traces)
+            measured[part] = _measure(part, own)
         except (BenchFailed, kvd.Error, subprocess.CalledProcessError) as error:
             print(f"{part} failed: {error}", file=sys.stderr)
             failed.append(part)
@@ -84,16 +82,23 @@ def main() -> int:
     return 0
 
 
-def _measure(part: str, traces: dict[str, Trace]) -> dict[str, Any]:
+def _traces(own: dict[str, Trace]) -> dict[str, Trace]:
+    made_up = {f"made-up {n}": generate(n, offloading.POOL, 4000) for n in ("mix", "chats")}
+    return made_up | own
+
+
+def _measure(part: str, own: dict[str, Trace]) -> dict[str, Any]:
     started = time.monotonic()
     for script in _INSTALLERS.get(part, ()):
         subprocess.run([script], check=True)
     if part in ("stores", "pulls"):
         results = importlib.import_module(f"scripts.bench_peers.{part}").run()
     elif part == "offloading":
-        results = offloading.run(traces)
+        results = offloading.run(_traces(own))
     elif part == "agents":
-        results = importlib.import_module(f"scripts.bench_peers.{part}").run(*[*traces.items()][-1])
+        results = importlib.import_module(f"scripts.bench_peers.{part}").run(
+            *_traces(own).popitem()
+        )
     elif part == "handoff":
         results = _results_of(".venv-vllm/bin/python", "-m", "kvd.bench.vllm", part)
     else:
