@@ -1,13 +1,13 @@
 """What each tenant has of a node, for its status, its metrics and its log."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from kvd.daemon.config.settings import Settings
 from kvd.daemon.config.tenants import shares_of
 from kvd.daemon.node import Node
 from kvd.daemon.workers.attachment import Attachment
-from kvd.geometry.model import OPERATOR
+from kvd.geometry.model import OPERATOR, Space
 from kvd.system.units import format_size
 from kvd.v1 import kvd_pb2 as pb
 
@@ -30,11 +30,10 @@ def tenant_usage(node: Node, workers: Iterable[Attachment]) -> list[pb.StatusRep
 
     for name, tenant in node.tenants.items():
         row(name).socket, row(name).share_bytes = tenant.socket, shares[name]
-    for space, (blocks, size) in node.store.stored().items():
-        row(space.tenant).blocks += blocks
-        row(space.tenant).stored_bytes += size
-    for space, (_, size) in (node.disk.stored() if node.disk else {}).items():
-        row(space.tenant).disk_bytes += size
+    for name, (blocks, size) in _by_tenant(node.store.stored()).items():
+        row(name).blocks, row(name).stored_bytes = blocks, size
+    for name, (_, size) in _by_tenant(node.disk.stored() if node.disk else {}).items():
+        row(name).disk_bytes = size
     if len(rows) == 1:
         return []
     for worker in workers:
@@ -45,6 +44,14 @@ def tenant_usage(node: Node, workers: Iterable[Attachment]) -> list[pb.StatusRep
         one.leased_bytes = node.leases.leased_by(name)
         one.evictions = node.store.shares.evictions(name)
     return list(rows.values())
+
+
+def _by_tenant(stored: Mapping[Space, tuple[int, int]]) -> dict[str, tuple[int, int]]:
+    totals: dict[str, tuple[int, int]] = {}
+    for space, (blocks, size) in stored.items():
+        before = totals.get(space.tenant, (0, 0))
+        totals[space.tenant] = before[0] + blocks, before[1] + size
+    return totals
 
 
 def report_tenants(settings: Settings, node: Node) -> None:

@@ -22,7 +22,7 @@ from kvd.store.pool import Pool
 from kvd.store.row_watch import RowWatch
 
 _REMOVAL_ROWS = 1024  # between two turns of the event loop
-_MOST_EXPECTED = 1 << 15  # the policy notes no more keys
+_MOST_EXPECTED = 1 << 14  # keys, for each of which the policy may search twice
 _QUESTIONS = Use.LOOKUP, Use.LEASE, Use.PULL
 
 
@@ -227,8 +227,8 @@ class Store:
     def stored(self) -> dict[Space, tuple[int, int]]:
         """The blocks and bytes of each space that has any."""
         usage, spaces = self._index.tables.usage, self._index.catalog.spaces
-        counts = {space: usage[number].item() for number, space in spaces.items()}
-        return {s: (count, granules * GRANULE) for s, (count, granules) in counts.items() if count}
+        counts = zip(spaces.values(), usage[list(spaces)].tolist(), strict=True)
+        return {space: (count, granules * GRANULE) for space, (count, granules) in counts if count}
 
     @property
     def evictions(self) -> int:

@@ -226,7 +226,7 @@ class Service(KvdServicer):
 
     @_unary
     async def Status(self, _: pb.StatusRequest) -> pb.StatusReply:
-        return status_of(self._node, self._fd_server, self._tenant)
+        return await status_of(self._node, self._fd_server, self._tenant)
 
     @_unary
     async def Clear(self, request: pb.ClearRequest) -> pb.ClearReply:

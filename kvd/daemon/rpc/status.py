@@ -1,5 +1,6 @@
 """The daemon's state, as a message."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
@@ -13,17 +14,18 @@ from kvd.geometry.model import OPERATOR, Space
 from kvd.v1 import kvd_pb2 as pb
 
 VERSION = version("kvd")
+_ROWS_A_TURN = 64
 
 
-def status_of(node: Node, fd_server: FdServer, tenant: str) -> pb.StatusReply:
+async def status_of(node: Node, fd_server: FdServer, tenant: str) -> pb.StatusReply:
     """What a tenant may see. The operator sees all."""
-    reply = _whole_status(node, fd_server)
+    reply = await _whole_status(node, fd_server)
     reply = tenants_view(reply, tenant) if tenant else reply
     _add_use(reply, node, tenant)
     return reply
 
 
-def _whole_status(node: Node, fd_server: FdServer) -> pb.StatusReply:
+async def _whole_status(node: Node, fd_server: FdServer) -> pb.StatusReply:
     usage, stored = node.store.usage(), node.store.stored()
     reply = pb.StatusReply(
         version=VERSION,
@@ -36,12 +38,16 @@ def _whole_status(node: Node, fd_server: FdServer) -> pb.StatusReply:
         workers=[attachment.status for attachment in fd_server.attachments],
         tenants=tenant_usage(node, fd_server.attachments),
     )
-    reply.models.extend(_rows(node, stored))
     for (name, tenant), (count, blocks) in sorted(node.leases.by_model.items()):
         reply.leases.add(model=name, count=count, blocks=blocks, tenant=tenant)
     if node.disk:
         _add_disk(reply, node.disk)
-        reply.disk_models.extend(_rows(node, node.disk.stored()))
+    on_disk = node.disk.stored() if node.disk else {}
+    for listed, counts in (reply.models, stored), (reply.disk_models, on_disk):
+        for number, row in enumerate(_rows(node, counts), 1):
+            listed.append(row)
+            if not number % _ROWS_A_TURN:
+                await asyncio.sleep(0)
     return reply
 
 
