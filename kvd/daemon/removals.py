@@ -13,7 +13,8 @@ from kvd.fetch.inventory import STEP
 from kvd.fetch.removal import Removal
 from kvd.geometry.model import Space
 from kvd.peer.clearing.screen import Screen
-from kvd.store import Store, earlier_places, turns
+from kvd.store import Store, earlier_places
+from kvd.system import turns
 
 _T = TypeVar("_T")
 

@@ -16,7 +16,8 @@ from kvd.daemon.tiers import Tier, Tiers
 from kvd.geometry.limits import MAX_KEYS
 from kvd.geometry.model import Model, Space, spaces_of, tenant_of
 from kvd.protocol.retention import checked_id, checked_ttl
-from kvd.store import GRANULE, RetainedKeys, earlier_places, kept, turns
+from kvd.store import GRANULE, RetainedKeys, earlier_places, kept
+from kvd.system import turns
 
 MAX_RETENTIONS = 1 << 16
 _MAX_PARTS = 1 << 17  # of all retentions in a tier: each has one for each group

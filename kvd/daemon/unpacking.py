@@ -9,7 +9,8 @@ from google.protobuf.message import DecodeError
 from kvd.daemon.wire_fields import lift, numbers_in
 from kvd.errors import InvalidRequest
 from kvd.geometry import limits
-from kvd.store import pack_keys, pack_keys_at, turns
+from kvd.store import pack_keys, pack_keys_at
+from kvd.system import turns
 
 _M = TypeVar("_M")
 

@@ -12,7 +12,8 @@ from kvd.geometry.model import Model, space_of
 from kvd.geometry.piece import frames_of
 from kvd.geometry.plan import COLUMNS, Move, Plan
 from kvd.geometry.shard import wants_of
-from kvd.store import Leases, Pool, Store, Writers, pack_keys, pack_keys_at, shrink, turns
+from kvd.store import Leases, Pool, Store, Writers, pack_keys, pack_keys_at, shrink
+from kvd.system import turns
 
 
 async def warm_up() -> None:

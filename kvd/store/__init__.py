@@ -3,7 +3,6 @@
 The store does no I/O but to the pool's memory, and only the event loop calls it.
 """
 
-from kvd.store import turns
 from kvd.store.events import Batch, EventKind, EventsLost, Listener
 from kvd.store.eviction import Use
 from kvd.store.holds import Hold
@@ -54,5 +53,4 @@ __all__ = [
     "shape_from_text",
     "shape_to_text",
     "shrink",
-    "turns",
 ]

@@ -5,9 +5,10 @@ import time
 import numpy as np
 
 from kvd.geometry.model import Space
-from kvd.store import eviction, turns
+from kvd.store import eviction
 from kvd.store.index import blocks
 from kvd.store.index.index import Index
+from kvd.system import turns
 
 _MOST_PLACING = 250  # a block counts them in a byte, and a write needs one too
 

@@ -11,13 +11,13 @@ import numpy as np
 from kvd.errors import InvalidRequest, PoolFull
 from kvd.geometry.model import Model, Space, tenant_of
 from kvd.geometry.shard import Wants
-from kvd.store import turns
 from kvd.store.eviction import Use
 from kvd.store.holds import Hold
 from kvd.store.index import blocks, charges, prefix
 from kvd.store.index.keys import earlier_places
 from kvd.store.index.tables import GRANULE, granules
 from kvd.store.store import Store
+from kvd.system import turns
 
 DEFAULT_TTL = 30.0
 MAX_TTL = 86400.0

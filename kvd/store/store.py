@@ -10,7 +10,7 @@ import numpy as np
 
 from kvd.geometry.model import Space
 from kvd.geometry.shard import Want, Wants
-from kvd.store import eviction, turns
+from kvd.store import eviction
 from kvd.store.events import Batch, EventKind, EventStream, Listener
 from kvd.store.eviction import Use
 from kvd.store.holds import Hold
@@ -20,6 +20,7 @@ from kvd.store.index.keys import keys_in
 from kvd.store.index.tables import GRANULE, MAX_IDS
 from kvd.store.pool import Pool
 from kvd.store.row_watch import RowWatch
+from kvd.system import turns
 
 _REMOVAL_ROWS = 1024  # between two turns of the event loop
 _MOST_EXPECTED = 1 << 14  # keys, for each of which the policy may search twice

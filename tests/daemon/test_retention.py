@@ -9,7 +9,8 @@ import kvd
 from kvd.daemon.retention import Retentions
 from kvd.geometry.model import space_of
 from kvd.protocol import wire
-from kvd.store import pack_keys, turns
+from kvd.store import pack_keys
+from kvd.system import turns
 from kvd.v1 import kvd_pb2 as pb
 from tests.blocks import BLOCK, group_of, keys_of, model_of, put
 from tests.daemons import Daemon, wait_until

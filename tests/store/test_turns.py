@@ -9,7 +9,8 @@ import pytest
 import kvd
 from kvd.geometry.model import space_of
 from kvd.geometry.shard import wants_of
-from kvd.store import Use, first_occurrences, pack_keys, turns
+from kvd.store import Use, first_occurrences, pack_keys
+from kvd.system import turns
 from tests.store.rig import KIB, MIB, Rig, model_of, numbered
 
 BLOCK, WINDOW = 16 * KIB, 11

@@ -8,8 +8,8 @@ import numpy as np
 
 from kvd.geometry import limits
 from kvd.geometry.request import check_key_sizes
-from kvd.store import turns
 from kvd.store.index.hash_table import hash_words
+from kvd.system import turns
 from kvd.system.native import compiled, i64
 
 _WIDTH = 32

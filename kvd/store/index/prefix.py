@@ -7,8 +7,8 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.geometry.piece import is_whole
 from kvd.geometry.shard import Want, Wants
-from kvd.store import turns
 from kvd.store.index.index import Index
+from kvd.system import turns
 
 
 def whole_blocks(
