@@ -64,13 +64,13 @@ class _Share:
 
         It takes what each group needs to resume after them, and earlier blocks that are `there`.
         """
-        blocks, size, new = np.zeros(len(keys) + 1, np.int32), np.zeros(len(keys) + 1), {}
+        new, gains = {}, {}
         for space, present in there.items():
             new[space] = yield from _not_among(keys, own.get(space, []))
-            paid = yield from _for_each(partial(self.tier.retained.has, space), keys)
-            blocks += _taken(space, new[space], present)
-            yield
-            size += _taken(space, new[space] & ~paid, present) * float(_size(space))
+            unpaid = new[space] & ~(
+                yield from _for_each(partial(self.tier.retained.has, space), keys)
+            )
+            gains[space] = _gains(space, new[space], present), _gains(space, unpaid, present)
         tenant, shares = next(iter(there)).tenant, self.tier.shares
         room = min(
             RetainedKeys.MAX_BLOCKS * shares.equal_part(tenant) - self._blocks[tenant],
@@ -80,7 +80,7 @@ class _Share:
         parts = self._parts[tenant] + len(there.keys() - own.keys())
         room *= parts <= _MAX_PARTS * shares.equal_part(tenant)
         free = self.limit * shares.part(tenant) - self._bytes[tenant]
-        count = int(np.flatnonzero((blocks <= max(room, 0)) & (size <= max(free, 0)))[-1])
+        count = yield from _most_that_fit(gains, len(keys), max(room, 0), max(free, 0))
         for space, present in there.items():
             wanted = present[:count].copy()
             wanted[kept(space, count)] = True
@@ -255,9 +255,26 @@ def _not_among(keys: np.ndarray, known: list[np.ndarray]) -> turns.Steps[np.ndar
     return (yield from earlier_places(both))[before:] < 0
 
 
-def _taken(space: Space, counted: np.ndarray, there: np.ndarray) -> np.ndarray:
-    """For each length of a chain from 0 on, how many `counted` blocks a retention of it takes."""
-    taken = np.cumsum(np.append(False, counted), dtype=np.int32)
-    if early := kept(space, len(there)).start:  # these count only while the window has them
-        taken[-early:] -= np.cumsum((counted & ~there)[:early], dtype=np.int32)
-    return taken
+def _gains(space: Space, counted: np.ndarray, there: np.ndarray) -> np.ndarray:
+    """For each key, how many more `counted` blocks a retention takes with it: 1, 0 or -1."""
+    gains = counted.astype(np.int8)
+    if early := kept(space, len(there)).start:  # absent ones count only while the window has them
+        gains[-early:] -= (counted & ~there)[:early]
+    return gains
+
+
+def _most_that_fit(
+    gains: dict[Space, tuple[np.ndarray, np.ndarray]], keys: int, room: float, free: float
+) -> turns.Steps[int]:
+    """The most leading keys whose new blocks fit in `room`, and the unpaid in `free` bytes."""
+    count = 0
+    for span in turns.spans(0, keys):
+        blocks = np.cumsum(sum(new[span].astype(np.int64) for new, _ in gains.values()))
+        size = np.cumsum(
+            sum(unpaid[span].astype(float) * _size(s) for s, (_, unpaid) in gains.items())
+        )
+        if len(fitting := np.flatnonzero((blocks <= room) & (size <= free))):
+            count = span.start + int(fitting[-1]) + 1
+        room, free = room - blocks[-1], free - size[-1]
+        yield
+    return count

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 
 import pytest
 
@@ -222,3 +223,18 @@ def test_a_window_that_lies_across_two_steps_is_retained_whole(monkeypatch):
     model = model_of("window", default=group_of(window=6))
     assert retain_in(rig, Retentions({"pool": rig.store}), model, keys, "a") == 22
     assert rig.store.retained.has(space_of(model, None), pack_keys(keys[-6:])).all()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_long_hybrid_chain_is_cut_where_the_most_keys_fit(monkeypatch, seed):
+    def taken(count):
+        """A window keeps a block more than it needs."""
+        return 2 * count - len({*keys[: max(count - 7, 0)]} - {*there})
+
+    monkeypatch.setattr(turns, "STEP", 4)
+    model = model_of("hybrid", full=group_of(0), window=group_of(1, window=6))
+    rig, keys = Rig(128 * BLOCK), keys_of("block", 60)
+    rig.put(model, there := random.Random(seed).sample(keys, 2 * seed + 1), group="window")
+    count = retain_in(rig, Retentions({"pool": rig.store}), model, keys, "a")
+    assert count == max(count for count in range(61) if taken(count) <= 64)
+    assert rig.store.retained.blocks == taken(count)
