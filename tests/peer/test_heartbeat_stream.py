@@ -3,8 +3,10 @@
 import asyncio
 
 import grpc
+import pytest
 
 from kvd.peer.heartbeat_stream import HeartbeatStream
+from kvd.v1 import peer_pb2 as pb
 
 
 def test_a_failure_is_told_although_a_heartbeat_was_cancelled_in_mid_write():
@@ -28,5 +30,36 @@ def test_a_failure_is_told_although_a_heartbeat_was_cancelled_in_mid_write():
             replies = [reply async for reply in channel.unary_stream("/t/Read")(b"")]
         await server.stop(None)
         assert replies[-1][:8] == b"failure"
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_finished_call_ends_well_unless_the_other_end_keeps_it(closes):
+    """A cancelled one leaks memory in gRPC."""
+
+    async def read(_, context):
+        await context.write(pb.FromSource(written=1).SerializeToString())
+        assert await context.read() is grpc.aio.EOF
+        if not closes:
+            await asyncio.Future()
+
+    async def scenario():
+        handlers = {"Read": grpc.stream_stream_rpc_method_handler(read)}
+        server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("t", handlers)])
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+            call = channel.stream_stream("/t/Read", None, pb.FromSource.FromString)()
+            stream = HeartbeatStream(call, 60)
+            assert (await stream.receive()).written == 1
+            listening = asyncio.ensure_future(stream.receive())
+            await asyncio.sleep(0)
+            listening.cancel()
+            stream.timeout = 60 if closes else 0.01
+            stream.finish()
+            code = await call.code()
+        await server.stop(None)
+        assert code == (grpc.StatusCode.OK if closes else grpc.StatusCode.CANCELLED)
 
     asyncio.run(scenario())

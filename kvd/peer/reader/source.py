@@ -103,10 +103,15 @@ class PeerSource(Source):
     ) -> None:
         """Make the `Read` call, and listen until it ends."""
         self._stream = HeartbeatStream(stub.Read(), self._timeout)
+        end = self._stream.hang_up
         try:
             await first_to_end(self._listen(query, report), self._open(query))
+        except asyncio.CancelledError:  # the pull is over
+            if self._has_offered and not self._is_unanswered:
+                end = self._stream.finish
+            raise
         finally:
-            self._stream.hang_up()
+            end()
 
     async def _open(self, query: Query) -> NoReturn:
         """Send the query, and then heartbeats."""
