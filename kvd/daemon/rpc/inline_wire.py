@@ -5,10 +5,9 @@ import mmap
 
 import numpy as np
 
-from kvd.system.mapping import advise
+from kvd.system.mapping import HUGE_PAGE, advise
 
 _LOADED, _DATA = b"\x08", b"\x12"  # the tags of field 1 as a number, and of field 2 as bytes
-_HUGE_PAGE = 2 << 20
 
 
 def blank_reply(loaded: int, size: int) -> tuple[bytes, np.ndarray]:
@@ -19,8 +18,8 @@ def blank_reply(loaded: int, size: int) -> tuple[bytes, np.ndarray]:
     head = _LOADED + _varint(loaded) + _DATA + _varint(size)
     message = bytes(len(head) + size)
     address = np.frombuffer(message, np.uint8).ctypes.data
-    if size > 2 * _HUGE_PAGE:
-        advise(address + -address % _HUGE_PAGE, size - _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+    if size > 2 * HUGE_PAGE:
+        advise(address + -address % HUGE_PAGE, size - HUGE_PAGE, mmap.MADV_HUGEPAGE)
     ctypes.memmove(address, head, len(head))
     return message, np.frombuffer(message, np.uint8, size, len(head))
 
