@@ -106,19 +106,17 @@ class Write:
                 self.hold.rows[start:stop] if shares.is_shared and not private else _NO_ROWS
             )
             more, reason, patient = 0, reservation.FULL, False
-            if fits and not shares.is_shared:
-                more, reason = attempt(False)
-            elif fits:
-                # Else another tenant could take the hole that one large slot is gathering.
+            if fits:
+                # Else another write could take the hole that one large slot is gathering, or
+                # make it lose count of its evictions.
                 async with self._evicting:
                     while True:
-                        patient = self._polls < _MOST_POLLS and shares.may_recall(
-                            self._tenant, size
-                        )
+                        may_wait = shares.is_shared and self._polls < _MOST_POLLS
+                        patient = may_wait and shares.may_recall(self._tenant, size)
                         more, reason = attempt(patient)
                         if more or reason != reservation.PAUSED:
                             break
-                        await asyncio.sleep(0)
+                        await _stand_back()
             done += more
             if not fits or reason == reservation.CAPPED:
                 self._shorten(done)

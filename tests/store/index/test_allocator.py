@@ -163,21 +163,25 @@ TestBooks.settings = settings(
 )
 
 
-async def store_blocks(store, size, keys):
-    frame = frame_of(model_of(size), 1)
-    async with Writers(store).write(frame.space, pack_keys(keys), [frame.region]) as write:
+async def store_blocks(store, size, keys, writers=None):
+    frame, writers = frame_of(model_of(size), 1), writers or Writers(store)
+    async with writers.write(frame.space, pack_keys(keys), [frame.region]) as write:
         write.commit(await write.reserve(0, len(keys), [(frame, 1)], 1))
         return write.count
 
 
-def test_small_blocks_make_room_for_a_large_one_without_emptying_the_pool():
+@pytest.mark.parametrize("sizes", [[10 << 20], [1 << 20, 2 << 20]])
+def test_small_blocks_make_room_for_large_ones_without_emptying_the_pool(sizes):
+    async def at_once(writers):
+        return await asyncio.gather(*(store_blocks(store, n, [b"large"], writers) for n in sizes))
+
     store, keys = Store(Pool(64 << 20)), [n.to_bytes(2, "little") for n in range(16384)]
     asyncio.run(store_blocks(store, 4 * KIB, keys))
     rows = store.find(space_of(model_of(4 * KIB), None), pack_keys(keys))
     for index in random.Random(0).sample(range(len(rows)), len(rows)):
         store.use(rows[index : index + 1], 0)  # so that the victims lie scattered
     with store.hold(space_of(model_of(4 * KIB), None), rows[::4096].copy()):
-        assert asyncio.run(store_blocks(store, 10 << 20, [b"large"])) == 1
+        assert asyncio.run(at_once(Writers(store))) == [1] * len(sizes)
         left = store.find(space_of(model_of(4 * KIB), None), pack_keys(keys))
     assert left[::4096].all() and np.count_nonzero(left) > len(keys) // 2
 
