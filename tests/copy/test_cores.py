@@ -32,15 +32,24 @@ def test_a_thread_leaves_a_core_that_has_a_copy_and_may_still_run_on_any(monkeyp
     assert masks[0] == allowed - {min(allowed)}
 
 
-def test_offers_pause_only_once_two_in_a_row_were_kept(monkeypatch):
+@pytest.mark.parametrize(
+    ("chunks", "pauses"),
+    [
+        ([(500, 0.1)], False),  # one stall
+        ([(0.5, 1.5)] * 100, False),  # short requests
+        ([(3, 0.1), (0, 5)] * 100, False),  # now and then a long one
+        ([(3, 0.1)] * 3, True),  # a busy thread
+        ([(30, 0.1)] * 2, True),  # many of them
+        ([(0, 1000), *[(1.2, 0.1)] * 6], True),  # one that works in bursts, after a quiet time
+    ],
+)
+def test_offers_pause_while_others_have_the_cores_more_than_puts(monkeypatch, chunks, pauses):
     now, shared = [100.0], cores.Cores(1)
     monkeypatch.setattr(cores, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-
-    def steps_after(seconds, kept):
-        now[0] += seconds
-        if kept:
-            shared.note_kept()
-        return shared.steps_between_offers(GIB, PLAN)
-
-    steps = [steps_after(*step) for step in [(0, True), (1, True), (0.005, True), (0.2, False)]]
-    assert steps == [16, 16, 0, 16] and not shared.steps_between_offers(1 << 20, PLAN)
+    for lent_ms, copied_ms in chunks:
+        now[0] += (lent_ms + copied_ms) / 1e3
+        shared.note_offers(lent_ms / 1e3, copied_ms / 1e3)
+    assert shared.steps_between_offers(GIB, PLAN) == (0 if pauses else 16)
+    now[0] += 0.2
+    assert shared.steps_between_offers(GIB, PLAN) == 16
+    assert not shared.steps_between_offers(1 << 20, PLAN)

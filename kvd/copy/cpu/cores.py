@@ -13,7 +13,10 @@ from kvd.geometry.plan import Plan
 
 _LARGE_PUT = 64 << 20  # a smaller one ends too soon to be in anybody's way
 _OFFER_BYTES = 512 << 10
-_TWICE_SECONDS, _NO_OFFERS_SECONDS = 0.02, 0.1
+# Offers pause once other threads have had the cores so much longer than the puts. One long turn
+# is not enough for that.
+_MOST_OWED_SECONDS, _LONGEST_TURN_SECONDS = 0.006, 0.004
+_NO_OFFERS_SECONDS = 0.1
 
 _current_core = ctypes.PyDLL(None).sched_getcpu
 
@@ -23,7 +26,7 @@ class Cores:
 
     def __init__(self, threads: int) -> None:
         self._taken: list[int | None] = [None] * threads
-        self._last_kept = self._no_offers_until = 0.0
+        self._owed = self._no_offers_until = 0.0
 
     def take(self, thread: int) -> None:
         """Move the calling thread to a core without a copy, if its own has one. It stays free."""
@@ -44,9 +47,8 @@ class Cores:
             return 0
         return max(_OFFER_BYTES * len(plan.rows) // plan.size, 1)
 
-    def note_kept(self) -> None:
-        """A thread has kept an offered core for long. One that is always busy would starve puts."""
-        now = time.monotonic()
-        if now - self._last_kept < _TWICE_SECONDS:
-            self._no_offers_until = now + _NO_OFFERS_SECONDS
-        self._last_kept = now
+    def note_offers(self, lent: float, copied: float) -> None:
+        """Count the seconds of a chunk with offers. Else busy threads would starve puts."""
+        self._owed = max(self._owed + min(lent, _LONGEST_TURN_SECONDS) - copied, 0.0)
+        if self._owed > _MOST_OWED_SECONDS:
+            self._owed, self._no_offers_until = 0.0, time.monotonic() + _NO_OFFERS_SECONDS

@@ -12,7 +12,7 @@ from kvd.system.native import compiled, tuned
 _EARLY = 3
 # A step of this size is fetched from its start and its middle in turns. Smaller ones lose by that.
 _TWO_STREAMS = 32 << 10
-_KEPT_NANOSECONDS = 2_000_000  # more than a request's turn, and less than a busy thread's slice
+_MOST_LENT = 2_000_000  # nanoseconds, after which the caller decides whether to offer again
 
 
 @tuned
@@ -25,14 +25,14 @@ def copy_rows(
     stop: int,
     give_way: np.ndarray,
     offer_steps: int,
-) -> tuple[int, bool]:
+) -> tuple[int, int]:
     """Run steps `start` to `stop` of a move. A step is one row of the plan for one key.
 
     A put ends early once another thread sets `give_way[0]`. Unless `offer_steps` is 0, it
-    offers its core to other threads after each so many, and ends if one keeps that for long.
-    Returns the step that is next, and whether one did.
+    offers its core to other threads after each so many, and ends once they have had it for long.
+    Returns the step that is next, and the nanoseconds for which they had it.
     """
-    was_kept, until_offer = False, offer_steps
+    lent, until_offer = 0, offer_steps
     key, index = divmod(start, len(rows))
     worker, slot = _addresses(rows, slots, pages, key, index)
     for step in range(start, stop):
@@ -47,12 +47,12 @@ def copy_rows(
         _copy_row(row, to_pool, to, source, worker if to_pool else slot)
         until_offer -= 1
         if not until_offer:
-            was_kept, until_offer = cpu.offer_core() > _KEPT_NANOSECONDS, offer_steps
-        if to_pool and (give_way[0] or was_kept):
+            lent, until_offer = lent + cpu.offer_core(), offer_steps
+        if to_pool and (give_way[0] or lent > _MOST_LENT):
             stop = step + 1
             break
     cpu.drain_stores()
-    return stop, was_kept
+    return stop, lent
 
 
 @compiled

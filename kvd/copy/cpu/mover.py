@@ -141,11 +141,12 @@ class CpuMover:
         """Returns the step that is next."""
         jobs, (plan, slots, pages), start, stop = chunk
         offer_steps = self._cores.steps_between_offers(jobs[0].size, plan) if to_pool else 0
-        reached, was_kept = copy_rows(
+        started = time.monotonic()
+        reached, lent = copy_rows(
             plan.rows, slots, pages, to_pool, start, stop, line.gets_wait, offer_steps
         )
-        if was_kept:
-            self._cores.note_kept()
+        if offer_steps:
+            self._cores.note_offers(lent / 1e9, time.monotonic() - started - lent / 1e9)
         return reached
 
     def _hand_back(self, line: _Line, chunk: Chunk, reached: int) -> list[Job]:
