@@ -26,10 +26,12 @@ HUGE_PAGE = 2 << 20
 def map_shared(fd: int, size: int) -> int:
     """At the start of a huge page, or the file's huge pages would be mapped as small ones."""
     length = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    room = _map(0, length + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    # The room is the file too, so that a refusal comes here. A fixed mapping that is refused can
+    # leave a gap, in which another thread's new memory would be unmapped with the room.
+    room = _map(0, length + HUGE_PAGE, mmap.MAP_SHARED, fd)
     address = room + -room % HUGE_PAGE
     try:
-        _map(address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | MAP_FIXED, fd)
+        _map(address, size, mmap.MAP_SHARED | MAP_FIXED, fd)
     except OSError:
         _libc.munmap(room, length + HUGE_PAGE)
         raise
@@ -39,7 +41,8 @@ def map_shared(fd: int, size: int) -> int:
     return address
 
 
-def _map(address: int, size: int, access: int, flags: int, fd: int) -> int:
+def _map(address: int, size: int, flags: int, fd: int) -> int:
+    access = mmap.PROT_READ | mmap.PROT_WRITE
     if (address := _libc.mmap(address, size, access, flags, fd, 0)) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return address
