@@ -15,7 +15,7 @@ from kvd.errors import PoolFull, PullFailed
 from kvd.fetch.availability import Availability, availability_of
 from kvd.fetch.fetcher import Fetcher
 from kvd.fetch.filling import may_read_locally
-from kvd.fetch.inventory import hold_found, take_inventory
+from kvd.fetch.inventory import hold_found, inventory_in_steps, take_inventory
 from kvd.fetch.pull import Pull
 from kvd.fetch.removal import Removal
 from kvd.fetch.room import Room
@@ -142,7 +142,7 @@ class Pulls:
     ) -> Availability:
         with await hold_found(self._store, space, keys) as hold:
             in_pool = await take_inventory(self._store, space, hold.rows)
-        on_disk = [disk.inventory(space, keys)] if disk else []
+        on_disk = [await inventory_in_steps(disk.inventory, space, keys)] if disk else []
         return await availability_of(space, joined(wants[space]), in_pool, on_disk)
 
     @asynccontextmanager

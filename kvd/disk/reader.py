@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -13,13 +14,15 @@ from kvd.disk.runs import copy_runs
 from kvd.disk.shapes import Entry
 from kvd.disk.volume import Volume
 from kvd.errors import PullFailed
-from kvd.fetch.inventory import Holding, Inventories, Inventory
+from kvd.fetch.inventory import Holding, Inventories, Inventory, inventory_in_steps
 from kvd.fetch.source import Copy, Query, Source
 from kvd.geometry.model import Space
 from kvd.geometry.plan import runs_between
 from kvd.store import Use, kept, resumable
+from kvd.system import turns
 
 _BUFFER_BYTES = 32 << 20
+_MOST_EXPECTED = 1 << 14  # keys from the end of a hit, which the policy notes in one step
 
 
 def inventory(blocks: Blocks, space: Space, keys: np.ndarray) -> Inventory:
@@ -53,15 +56,25 @@ class DiskSource(Source):
     async def offer(self, query: Query, report: Callable[[Inventories], None]) -> NoReturn:
         self._catch_up()
         blocks, self._keys = self._blocks, query.keys
-        offered = {space: inventory(blocks, space, query.keys) for space in query.spaces}
+        look = partial(inventory, blocks)
+        offered = {s: await inventory_in_steps(look, s, query.keys) for s in query.spaces}
         count = resumable({s: found.begun for s, found in offered.items()}, len(query.keys))
-        for space in query.spaces:
-            growth = blocks.ranking.expect(blocks.number_of(space), query.keys)
-            rows = blocks.find(space, query.keys[kept(space, count)])
-            blocks.ranking.use(rows, Use.LOOKUP, growth)
+        for space, found in offered.items():
+            noting = self._noting(space, found.begun, kept(space, count))
+            await turns.in_turns(noting, turns.is_long([len(query.keys)]))
         report(offered)
         await asyncio.Event().wait()
         raise AssertionError
+
+    def _noting(self, space: Space, begun: np.ndarray, hit: slice) -> turns.Steps[None]:
+        """Tell the disk's eviction of the query, in the steps of `Store.using`."""
+        blocks, keys = self._blocks, self._keys
+        start = 0 if len(keys) <= _MOST_EXPECTED else max(int(begun.argmin()) - 1, 0)
+        growth = blocks.ranking.expect(blocks.number_of(space), keys[start:][:_MOST_EXPECTED])
+        for span in reversed(turns.spans(hit.start, hit.stop) or [hit]):
+            yield
+            rows = blocks.find(space, keys[max(span.start - 1, hit.start) : span.stop])
+            blocks.ranking.use(rows, Use.LOOKUP, growth)
 
     async def fill(self, copies: Sequence[Copy]) -> Sequence[int]:
         together: dict[bytes, list[Copy]] = {}

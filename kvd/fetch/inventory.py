@@ -1,7 +1,7 @@
 """What the pool, or a source, has of a list of blocks."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -76,6 +76,22 @@ async def take_inventory(
             )
             kinds[start + run.start : start + run.stop] = numbers.setdefault(holding, len(numbers))
     kinds[store.removed(rows)] = 0
+    return Inventory(list(numbers), kinds)
+
+
+async def inventory_in_steps(
+    look: Callable[[Space, np.ndarray], Inventory], space: Space, keys: np.ndarray
+) -> Inventory:
+    """What `look` finds of these keys. Each block is as its own step found it."""
+    if len(keys) <= STEP:
+        return look(space, keys)
+    numbers: dict[Holding, int] = {}
+    kinds = np.zeros(len(keys), np.uint32)
+    for start in range(0, len(keys), STEP):
+        part = look(space, keys[start : start + STEP])
+        own = [numbers.setdefault(holding, len(numbers)) for holding in part.holdings]
+        kinds[start : start + STEP] = np.array(own)[part.kinds]
+        await asyncio.sleep(0)
     return Inventory(list(numbers), kinds)
 
 

@@ -121,23 +121,25 @@ class Pull:
             at_once, step = fetcher.pace(
                 space.tenant, size, [s.source for s in self._subscriptions]
             )
-            parts = (positions[first : first + step] for first in range(0, len(positions), step))
-            rounds = deque(Round(space, wants, self._keys[some], some) for some in parts)
+            rounds = deque(positions[at : at + step] for at in range(0, len(positions), step))
             if len(rounds) > 1 and at_once > 1:
-                runs = (self._run(fetcher, rounds, count) for _ in range(at_once))
+                runs = (self._run(fetcher, space, rounds, count) for _ in range(at_once))
                 ends = await all_or_none(*runs)
             else:
-                ends = [await self._run(fetcher, rounds, count)]
+                ends = [await self._run(fetcher, space, rounds, count)]
             if None in ends:
                 return False
             if min(ends) < count:
                 raise no_room(min(ends), count)
         return True
 
-    async def _run(self, fetcher: Fetcher, rounds: deque[Round], count: int) -> int | None:
+    async def _run(
+        self, fetcher: Fetcher, space: Space, rounds: deque[np.ndarray], count: int
+    ) -> int | None:
         """Take rounds in turn. Returns where room ran out, or `count`; None if a block is lost."""
         while rounds:
-            work = rounds.popleft()
+            positions = rounds.popleft()
+            work = Round(space, self._wants[space], self._keys.take(positions, 0), positions)
             outcome = await fetcher.fetch(work, self._subscriptions, self._pins, self._order)
             if outcome is None:
                 rounds.clear()
@@ -179,5 +181,5 @@ class Pull:
 
     def _give_up_on_silent(self) -> None:
         for s in self._all:
-            if not s.has_offered:
+            if not (s.has_offered or s.source.is_local):  # that one waits only for the event loop
                 s.fail(TimedOut(f"the pull from {s.source.name} failed: it did not answer in time"))

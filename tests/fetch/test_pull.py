@@ -2,6 +2,7 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 import torch
 
@@ -181,14 +182,15 @@ def test_a_pull_can_go_on_without_a_source_that_fails_in_mid_transfer(run):
         assert node.store.usage().quarantined == 6 * BLOCK_BYTES
 
 
-def test_a_commit_or_a_removal_wakes_only_those_who_watch_its_rows(run):
+@pytest.mark.parametrize("others", [0, 5000])
+def test_a_commit_or_a_removal_wakes_only_those_who_watch_its_rows(run, others):
     @run
     async def scenario(node):
         store, space, changed = node.store, space_of(MODEL, None), [asyncio.Event() for _ in "ab"]
         with (
             store.hold_or_create(space, KEYS) as hold,
-            store.watching({int(hold.rows[0])}, changed[0]),
-            store.watching({int(hold.rows[3])}, changed[1]),
+            store.watching(np.append(100 + np.arange(others), hold.rows[0]), changed[0]),
+            store.watching(np.append(100 + np.arange(others), hold.rows[3]), changed[1]),
         ):
             await node.pull(MemorySource("first", KV, [0, 1]))
             await changed[0].wait()

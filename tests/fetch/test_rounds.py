@@ -65,7 +65,7 @@ def test_a_round_is_reserved_while_the_last_travels_and_a_failure_quarantines_bo
         with pytest.raises(kvd.PullFailed, match="it broke"):
             await pulling
         usage = store.usage()
-        assert store.prefix_length(WANTS, KEYS) == ROUND
+        assert await store.prefix_length(WANTS, KEYS) == ROUND
         assert (usage.reserved, usage.quarantined) == (0, 2 * ROUND * BLOCK_BYTES)
         source.fenced.set()
         while store.usage().quarantined:
@@ -91,6 +91,6 @@ def test_in_a_full_pool_the_first_blocks_get_the_room():
                 with pytest.raises(kvd.PoolFull):
                     await pulling.fetch(Fetcher(store, Writers(store), max_pulls=8))
         gate.cancel()
-        assert ROUND < fits == store.prefix_length(WANTS, KEYS)
+        assert ROUND < fits == await store.prefix_length(WANTS, KEYS)
 
     asyncio.run(asyncio.wait_for(scenario(), 200))

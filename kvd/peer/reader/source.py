@@ -123,10 +123,12 @@ class PeerSource(Source):
             ticket=self._ticket,
             model=wire.model_message(query.model),
             groups=[space.group_name for space in query.spaces],
-            keys=query.keys.tobytes(),
             tenant=tenant,
         )
-        await self._stream.send(pb.FromReader(open=request))
+        message = pb.FromReader(open=request)
+        message.open.keys = query.keys.tobytes()  # megabytes, which are not copied once more
+        await self._stream.send(message)
+        del message
         await self._stream.beat(pb.FromReader())
 
     async def _listen(self, query: Query, report: Callable[[Inventories], None]) -> None:

@@ -72,7 +72,7 @@ class Offer:
         lease = self._lease
         expected = lease.wants if lease and lease.pending else {}
         if lease and expected:
-            offered = {row for rows in self.rows.values() for row in rows.tolist()}
+            offered = np.concatenate([np.arange(0), *self.rows.values()])
             self._exit.enter_context(self._store.watching(offered, self._changed))
             watch = asyncio.ensure_future(lease.ended.wait())
             watch.add_done_callback(lambda _: self._changed.set())

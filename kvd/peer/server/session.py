@@ -27,6 +27,7 @@ from kvd.peer.tickets import lease_ended
 from kvd.peer.transports import Transports
 from kvd.protocol import wire
 from kvd.store import Lease, Store, Use, kept
+from kvd.system import turns
 from kvd.v1 import peer_pb2 as pb
 
 
@@ -61,19 +62,24 @@ class Session:
         self._cleared = self._screen.cleared(tenant_of(model), model.name) if self._screen else 0
         # A ticket lets its bearer read the lease's blocks, and no others.
         self._staged = StagedOffer(None if lease else self._staging, Query(model, spaces, keys))
-        with closing(Offer(self._store, lease, model, keys)) as offer:
-            try:
-                async with self._staged.open():
-                    await first_to_end(
-                        self._listen(),
-                        self._stream.beat(pb.FromSource()),
-                        self._make_offers(offer, spaces, version),
-                        self._serve_writes(offer, version),
-                    )
-            finally:
-                kind = Use.HANDOFF if lease else Use.PULL
-                for space, sent in self._sent.items():
-                    self._store.use(offer.rows[space][kept(space, sent)], kind)
+        offer = Offer(self._store, lease, model, keys)
+        try:
+            async with self._staged.open():
+                await first_to_end(
+                    self._listen(),
+                    self._stream.beat(pb.FromSource()),
+                    self._make_offers(offer, spaces, version),
+                    self._serve_writes(offer, version),
+                )
+        finally:
+            ending = self._ending(offer, Use.HANDOFF if lease else Use.PULL)
+            turns.to_the_end(ending, turns.is_long(self._sent.values()))
+
+    def _ending(self, offer: Offer, kind: Use) -> turns.Steps[None]:
+        """Count what was sent as used, and let go of the offer."""
+        with closing(offer):
+            for space, sent in self._sent.items():
+                yield from self._store.using(offer.rows[space].__getitem__, kept(space, sent), kind)
 
     async def _listen(self) -> None:
         while message := await self._stream.receive():
