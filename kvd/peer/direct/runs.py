@@ -12,6 +12,7 @@ import numpy as np
 TOKEN_BYTES = 16
 MAX_RUNS = 1024  # Linux's IOV_MAX
 COUNT = struct.Struct("<q")
+_WAKE_BYTES = 256 << 10  # for which a receiver sleeps: waking for each packet cost a tenth more CPU
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _long = ctypes.c_long
@@ -44,6 +45,12 @@ def send(connection: socket.socket, runs: np.ndarray) -> None:
 
 def receive(connection: socket.socket, runs: np.ndarray) -> None:
     """Fill the memory of rows of (address, bytes)."""
+    if (size := int(runs[:, 1].sum())) > 4 * _WAKE_BYTES:
+        # Linux would wait for the mark even if fewer bytes are to come, so the last go without it.
+        first, runs = _cut(runs, size - _WAKE_BYTES)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _WAKE_BYTES)
+        _move(_libc.recvmsg, connection, first, socket.MSG_WAITALL)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
     _move(_libc.recvmsg, connection, runs, socket.MSG_WAITALL)
 
 
@@ -67,7 +74,14 @@ def _move(call: Callable[..., int], connection: socket.socket, runs: np.ndarray,
             if (code := ctypes.get_errno()) != errno.EINTR:
                 raise OSError(code, os.strerror(code))
         elif left := left - moved:
-            ends = np.cumsum(runs[:, 1])
-            first = int(ends.searchsorted(moved, "right"))
-            runs, rest = runs[first:], ends[first] - moved
-            runs[0] = runs[0].sum() - rest, rest
+            runs = _cut(runs, moved)[1]
+
+
+def _cut(runs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The runs of the first `size` bytes, and those of the rest, of which there must be some."""
+    ends = np.cumsum(runs[:, 1])
+    middle = int(ends.searchsorted(size, "right"))
+    before, after, rest = runs[: middle + 1].copy(), runs[middle:].copy(), ends[middle] - size
+    before[-1, 1] -= rest
+    after[0] = before[-1].sum(), rest
+    return before, after

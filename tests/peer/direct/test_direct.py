@@ -125,3 +125,23 @@ def test_calls_that_move_only_a_part_go_on_where_they_stopped():
         thread.submit(one.sendall, data[:1_024_000])
         runs._move(runs._libc.recvmsg, other, scattered, 0)  # each call takes what has come
     assert landed.reshape(1024, -1)[:, :1000].tobytes() == data[:1_024_000].tobytes()
+
+
+@pytest.mark.parametrize("run", [3000, 4096, 2 << 20])
+def test_a_long_batch_lands_whole_and_a_short_message_wakes_the_reader_after_it(run):
+    count = (2 << 20) // run
+    data = np.random.default_rng(0).integers(0, 256, count * run, np.uint8)
+    landed = np.zeros((count, run + 8), np.uint8)
+    scattered = np.column_stack([landed.ctypes.data + (run + 8) * np.arange(count), [run] * count])
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        ThreadPoolExecutor(1) as thread,
+        socket.create_connection(listener.getsockname()) as sender,
+        listener.accept()[0] as reader,
+    ):
+        receiving = thread.submit(runs.receive, reader, scattered)
+        sender.sendall(data[:-1])
+        sender.sendall(data[-1:])
+        receiving.result(60)
+        assert reader.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) == 1
+    assert landed[:, :run].tobytes() == data.tobytes() and not landed[:, run:].any()
