@@ -26,7 +26,7 @@ MAX_LEASES = 1 << 16
 
 
 class _Changed(Exception):
-    """Between two steps of a grant, a block has gone, or others have taken the room."""
+    """During a grant, a block has gone, or others have taken the room."""
 
 
 @dataclass(eq=False)
@@ -180,14 +180,16 @@ class Leases:
         self, lease: Lease, chain: prefix.Chain, earlier: np.ndarray
     ) -> turns.Steps[int]:
         """The bytes that its tenant's leases would hold with this one."""
-        more = 0
+        tenant = tenant_of(lease.model)
+        before, more = self.leased_by(tenant), 0
         for space in lease.wants:
             kept = prefix.kept(space, len(chain.keys) if lease.pending else lease.count)
             for span in turns.spans(kept.start, kept.stop):
                 held = chain.rows[space][span][earlier[span] < kept.start]
                 more += charges.cost(self._index.tables, held, self._promise(lease, space))
                 yield
-        return self.leased_by(tenant_of(lease.model)) + more * GRANULE
+        # What others have leased meanwhile may be among `more`. The grant's steps check the cap.
+        return min(before, self.leased_by(tenant)) + more * GRANULE
 
     def _most_that_fit(
         self, lease: Lease, chain: prefix.Chain, earlier: np.ndarray
@@ -224,11 +226,13 @@ class Leases:
             charges.add(self._index.tables, rows, 1, promise)
             if len(rows) < span.stop - span.start:
                 return False
-            if chain.is_long:
-                whole = store.whole(space, rows, lease.wants[space])
-                has_lost = (chain.whole[space][span] & ~whole)[: max(lease.count - span.start, 0)]
-                if has_lost.any() or self._is_over_cap(lease):
+            # To get rows for one group's promised blocks can evict the blocks of the next.
+            if (chain.is_long or promise) and (counted := lease.count - span.start) > 0:
+                whole = store.whole(space, rows[:counted], lease.wants[space])
+                if (chain.whole[space][span][:counted] & ~whole).any():
                     raise _Changed
+            if chain.is_long and self._is_over_cap(lease):
+                raise _Changed
             yield
         return True
 

@@ -9,7 +9,7 @@ import pytest
 import kvd
 from kvd.geometry.model import space_of
 from kvd.geometry.shard import wants_of
-from kvd.store import Use, first_occurrences, pack_keys
+from kvd.store import GRANULE, Use, first_occurrences, pack_keys
 from kvd.system import turns
 from tests.store.rig import KIB, MIB, Rig, model_of, numbered
 
@@ -116,6 +116,36 @@ def test_two_grants_at_once_stay_under_the_cap(steps):
     rig.run(asyncio.wait(tasks))
     assert sorted(type(task.exception()).__name__ for task in tasks) == ["NoneType", "PoolFull"]
     assert rig.leases.leased_bytes == 40 * BLOCK and len(rig.leases.live) == 1
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_two_grants_of_one_chain_at_once_pay_for_it_once(partial):
+    rig, keys = Rig(4 * MIB, 0.25), numbered(60)
+    rig.put(PLAIN, keys)
+
+    def grant():
+        return rig.leases.grant(PLAIN, wants_of(PLAIN, ()), pack_keys(keys), partial=partial)
+
+    for steps in range(0, 60, 3):
+        tasks = [begin(rig, grant(), steps), begin(rig, grant(), 0)]
+        for lease in rig.run(asyncio.gather(*tasks)):
+            assert lease.count == 60
+            rig.leases.release(lease.id)
+
+
+def test_a_pending_lease_counts_no_block_that_its_own_empty_rows_have_evicted(monkeypatch):
+    monkeypatch.setattr(turns, "STEP", 1024)
+    tiny = kvd.Group(**SHAPE | {"head_dim": 1})
+    rig, keys = Rig(4 * MIB), numbered(400)
+    model = kvd.Model("tiny", block_tokens=1, groups={"a": tiny, "b": tiny})
+    for group in "ba":
+        rig.put(model, keys[:10], group=group)
+    rig.put(model_of(8), numbered(rig.store.usage().free // GRANULE))
+    spare = np.full((rig.store.max_rows - rig.store.used_rows, 5), 32, np.uint64)
+    spare[:, 0] = range(len(spare))
+    with rig.store.hold_or_create(space_of(PLAIN, None), spare):
+        lease = rig.lease(model, keys, pending=True)
+    assert rig.store.evictions and lease.count == rig.lookup(model, keys)
 
 
 @pytest.mark.parametrize("pending", [False, True])
