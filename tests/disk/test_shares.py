@@ -2,8 +2,10 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
+from kvd.disk.format import PAGE
 from kvd.disk.write_limit import Budget
 from kvd.geometry.model import space_of
 from tests.disk.node import MIB, Prompt, in_loop, running
@@ -38,7 +40,10 @@ async def flood(node, name, kib):
 @pytest.mark.parametrize("kib", [4, 64])
 @in_loop
 async def test_a_flood_borrows_the_disk_and_gives_a_share_back_for_good(tmp_path, kib):
-    kept = [prompt("blue", f"kept {number}", 14) for number in range(8)]
+    # Blue's blocks fit any hole that red's leave. Wider ones could not count on a whole share.
+    own_kib = min(kib, 8)
+    count = 112 // own_kib
+    kept = [prompt("blue", f"kept {number}", count, kib=own_kib) for number in range(8)]
     async with running([tmp_path], 2 * MIB) as node:
         halve(node)
         await flood(node, "first", kib)
@@ -51,7 +56,28 @@ async def test_a_flood_borrows_the_disk_and_gives_a_share_back_for_good(tmp_path
     async with running([tmp_path], 2 * MIB) as node:
         halve(node)
         await flood(node, "third", kib)
-        assert [await node.restores(one) for one in kept] == [14] * 8
+        assert [await node.restores(one) for one in kept] == [count] * 8
+
+
+@pytest.mark.parametrize("share, unwritten", [(4, 0), (2, 1)])
+@in_loop
+async def test_narrow_holes_are_joined_only_at_a_borrowers_cost(tmp_path, share, unwritten):
+    async with running([tmp_path], MIB) as node:
+        halve(node)
+        capacity = node.disk.capacity
+        red = [prompt("red", f"page {number}", 1, kib=4) for number in range(capacity // PAGE)]
+        node.disk.shares.set({"red": capacity // share, "blue": capacity // 2})
+        for one in red:
+            await node.put(one)
+        assert await node.disk.flush(60) == 0
+        await node.store.clear(None)
+        keys = np.concatenate([one.keys for one in red])
+        blocks = node.disk._blocks
+        is_odd = blocks.rows["page"][blocks.find(red[0].space, keys)] % 2 == 1
+        await node.disk.remove([red[0].space], keys[is_odd])
+        await node.put(prompt("blue", "two pages", 1))
+        assert await node.disk.flush(60, "blue") == unwritten
+        assert node.disk.has_whole(red[0].space, keys[~is_odd]).all() == bool(unwritten)
 
 
 @in_loop
