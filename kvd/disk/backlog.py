@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvd.disk.blocks import STEP, Blocks, groups
+from kvd.disk.blocks import STEP, Blocks, distinct, groups
 from kvd.geometry.model import Space
 from kvd.geometry.piece import Shape, cover, is_whole
 from kvd.geometry.shard import Want
@@ -24,7 +24,7 @@ IDLE, WAITING, WRITING, UNFINISHED = range(4)
 
 _GATHER_SECONDS = 0.002  # so that a put's many events are read together
 _UNFINISHED_SECONDS = 5.0  # after which the rest of a block is taken to be on other nodes
-_TAKE_BYTES, _TAKE_BLOCKS = 32 << 20, 2048
+_TAKE_BYTES, _TAKE_BLOCKS = 32 << 20, STEP
 
 
 class _Entry(NamedTuple):
@@ -70,9 +70,11 @@ class Backlog:
         self._prune_at = store.pool.capacity
         self.flights: set[Flight] = set()
         self._uses: list[tuple[Space, np.ndarray, Use | None]] = []
+        self._used = 0  # keys in those
         self._growth = 0
         self._told: list[Callable[[np.ndarray, np.ndarray], None]] = []
         self._timer: asyncio.Handle | None = None
+        self._is_due = False  # the timer is for the next turn
         self._listener = store.listen(self._wake)
         self.has_lost_events = False
         store.tap, blocks.on_leaving = self._note_use, self._note_leaving
@@ -89,7 +91,7 @@ class Backlog:
         for line in self._lines.values():
             parts += *line.queue, *line.late
         rows = np.concatenate([np.zeros(0, np.int64), *(part.rows for part in parts)])
-        return len(np.unique(rows[self._pins[rows] != IDLE]))
+        return len(distinct(rows[self._pins[rows] != IDLE]))
 
     @property
     def has_queue(self) -> bool:
@@ -117,6 +119,7 @@ class Backlog:
         if self._timer:
             self._timer.cancel()
         uses, self._uses, self._timer = self._uses, [], None
+        self._used, self._is_due = 0, False
         for use in uses:
             self._use(*use)
         while self._listener.unread:
@@ -199,19 +202,21 @@ class Backlog:
             self._blocks.ranking.release(rows)
             self._changed()
 
-    def _wake(self, used: int = 0) -> None:
+    def _wake(self) -> None:
         loop = asyncio.get_running_loop()
-        # The steps of a long request are taken in one by one. Together they would be a long pause.
-        if max(used, self._listener.unread) >= STEP:
+        # The steps of a long request are taken in as they come. Together they are a long pause.
+        if not self._is_due and self._used + self._listener.unread >= STEP:
             if self._timer:
                 self._timer.cancel()
-            self._timer = loop.call_soon(self.catch_up)
+            self._timer, self._is_due = loop.call_soon(self.catch_up), True
         elif not self._timer:
             self._timer = loop.call_later(_GATHER_SECONDS, self.catch_up)
 
     def _note_use(self, space: Space, keys: np.ndarray, kind: Use | None) -> None:
         self._uses.append((space, keys, kind))
-        self._wake(len(keys))
+        self._wake()
+        if kind is not None:  # only now, so that a request of one step is answered first
+            self._used += len(keys)
 
     def _use(self, space: Space, keys: np.ndarray, kind: Use | None) -> None:
         blocks = self._blocks
@@ -236,12 +241,12 @@ class Backlog:
             if unwritten.any():
                 unwritten &= self._store.find(batch.space, keys) == 0
                 evicted = unwritten & (batch.kinds[~stored] == EventKind.EVICTED)
-                blocks.counts["skipped"] += len(np.unique(rows[evicted]))
-                blocks.drop(np.unique(rows[unwritten]))
+                blocks.counts["skipped"] += len(distinct(rows[evicted]))
+                blocks.drop(distinct(rows[unwritten]))
         if stored.any():
             # A block that has grown since its write began starts again.
-            self._cancel(blocks.find(batch.space, batch.keys[stored]))
-            self.add(batch.space, batch.keys[stored])
+            self._cancel(blocks.find(batch.space, keys := batch.keys[stored]))
+            self.add(batch.space, keys)
 
     def _note_leaving(self, rows: np.ndarray) -> None:
         if self._pins[rows].any():

@@ -20,8 +20,10 @@ from kvd.geometry.model import Space
 from kvd.store import EventKind, Ranking, RetainedKeys
 
 STEP = 1 << 10  # rows between two turns of the event loop
+DROP_STEP = STEP // 2  # the same, of rows that are dropped
 MAX_DRIVES = 255
 
+_SCAN_STEP = 8 * STEP  # and of rows that are only looked at
 _FIELDS = [("drive", "u1"), ("page", "u4"), ("slot", "u4"), ("written", "u4"), ("checksum", "u4")]
 _TICK_MS = 200  # the unit of `written`: its 32 bits reach 13 years back and ahead
 
@@ -35,6 +37,12 @@ def groups(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         ordered = values[order]
         for places in np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1):
             yield int(values[places[0]]), places
+
+
+def distinct(values: np.ndarray) -> np.ndarray:
+    """As `np.unique`, which is ten times as slow on many integers."""
+    ordered = np.sort(values)
+    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
 
 
 def now_ms() -> int:
@@ -73,7 +81,7 @@ class Blocks:
         """The row of each key, or 0. It drops the blocks that prove to be too old."""
         rows = self.ranking.find(self.number_of(space), keys)
         if self.max_age and (expired := self.expired(rows)).any():
-            self.counts["expired"] += self.drop(np.unique(rows[expired]))
+            self.counts["expired"] += self.drop(distinct(rows[expired]))
             rows[expired] = 0
         return rows
 
@@ -106,7 +114,7 @@ class Blocks:
     ) -> None:
         """Say where these blocks lie. The rows must differ. What they had is erased."""
         if len(had := rows[self.rows["shape"][rows] != 0]):
-            self._vacate(had, self.rows[had], EventKind.EVICTED)
+            self._vacate(had, self.rows.take(had), EventKind.EVICTED)
         written = np.minimum(records["written"], now_ms()).astype(np.int64) - self._first_ms
         self.rows["written"][rows] = np.maximum(written // _TICK_MS, 0)
         self.rows["shape"][rows], self.rows["drive"][rows] = shape, volume.number
@@ -132,7 +140,7 @@ class Blocks:
         if not len(rows := rows[self.rows["space"][rows] != 0]):
             return 0
         self.on_leaving(rows)
-        former = self.rows[rows]
+        former = self.rows.take(rows)  # far faster than indexing, for records
         if self.ranking.drop(rows, kind == EventKind.EVICTED):
             self.orphaned.set()
         return self._vacate(rows, former, kind)
@@ -159,18 +167,21 @@ class Blocks:
         """Keep only the names of a failed drive's blocks, so that their children can stay."""
         del self.volumes[volume.number]
         async for rows in self.scan(lambda r: (r["drive"] == volume.number) & (r["shape"] != 0)):
-            former = self.rows[rows]
+            former = self.rows.take(rows)
             self.rows["shape"][rows] = 0
             self._vacate(rows, former, EventKind.EVICTED)
 
     async def scan(self, test: Callable[[np.ndarray], np.ndarray]) -> AsyncIterator[np.ndarray]:
         """The rows that pass a test, a few at a time. The event loop gets its turns in between."""
-        start = 0
+        start, step = 0, STEP
         while start < (used := self.ranking.used_rows):
-            part = self.rows[start : min(start + STEP, used)]
-            if len(rows := start + np.flatnonzero(test(part) & (part["space"] != 0))):
-                yield rows
-            start += STEP
+            part = self.rows[start : min(start + step, used)]
+            rows = start + np.flatnonzero(test(part) & (part["space"] != 0))
+            # The rest are tested again, since any row may change between two turns.
+            start = int(rows[DROP_STEP]) if len(rows) > DROP_STEP else start + len(part)
+            step = STEP if len(rows) >= DROP_STEP else _SCAN_STEP
+            if len(rows):
+                yield rows[:DROP_STEP]
             await asyncio.sleep(0)
 
     def blocks_in(self, rows: np.ndarray) -> list[Batch]:
@@ -208,7 +219,7 @@ class Blocks:
     def _vacate(self, rows: np.ndarray, former: np.ndarray, kind: EventKind) -> int:
         """Account for the blocks that these rows had. Returns how many there were."""
         placed = former["shape"] != 0
-        rows, former = rows[placed], former[placed]
+        rows, former = rows[placed], former.compress(placed)
         for drive, places in groups(former["drive"]):
             widths = self.shapes.pages[former["shape"][places]]
             self.used_pages[drive] -= widths.sum()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvd.disk.backlog import Backlog
-from kvd.disk.blocks import MAX_DRIVES, STEP, Blocks
+from kvd.disk.blocks import DROP_STEP, MAX_DRIVES, Blocks, distinct
 from kvd.disk.drive import Drive, DriveFailed
 from kvd.disk.events import Batch, Listener
 from kvd.disk.flush import Flush
@@ -293,7 +293,8 @@ class Disk:
     async def _remove(self, removal: Removal) -> int:
         for keeper in self._keepers:
             keeper.owe(removal)
-        count = await self._drop(removal)
+        with self._upkeep.removing():
+            count = await self._drop(removal)
         await asyncio.gather(*(keeper.settle(removal) for keeper in self._keepers))
         # A drive that has returned meanwhile takes the removal as it loads, so it has missed none.
         await self._changed.until(lambda: not any(k.is_loading for k in self._keepers))
@@ -314,9 +315,9 @@ class Disk:
         self._backlog.catch_up()
         if removal.spaces is not None and removal.keys is not None:
             for space in removal.spaces:
-                for start in range(0, len(removal.keys), STEP):
-                    rows = blocks.find(space, removal.keys[start : start + STEP])
-                    count += blocks.drop(np.unique(rows), EventKind.REMOVED)
+                for start in range(0, len(removal.keys), DROP_STEP):
+                    rows = blocks.find(space, removal.keys[start : start + DROP_STEP])
+                    count += blocks.drop(distinct(rows), EventKind.REMOVED)
                     await asyncio.sleep(0)
             return count
         doomed = np.zeros(NUMBERS, np.bool_)

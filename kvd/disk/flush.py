@@ -46,6 +46,7 @@ class Flush:
             await asyncio.sleep(0)
         for space, keys, _ in self._listed:
             await self._wait_for(space, keys)
+            await asyncio.sleep(0)
         await asyncio.gather(*(v.commit() for v in self._blocks.volumes.values() if v.is_loaded))
 
     async def count(self) -> int:

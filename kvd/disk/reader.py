@@ -13,6 +13,7 @@ from kvd.disk.format import PAGE, STRIPE, Stripes, folded, seeds_of, stripes_of
 from kvd.disk.runs import copy_runs
 from kvd.disk.shapes import Entry
 from kvd.disk.volume import Volume
+from kvd.disk.waiting import give_turns
 from kvd.errors import PullFailed
 from kvd.fetch.inventory import Holding, Inventories, Inventory, inventory_in_steps
 from kvd.fetch.source import Copy, Query, Source
@@ -80,6 +81,8 @@ class DiskSource(Source):
         together: dict[bytes, list[Copy]] = {}
         for copy in copies:
             together.setdefault(copy.positions.tobytes(), []).append(copy)
+        count = sum(len(same[0].positions) for same in together.values())
+        await give_turns(count)
         lost: list[int] = []
         reads = [read for same in together.values() for read in self._plan(same, lost)]
         # They run to their end even if the pull does not, and `fence` waits for that.
@@ -88,6 +91,7 @@ class DiskSource(Source):
         if tasks:
             await asyncio.wait(tasks)
         self._reads.difference_update(tasks)
+        await give_turns(count)
         for read, task in zip(reads, tasks, strict=True):
             if (sums := task.result()) is None:
                 drive = read.volume.drive
@@ -110,7 +114,7 @@ class DiskSource(Source):
             entry = blocks.shapes.entries.get(kind >> 8)
             if entry and all(copy.piece in entry.shape for copy in copies):
                 own = [copy._replace(addresses=copy.addresses[places]) for copy in copies]
-                volume, found = blocks.volumes[kind & 0xFF], blocks.rows[rows[places]]
+                volume, found = blocks.volumes[kind & 0xFF], blocks.rows.take(rows[places])
                 reads.append(_Read(volume, entry, positions[places], found, own))
             else:
                 lost += positions[places].tolist()
@@ -129,7 +133,7 @@ class DiskSource(Source):
         """The positions of the blocks that are damaged, or were removed during the read."""
         blocks = self._blocks
         rows = blocks.find(read.entry.shape[0].frame.space, self._keys[read.positions])
-        now, sound = blocks.rows[rows], sums == read.rows["checksum"]
+        now, sound = blocks.rows.take(rows), sums == read.rows["checksum"]
         same = np.logical_and.reduce(
             [now[f] == read.rows[f] for f in ("drive", "page", "checksum")]
         )

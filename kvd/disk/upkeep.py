@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from kvd.disk.backlog import IDLE
 from kvd.disk.blocks import Blocks, groups
-from kvd.disk.waiting import within
+from kvd.disk.waiting import Signal, within
 from kvd.store import Store
 
 _SECONDS = 60.0  # between sweeps, unless there is a cause
@@ -21,6 +22,17 @@ class Upkeep:
     def __init__(self, store: Store, blocks: Blocks, all_here: Callable[[], bool]) -> None:
         self._store, self._blocks, self._all_here = store, blocks, all_here
         self._turn = asyncio.Lock()
+        self._removals, self._removed = 0, Signal()
+
+    @contextmanager
+    def removing(self) -> Iterator[None]:
+        """Drop no orphans meanwhile. They may be the removal's, to count and to tell as removed."""
+        self._removals += 1
+        try:
+            yield
+        finally:
+            self._removals -= 1
+            self._removed.set()
 
     async def run(self) -> None:
         blocks = self._blocks
@@ -48,6 +60,7 @@ class Upkeep:
                 blocks.orphaned.clear()
                 seen = np.zeros(len(blocks.rows), np.uint8)
                 async for rows in blocks.scan(lambda rows: rows["space"] != 0):
+                    await self._removed.until(lambda: not self._removals)
                     orphans = rows[blocks.ranking.orphans(rows, seen)]
                     blocks.counts["evicted"] += blocks.drop(orphans)
 

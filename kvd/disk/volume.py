@@ -18,7 +18,7 @@ from kvd.disk.write_limit import Budget
 
 _PER_PAGE = PAGE // RECORD.itemsize
 _COMMIT_SECONDS = 1.0  # at the latest
-_STEP = 1 << 13  # records between two turns of the event loop
+_STEP = 1 << 12  # records between two turns of the event loop
 _MARK_STEP = 1 << 14  # a header is rewritten for so many more records
 _UNSAVED_BUDGET = 1 / 64  # of the write limit: what a crash may forget
 
@@ -159,10 +159,10 @@ class Volume:
         if not (await asyncio.wrap_future(self.index.read(*rows, keep=buffer))).all():
             self.drive.fail("its index cannot be read; see the kernel's log")
             raise DriveFailed
-        table = buffer.view(RECORD)
+        table = buffer.reshape(-1, RECORD.itemsize)  # as bytes, which NumPy copies faster
         for slots, records in changes:
             places = pages.searchsorted(slots // _PER_PAGE) * _PER_PAGE + slots % _PER_PAGE
-            table[places] = 0 if records is None else records
+            table[places] = 0 if records is None else records[:, None].view(np.uint8)
         self.budget.spend(len(buffer))
         await asyncio.wrap_future(self.index.write(*rows, keep=buffer))
 
@@ -186,8 +186,8 @@ class Volume:
     async def _free(self, freed: list[np.ndarray]) -> None:
         if freed:
             ranges = np.concatenate(freed, axis=1)
-            for first in range(0, ranges.shape[1], 8 * _STEP):
-                starts, stops, slots = ranges[:, first : first + 8 * _STEP]
+            for first in range(0, ranges.shape[1], 4 * _STEP):
+                starts, stops, slots = ranges[:, first : first + 4 * _STEP]
                 self.pages.add(starts, stops)
                 self.slots.add(slots, slots + 1)
                 self.freeing -= int((stops - starts).sum())

@@ -11,7 +11,7 @@ import kvd
 from kvd.disk import DriveFailed
 from kvd.fetch.pull import Pull
 from kvd.geometry.shard import wants_of
-from kvd.store import EventKind
+from kvd.store import EventKind, Use
 from tests.disk.faults import Faults
 from tests.disk.node import MIB, Prompt, in_loop, running, until
 
@@ -91,6 +91,41 @@ async def test_a_removal_in_the_middle_takes_the_rest_of_the_chain(tmp_path):
         await node.store.clear(None)
         assert await node.disk.remove([prompt.space], prompt.keys[2:3]) == 1
         await until(lambda: node.on_disk(prompt) == [0, 1])
+
+
+@pytest.mark.parametrize("clear", [False, True])
+@in_loop
+async def test_a_long_removal_drops_all_its_blocks_itself_and_for_good(tmp_path, clear):
+    doomed, other = Prompt("a", 3000, kib=1), Prompt("b", 700, kib=1, model="other")
+    async with running([tmp_path], 16 * MIB, pool=16 * MIB) as node:
+        await asyncio.gather(node.save(doomed), node.save(other))
+        await node.store.clear(None)
+        keys = np.roll(doomed.keys[::-1], 1, axis=0)  # the first makes orphans of the rest
+        disk = node.disk
+        work = disk.clear(doomed.model.name) if clear else disk.remove([doomed.space], keys)
+        removal = asyncio.create_task(work)
+        while not removal.done():
+            await disk._upkeep.drop_orphans()
+            await asyncio.sleep(0)
+        assert (removal.result(), disk.stats().evicted_blocks) == (3000, 0)
+    async with running([tmp_path], 16 * MIB, pool=16 * MIB) as node:
+        assert (node.on_disk(doomed), await node.restores(other)) == ([], 700)
+
+
+@in_loop
+async def test_the_steps_of_two_long_requests_do_not_pile_up(tmp_path):
+    prompt = Prompt("a", 1024, kib=1)
+    async with running([tmp_path], 8 * MIB, pool=8 * MIB) as node:
+        await node.save(prompt)
+        rows = node.store.find(prompt.space, prompt.keys)
+
+        async def request():
+            for _ in range(20):
+                node.store.use(rows, Use.LOOKUP)
+                assert len(node.disk._backlog._uses) <= 4
+                await asyncio.sleep(0)
+
+        await asyncio.gather(request(), request())
 
 
 @in_loop
