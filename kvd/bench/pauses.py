@@ -2,8 +2,9 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -14,6 +15,8 @@ from kvd.bench.local_daemon import LocalDaemon, local_daemon
 from kvd.bench.ports import free_address
 from kvd.bench.report import Result
 from kvd.bench.scrape import scrape
+from kvd.bench.timing import THREADS
+from kvd.errors import Unavailable
 from kvd.geometry.limits import MAX_KEYS, MAX_TENSORS
 from kvd.protocol import wire
 from kvd.protocol.connection import Connection
@@ -40,6 +43,44 @@ def run(copy_threads: int) -> list[Result]:
             *_inline(daemon, watcher),
             *_of_the_node(client, daemon, watcher, metrics),
         ]
+
+
+def with_a_disk(folder: Path) -> Iterator[Result]:
+    """It has few rounds, since the blocks of each take a GiB of the drive."""
+    model, keys, others = _model(128), fresh_keys(MAX_KEYS), fresh_keys(MAX_KEYS)
+
+    def pause(op: str, request: _Request, *rounds: list[bytes]) -> Result:
+        return _pause(f"{op} of {MAX_KEYS:,} keys, with a disk", watcher, request, [*rounds])
+
+    def save(keys: list[bytes]) -> None:
+        cache.put(keys, range(len(keys))).result()
+        daemon.flush()
+
+    def pull(keys: list[bytes]) -> None:
+        with client.pull(model, keys).result() as lease:
+            if lease.count < len(keys):
+                raise Unavailable(f"only {lease.count} blocks came back; report this")
+
+    with _on_disk(folder) as (daemon, client, watcher):
+        cache = _attached(client, model)
+        yield pause("put and flush", save, keys, others)
+        yield pause("lookup", partial(client.lookup, model), keys, others)
+    with _on_disk(folder) as (daemon, client, watcher):  # its pool is empty
+        yield pause("pull", pull, keys, others)
+        yield pause("remove", partial(client.remove, model), keys)
+        yield pause("clear", lambda _: daemon.call("Clear", pb.ClearRequest()), others)
+
+
+@contextmanager
+def _on_disk(folder: Path) -> Iterator[tuple[LocalDaemon, kvd.Client, Watcher]]:
+    flags = {"disk_path": folder, "disk_size": "3GiB", "disk_write_limit": "off"}
+    with (
+        local_daemon(None, pool_size=_POOL_SIZE, copy_threads=THREADS, **flags) as daemon,
+        kvd.connect(daemon.socket, timeout=60) as client,
+        Watcher(daemon.socket) as watcher,
+    ):
+        daemon.wait_for_disk()
+        yield daemon, client, watcher
 
 
 def _by_key(client: kvd.Client, watcher: Watcher) -> Iterator[Result]:
