@@ -140,6 +140,7 @@ class Backlog:
             self.catch_up()
             for batch in self._store.blocks_in(np.arange(start, self._store.used_rows)[:STEP]):
                 self.add(batch.space, batch.keys)
+                await asyncio.sleep(0)
             await asyncio.sleep(0)
 
     def add(self, space: Space, keys: np.ndarray, partial: bool = False) -> None:

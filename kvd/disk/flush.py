@@ -11,6 +11,7 @@ from kvd.geometry.model import Space
 from kvd.store import EventKind, Store
 
 _OTHER, _WHOLE, _EVICTED = range(3)  # a listed block, by its row in the pool
+_SPACES_STEP = 16  # between two turns of the event loop
 
 
 class Flush:
@@ -24,10 +25,14 @@ class Flush:
     async def list_blocks(self, tenant: str | None) -> None:
         for start in range(0, used := len(self._fates), STEP):
             self._backlog.catch_up()
-            for batch in self._store.blocks_in(np.arange(start, min(start + STEP, used))):
+            batches = self._store.blocks_in(np.arange(start, min(start + STEP, used)))
+            for number, batch in enumerate(batches, 1):
                 if tenant in (None, batch.space.tenant):
                     self._listed.append((batch.space, batch.keys.copy(), batch.rows))
                     self._fates[batch.rows[batch.whole()]] = _WHOLE
+                if not number % _SPACES_STEP:
+                    await asyncio.sleep(0)
+                    self._backlog.catch_up()
             await asyncio.sleep(0)
 
     def note_leaving(self, rows: np.ndarray, kinds: np.ndarray) -> None:

@@ -17,12 +17,13 @@ from kvd.store.holds import Hold
 from kvd.store.index import blocks, prefix
 from kvd.store.index.index import Index, Run
 from kvd.store.index.keys import keys_in
-from kvd.store.index.tables import GRANULE, MAX_IDS
+from kvd.store.index.tables import GRANULE
 from kvd.store.pool import Pool
 from kvd.store.row_watch import RowWatch
 from kvd.system import turns
 
 _REMOVAL_ROWS = 1024  # between two turns of the event loop
+_REMOVAL_SPACES = 4  # and of so many spaces: listeners take in the events of each by themselves
 _MOST_EXPECTED = 1 << 14  # keys, for each of which the policy may search twice
 _QUESTIONS = Use.LOOKUP, Use.LEASE, Use.PULL
 
@@ -205,14 +206,22 @@ class Store:
     async def clear(self, model_name: str | None, tenant: str | None = None) -> int:
         """Drop the blocks of a model and a tenant, where None is any. Returns how many."""
         tables, policy, catalog = self._index.tables, self._index.policy, self._index.catalog
-        spaces = [s for s in catalog.spaces.values() if model_name in (None, s.model_name)]
-        spaces = [space for space in spaces if tenant in (None, space.tenant)]
-        count, used = 0, self.used_rows
-        for start in range(1, used, _REMOVAL_ROWS):
-            marked = np.zeros(MAX_IDS, np.bool_)
-            marked[[number for space in spaces if (number := catalog.find(space))]] = True
+        count, start, used = 0, 1, self.used_rows
+
+        def is_doomed(space: Space | None) -> bool:
+            return bool(
+                space and model_name in (None, space.model_name) and tenant in (None, space.tenant)
+            )
+
+        while start < used:
             numbers = tables.names["space"][start : min(start + _REMOVAL_ROWS, used)]
-            count += self._remove(start + np.flatnonzero(marked[numbers]), EventKind.CLEARED)
+            present = numbers[np.sort(np.unique(numbers, return_index=True)[1])].tolist()
+            doomed = [number for number in present if is_doomed(catalog.spaces.get(number))]
+            if len(doomed) > _REMOVAL_SPACES:
+                numbers = numbers[: (numbers == doomed[_REMOVAL_SPACES]).argmax()]
+            rows = start + np.flatnonzero(np.isin(numbers, doomed[:_REMOVAL_SPACES]))
+            count += self._remove(rows, EventKind.CLEARED)
+            start += len(numbers)
             await asyncio.sleep(0)
         if model_name is None and tenant is None:
             eviction.unlearn(policy)

@@ -113,6 +113,20 @@ async def test_a_long_removal_drops_all_its_blocks_itself_and_for_good(tmp_path,
 
 
 @in_loop
+async def test_a_flush_and_a_clear_reach_each_of_many_models_whose_blocks_lie_mixed(tmp_path):
+    prompts = [Prompt(f"p{n}", 1 + n % 3, kib=1, model=f"m{n % 20}") for n in range(60)]
+    async with running([tmp_path], 2 * MIB) as node:
+        for prompt in prompts:
+            await node.put(prompt)
+        assert await node.disk.flush(60) == 0
+        assert all(len(node.on_disk(prompt)) == prompt.count for prompt in prompts)
+        name = prompts[7].model.name
+        assert (await node.store.clear(name), await node.disk.clear(name)) == (6, 6)
+        assert (await node.store.clear(None), await node.disk.clear(None)) == (114, 114)
+        assert not node.store.stored() and not node.disk.stored()
+
+
+@in_loop
 async def test_the_steps_of_two_long_requests_do_not_pile_up(tmp_path):
     prompt = Prompt("a", 1024, kib=1)
     async with running([tmp_path], 8 * MIB, pool=8 * MIB) as node:
