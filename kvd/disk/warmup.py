@@ -27,7 +27,7 @@ def warm_up() -> None:
     ranking.release(rows)
     ranking.keys(rows)
     blocks.retained.hashes(space, keys)
-    blocks.drop(rows)
+    blocks.drop(np.unique(rows))  # its first call imports `numpy.ma`, for 8 ms
     blocks.evict(space.tenant, 1, 1)
     ranking.advance(space.tenant, 1)
     batch.warm_up()
