@@ -42,8 +42,8 @@ class Hold:
         tables, policy, rows = self._index.tables, self._index.policy, self.rows[count:]
         if self._may_slide:
             np.subtract.at(tables.blocks["placing"], rows[rows != 0], np.uint8(1))
-        blocks.unpin(tables, policy, rows)
-        eviction.release(tables, policy, rows, time.monotonic_ns())
+        filled = blocks.unpin(tables, policy, rows)
+        eviction.release(tables, policy, rows, filled, time.monotonic_ns())
         self.rows = self.rows[:count]
 
     def release(self) -> None:

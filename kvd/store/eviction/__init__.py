@@ -11,17 +11,20 @@ import numpy as np
 
 from kvd.geometry.model import Space
 from kvd.store.eviction import expected, ghosts, hit_density, queues, shadows, uses
-from kvd.store.eviction.expected import note as expect
-from kvd.store.eviction.policy import (
+from kvd.store.eviction.classes import (
     EPOCHS_PER_POOL,
-    HORIZON,
     LAST_BLOCK,
     MAX_USES,
+    class_of,
+    growth_of,
+    trait_of,
+)
+from kvd.store.eviction.expected import note as expect
+from kvd.store.eviction.policy import (
+    HORIZON,
     SECONDS_BINS,
     Policy,
     age_of,
-    class_of,
-    growth_of,
     new_policy,
     open_account,
 )
@@ -36,6 +39,9 @@ UNKNOWN = -1  # a request's growth, where `expect` has not told it
 GONE = -1  # in place of a parent that has been dropped
 # A read after so many epochs moves the clock as a write does, so ages hardly depend on what hit.
 _PAUSE = EPOCHS_PER_POOL // 8
+_LARGE_POOL = 4096  # blocks
+_MOST_WAIT = 1024  # the blocks that may be written between two parts of an unfinished one
+_FILLED, _WHEN = range(2)  # in `finished`
 _LEAST_PART = 64  # for its clock, an account has at least this part of the capacity
 
 
@@ -53,7 +59,8 @@ def wait_for_disk(policy: Policy) -> None:
 def unlearn(policy: Policy) -> None:
     """Forget what the traffic so far has shown."""
     for state in _opened(policy):
-        state["reused"] = state["waited"] = state["hits"] = 0
+        state["reused"] = state["waited"] = state["leader"] = state["cost_of_care"] = 0
+        state["new_hits"] = state["hits"] = state["variance"] = 0
 
 
 def evicted_ages(policy: Policy) -> tuple[list[tuple[str, int]], float]:
@@ -131,14 +138,14 @@ def admit(t: Tables, policy: Policy, block: int) -> None:
     state, rows = policy.state[account], policy.rows
     row = rows[block]
     ghosts.fault_in(state, policy.ghosts, block)
-    count, growth, age = ghosts.find(state, policy.ghosts, hash_table.hash_of(t, block), True)
+    count, trait, age = ghosts.find(state, policy.ghosts, hash_table.hash_of(t, block), True)
     if count:
-        hit_density.count_reuse(state, class_of(count, growth), age)
-        hit_density.leave_cohort(state, class_of(count, growth), age)
+        hit_density.count_reuse(state, class_of(count, trait), age)
+        hit_density.leave_cohort(state, class_of(count, trait), age)
     growth, parent = expected.find(t, policy, block)
     # With no uses, the first request to touch it gives it a class.
     row.uses = min(count + 1, MAX_USES) if count or growth != UNKNOWN else 0
-    row.growth, row.step = max(growth, 0), uses.ADMITTED
+    row.trait, row.step = trait_of(age, growth) if count else max(growth, 0), uses.ADMITTED
     _stamp(state, row)
     state.admitted = state.now
     if queues.is_orphan(rows, parent):
@@ -170,16 +177,18 @@ def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, no
             row, age = rows[block], age_of(state, rows[block])
             if age >= _PAUSE and state.ghost_buckets:  # the pool is full
                 state.reread += EPOCHS_PER_POOL / t.accounts[account].names
+            is_awaited = uses.is_awaited(state, row, kind)
             is_new = uses.step(state, row, kind, i64(t.blocks[block].leases))
-            if age == 1 and uses.is_put(kind) and not is_new:
+            if age and not is_new and (is_awaited or (age == 1 and uses.is_put(kind))):
                 # Another rank or layer. As hits, these would drown the real ones.
                 state.careful_until = state.epoch + HORIZON
             else:
-                hit_density.count_reuse(state, class_of(row.uses, row.growth), age)
-            hit_density.leave_cohort(state, class_of(row.uses, row.growth), age)
-            if is_new or not row.uses:
-                row.growth = LAST_BLOCK if i == len(chain) - 1 and not row.uses else growth
-                row.uses = min(row.uses + 1, MAX_USES)
+                hit_density.count_reuse(state, class_of(row.uses, row.trait), age)
+            hit_density.leave_cohort(state, class_of(row.uses, row.trait), age)
+            if not row.uses:
+                row.uses, row.trait = 1, LAST_BLOCK if i == len(chain) - 1 else growth
+            elif is_new:
+                row.uses, row.trait = min(row.uses + 1, MAX_USES), trait_of(age, growth)
             _stamp(state, row)
             queues.remove(rows, block)
             if not t.blocks[block].pins:
@@ -187,23 +196,38 @@ def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, no
 
 
 @compiled
-def release(t: Tables, policy: Policy, chain: np.ndarray, now: int) -> None:
-    """Queue those of these blocks that have lost their last pin. They age from now."""
+def release(t: Tables, policy: Policy, chain: np.ndarray, filled: int, now: int) -> None:
+    """Queue those of these blocks that have lost their last pin. They age from now.
+
+    `filled` grows with each rank and layer that the last one gets. A node may never see them all,
+    so a block is unfinished while it has less than others of its space.
+    """
     rows, account = policy.rows, _account_of(t, chain)
     orphans = len(chain) > 0 and queues.is_orphan(rows, chain[0])
+    unfinished = False
+    if filled:
+        finished = policy.state[account].finished[t.names[chain[len(chain) - 1]].space]
+        unfinished = filled < finished[_FILLED]
+        if not unfinished:
+            finished[_FILLED], finished[_WHEN] = filled, policy.state[account].now
     for i in range(len(chain) - 1, -1, -1):
         block = chain[i]
         if block and t.blocks[block].first and not t.blocks[block].pins:
             state, row = policy.state[t.blocks[block].account], rows[block]
             state.now = max(state.now, now)
-            hit_density.leave_cohort(state, class_of(row.uses, row.growth), age_of(state, row))
+            hit_density.leave_cohort(state, class_of(row.uses, row.trait), age_of(state, row))
             if row.step <= uses.WRITTEN:
                 row.began = _due(t, policy, t.blocks[block].account) & 0xFF  # when the put ends
+                if row.step != uses.ADMITTED:
+                    row.step = uses.UNFINISHED if unfinished else uses.WRITTEN
                 if orphans:
                     queues.make_orphan(state, rows, block)
             _stamp(state, row)
             queues.remove(rows, block)
-            queues.add(state, rows, block)
+            if row.step == uses.UNFINISHED:
+                queues.add_unfinished(state, rows, block)
+            else:
+                queues.add(state, rows, block)
     _catch_up(t, policy, account)
 
 
@@ -273,7 +297,7 @@ def forget(t: Tables, policy: Policy, block: int, evicted: bool) -> None:
         state.evicted_ages[min(i64(math.log2(max(2 * seconds, 1.0))), SECONDS_BINS - 1)] += 1
         state.evicted_seconds += seconds
     else:
-        hit_density.leave_cohort(state, class_of(row.uses, row.growth), age)
+        hit_density.leave_cohort(state, class_of(row.uses, row.trait), age)
     queues.remove(rows, block)
     queues.set_parent(state, rows, block, i64(0))
     row.children, row.generation = 0, row.generation + 1 & 0xFF
@@ -299,20 +323,41 @@ def _catch_up(t: Tables, policy: Policy, number: int) -> None:
     state, totals = policy.state[number], t.accounts[number]
     epochs = _due(t, policy, number) - state.epoch
     if epochs > 0:
+        blocks, has_disk = totals.names, policy.state[0].written_behind
+        if state.ghost_buckets:
+            shadows.evict(state, blocks)
         for _ in range(epochs):
             queues.merge_oldest(state, policy.rows)
-            hit_density.end_epoch(state, totals.names)
-        hit_density.rank(state, totals.names, epochs, policy.state[0].written_behind)
-        if state.ghost_buckets:
-            shadows.evict(state, totals.names)
-        shadows.follow_leader(state, totals.names)
+            hit_density.end_epoch(state, blocks)
+        hit_density.rank(state, blocks)
+        shadows.elect(state, blocks, epochs)
+        # New blocks wait for a reader, other ranks or the disk. The shadows see only what the
+        # reader would miss, so only with neither of the others may a small pool do without.
+        must_keep = blocks >= _LARGE_POOL or has_disk != 0 or state.epoch < state.careful_until
+        shadows.follow_leader(state, blocks, epochs + has_disk, must_keep)
+        _stop_waiting(t, policy, state, blocks)
+
+
+@compiled
+def _stop_waiting(t: Tables, policy: Policy, state: np.record, blocks: int) -> None:
+    """Give unfinished blocks that have waited long enough the place that their class earns."""
+    rows, fills = policy.rows, min(_MOST_WAIT / max(blocks, 1), 0.75)
+    state.patience = max(round(fills * EPOCHS_PER_POOL), 1)
+    block = queues.first_unfinished(state, rows)
+    while block and age_of(state, rows[block]) > state.patience:
+        finished = state.finished[t.names[block].space]
+        if finished[_WHEN] < rows[block].touched:
+            finished[_FILLED] = 0  # nor has any other been finished, so no more may come here
+        queues.remove(rows, block)
+        queues.add(state, rows, block)
+        block = queues.first_unfinished(state, rows)
 
 
 @compiled
 def _stamp(state: np.record, row: np.record) -> None:
     state.now += 1
     row.touched, row.epoch = state.now, state.epoch & 0xFFFF
-    state.cohorts[class_of(row.uses, row.growth), state.epoch % HORIZON] += 1
+    state.cohorts[class_of(row.uses, row.trait), state.epoch % HORIZON] += 1
 
 
 @compiled

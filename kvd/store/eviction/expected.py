@@ -3,7 +3,8 @@
 import numpy as np
 
 from kvd.store.eviction import ghosts
-from kvd.store.eviction.policy import EXPECTED_KEYS, LAST_BLOCK, Policy, growth_of
+from kvd.store.eviction.classes import LAST_BLOCK, growth_of
+from kvd.store.eviction.policy import EXPECTED_KEYS, Policy
 from kvd.store.index import hash_table
 from kvd.store.index.tables import Tables
 from kvd.system.native import compiled, i64

@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from kvd.store.eviction.policy import FEW_USES, GHOST_WAYS, GROWTHS
+from kvd.store.eviction.classes import FEW_USES, TRAITS
+from kvd.store.eviction.policy import GHOST_WAYS
 from kvd.system.native import compiled, i64
 
 # A ghost is 15 bits of its name's hash, its history (7 bits) and its epoch (10).
 _HASH_SHIFT, _HISTORY_SHIFT = 17, 10
 _EPOCH_MASK = (1 << _HISTORY_SHIFT) - 1
-# A history is a few uses and a growth, or from here on, many uses.
-_MANY = (FEW_USES + 1) * GROWTHS
+# A history is a few uses and a trait, or from here on, many uses.
+_MANY = FEW_USES * TRAITS
 
 
 @compiled
@@ -23,7 +24,7 @@ def fault_in(state: np.record, ghosts: np.ndarray, block: int) -> None:
 def fit(state: np.record, ghosts: np.ndarray, blocks: int) -> None:
     """Size the table to the number of blocks in the pool. A change of size loses the ghosts."""
     # In a small pool, reuse comes after more fills of the pool, and ghosts cost nothing.
-    count = max(i64(blocks * state.ghosts_per_block), min(12 * blocks, 1 << 15))
+    count = max(i64(blocks * state.ghosts_per_block), min(32 * blocks, 1 << 15))
     buckets = min(count // GHOST_WAYS + 1, len(ghosts))
     if not state.ghost_buckets // 4 <= buckets <= state.ghost_buckets * 3 // 2:
         state.ghost_buckets = buckets
@@ -39,7 +40,7 @@ def add(state: np.record, ghosts: np.ndarray, hashed: int, row: np.record, age: 
         if other > oldest:
             way, oldest = i, other
     uses = max(i64(row.uses), 1)
-    history = _MANY + uses if uses > FEW_USES else uses * GROWTHS + i64(row.growth)
+    history = _MANY + uses - FEW_USES if uses > FEW_USES else (uses - 1) * TRAITS + i64(row.trait)
     ghosts[bucket, way] = (
         _mark(hashed) << _HASH_SHIFT | history << _HISTORY_SHIFT | (state.epoch - age) & _EPOCH_MASK
     )
@@ -47,7 +48,7 @@ def add(state: np.record, ghosts: np.ndarray, hashed: int, row: np.record, age: 
 
 @compiled
 def find(state: np.record, ghosts: np.ndarray, hashed: int, take: bool) -> tuple[int, int, int]:
-    """The uses, growth and age of a block's ghost. Without one, the uses are 0."""
+    """The uses, trait and age of a block's ghost. Without one, the uses are 0."""
     bucket = _bucket(state, hashed)
     for i in range(GHOST_WAYS):
         ghost = i64(ghosts[bucket, i])
@@ -56,8 +57,8 @@ def find(state: np.record, ghosts: np.ndarray, hashed: int, take: bool) -> tuple
                 ghosts[bucket, i] = 0
             history, age = ghost >> _HISTORY_SHIFT & 127, (state.epoch - ghost) & _EPOCH_MASK
             if history >= _MANY:
-                return history - _MANY, 0, age
-            return history // GROWTHS, history % GROWTHS, age
+                return history - _MANY + FEW_USES, 0, age
+            return history // TRAITS + 1, history % TRAITS, age
     return 0, 0, 0
 
 

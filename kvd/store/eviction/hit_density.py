@@ -8,38 +8,45 @@ sets of counts: one for traffic that stays as it is, and one that soon forgets.
 import numpy as np
 
 from kvd.store.eviction import shadows
+from kvd.store.eviction.classes import (
+    CLASSES,
+    EPOCHS_PER_POOL,
+    LEVEL_STARTS,
+    LEVELS,
+    PAUSES,
+    TRAITS,
+    USES,
+)
 from kvd.store.eviction.policy import (
     AGE_BINS,
     AGE_EDGES,
-    CAREFUL,
-    CLASSES,
-    EPOCHS_PER_POOL,
-    GROWTHS,
+    BIN_OF,
+    FREQUENT,
     HORIZON,
-    LEVELS,
+    PACED,
+    PROTECTED,
     QUICK,
     RECENT,
     STEADY,
 )
-from kvd.system.native import compiled
+from kvd.system.native import compiled, i64
 
 _EDGES = np.array(AGE_EDGES)
-_BIN_OF = np.repeat(np.arange(AGE_BINS), np.diff(AGE_EDGES))
+_USES, _PAUSES = np.array(USES), np.array(PAUSES)
 
 # Until the traffic shows otherwise, blocks that were reused count for more, and all fade with age.
 _LEVEL_ODDS = (1.0, 16.0, 32.0, 32.0, 32.0)
 _FADING = 0.1 / (EPOCHS_PER_POOL + _EDGES[:-1])
 
-_SMALL_POOL, _LARGE_POOL = 512, 4096  # blocks
+_SMALL_POOL = 512  # blocks
 _LONG, _SHORT = range(2)  # the two memories
-_PROTECTED = 1e9
 
 
 @compiled
 def count_reuse(state: np.record, kind: int, age: int) -> None:
     if age < HORIZON - 1:
-        state.reused[_LONG, kind, _BIN_OF[age]] += 1
-        state.reused[_SHORT, kind, _BIN_OF[age]] += 1
+        state.reused[_LONG, kind, BIN_OF[age]] += 1
+        state.reused[_SHORT, kind, BIN_OF[age]] += 1
     shadows.count_reuse(state, kind, age)
 
 
@@ -69,38 +76,41 @@ def end_epoch(state: np.record, blocks: int) -> None:
 
 
 @compiled
-def rank(state: np.record, blocks: int, epochs: int, written_behind: int) -> None:
-    """Fill in `state.ranks`, for a pool of so many blocks, whose latest put took so many epochs."""
+def rank(state: np.record, blocks: int) -> None:
+    """Fill in `state.ranks`, for a pool of so many blocks."""
     ranks = state.ranks
-    careful = blocks >= _LARGE_POOL or written_behind != 0 or state.epoch < state.careful_until
-    _estimate(state, state.reused[_LONG], state.waited[_LONG], blocks, ranks[STEADY])
-    _estimate(state, state.reused[_SHORT], state.waited[_SHORT], blocks, ranks[QUICK])
+    for shadow, memory in ((PACED, _LONG), (STEADY, _LONG), (QUICK, _SHORT)):
+        reused, waited = state.reused[memory], state.waited[memory]
+        _estimate(state, reused, waited, blocks, shadow == PACED, ranks[shadow])
     for kind in range(CLASSES):
         for i in range(AGE_BINS):
-            ranks[CAREFUL, kind, i] = ranks[STEADY, kind, i]
+            if ranks[PACED, kind, i] != PROTECTED:
+                ranks[PACED, kind, i] /= max(_PAUSES[kind], _EDGES[i])
             ranks[RECENT, kind, i] = 1 / (1 + _EDGES[i])
-            # New blocks wait for a reader, other ranks or the disk. The shadows see only what the
-            # reader would miss, so only with neither of the others may a small pool do without.
-            if _EDGES[i] <= epochs + written_behind:
-                ranks[CAREFUL, kind, i] = _PROTECTED
-                if careful:
-                    ranks[STEADY, kind, i] = ranks[QUICK, kind, i] = _PROTECTED
+            ranks[FREQUENT, kind, i] = _USES[kind] / (HORIZON + _EDGES[i]) if i else PROTECTED
 
 
 @compiled
 def _estimate(
-    state: np.record, reused: np.ndarray, waited: np.ndarray, blocks: int, densities: np.ndarray
+    state: np.record,
+    reused: np.ndarray,
+    waited: np.ndarray,
+    blocks: int,
+    by_pause: bool,
+    densities: np.ndarray,
 ) -> None:
+    """Unless `by_pause`, classes that differ only in their pause learn as one, and so sooner."""
     prior = max(blocks / 64, 32.0)  # the reuses that it takes to outweigh an assumption
     scratch = state.scratch
     pooled, by_level, by_class = scratch[0], scratch[1], scratch[2]
-    level_reused, level_waited = scratch[3], scratch[4]
+    hits_of, exposure_of = scratch[3], scratch[4]
     evidence = 0.0
     for i in range(AGE_BINS):
         hits, exposure = 0.0, 0.0
-        for kind in range(CLASSES):
-            hits += reused[kind, i]
-            exposure += waited[kind, i] * _LEVEL_ODDS[kind // GROWTHS]
+        for level in range(LEVELS):
+            for kind in range(LEVEL_STARTS[level], LEVEL_STARTS[level + 1]):
+                hits += reused[kind, i]
+                exposure += waited[kind, i] * _LEVEL_ODDS[level]
         # An age that few blocks have reached must not look better than the one before for that.
         assumed = _FADING[i] if i <= 1 else min(_FADING[i], pooled[i - 1])
         pooled[i] = (hits + prior) / (exposure + prior / assumed)
@@ -108,30 +118,51 @@ def _estimate(
     plain = evidence < (32 if blocks < _SMALL_POOL else 2) * prior
     protected = 3 * EPOCHS_PER_POOL // 8 if plain and blocks < _SMALL_POOL else 1
     for level in range(LEVELS):
-        kinds = range(level * GROWTHS, (level + 1) * GROWTHS)
+        start, stop = LEVEL_STARTS[level], LEVEL_STARTS[level + 1]
+        _add_up(reused, waited, start, stop, i64(1), hits_of, exposure_of)
         for i in range(AGE_BINS):
-            level_reused[i] = level_waited[i] = 0.0
-            for kind in kinds:
-                level_reused[i] += reused[kind, i]
-                level_waited[i] += waited[kind, i]
             by_class[i] = pooled[i] * _LEVEL_ODDS[level]
-        _refine(by_class, level_reused, level_waited, prior, by_level)
+        _refine(by_class, hits_of, exposure_of, prior, by_level)
         for i in range(0 if level else AGE_BINS):
             # Blocks that were used once get no benefit of the doubt, so a scan flushes nothing.
-            by_level[i] *= (level_reused[i] + prior / 256) / (level_reused[i] + prior / 4)
-        for kind in kinds:
-            if not plain:
-                _refine(by_level, reused[kind], waited[kind], prior, by_class)
+            by_level[i] *= (hits_of[i] + prior / 256) / (hits_of[i] + prior / 4)
+        step = 2 if stop - start == TRAITS and not by_pause else stop - start
+        for kind in range(start, stop):
             density = densities[kind]
-            _best_density(by_level if plain else by_class, density)
+            if kind >= start + step:
+                for i in range(AGE_BINS):
+                    density[i] = densities[kind - step, i]
+                continue
+            if not plain:
+                _add_up(reused, waited, kind, stop, step, hits_of, exposure_of)
+                _refine(by_level, hits_of, exposure_of, prior, by_class)
+            _best_density(by_level if plain else by_class, scratch[5], scratch[6], density)
             for i in range(AGE_BINS):
                 if _EDGES[i] < protected:
-                    density[i] = _PROTECTED
+                    density[i] = PROTECTED
                 elif plain:
                     # With little to go on: the old go before the new, the unread before the read.
                     density[i] = min(density[i], density[i - 1])
                     if level:
-                        density[i] = max(density[i], densities[kind - GROWTHS, i])
+                        density[i] = max(density[i], densities[start - 1, i])
+
+
+@compiled
+def _add_up(
+    reused: np.ndarray,
+    waited: np.ndarray,
+    start: int,
+    stop: int,
+    step: int,
+    hits: np.ndarray,
+    exposure: np.ndarray,
+) -> None:
+    """The counts of a range of classes, by age."""
+    for i in range(AGE_BINS):
+        hits[i] = exposure[i] = 0.0
+        for kind in range(start, stop, step):
+            hits[i] += reused[kind, i]
+            exposure[i] += waited[kind, i]
 
 
 @compiled
@@ -149,12 +180,19 @@ def _refine(
 
 
 @compiled
-def _best_density(rates: np.ndarray, density: np.ndarray) -> None:
-    """For each age, the hits per epoch of keeping a block until the age that gives the most."""
+def _best_density(
+    rates: np.ndarray, odds: np.ndarray, stays: np.ndarray, density: np.ndarray
+) -> None:
+    """For each age, the hits per epoch of keeping a block until the age that gives the most.
+
+    `odds` and `stays` are scratch.
+    """
+    for i in range(AGE_BINS):
+        odds[i] = -np.expm1(-rates[i] * (_EDGES[i + 1] - _EDGES[i]))
+        stays[i] = odds[i] / rates[i]
     for start in range(AGE_BINS):
         left, hits, stay, best = 1.0, 0.0, 0.0, 0.0
         for i in range(start, AGE_BINS):
-            reused = left * -np.expm1(-rates[i] * (_EDGES[i + 1] - _EDGES[i]))
-            hits, stay, left = hits + reused, stay + reused / rates[i], left - reused
+            hits, stay, left = hits + left * odds[i], stay + left * stays[i], left * (1 - odds[i])
             best = max(best, hits / stay)
         density[start] = best

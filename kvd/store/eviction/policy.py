@@ -5,27 +5,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvd.store.eviction.classes import CLASSES, EPOCHS_PER_POOL
 from kvd.store.index.tables import ACCOUNTS, MAX_IDS
 from kvd.system.native import compiled, i64
 
-# Time is counted in blocks written, or read after a pause: the traffic's speed does not matter.
-EPOCHS_PER_POOL = 16
 HORIZON = 16 * EPOCHS_PER_POOL  # older blocks count as this old
 AGE_EDGES = (0, 1, 2, 3, 4, 6, 8, 11, 15, 21, 30, 45, 70, 110, 170, HORIZON)
 AGE_BINS = len(AGE_EDGES) - 1
+BIN_OF = np.repeat(np.arange(AGE_BINS), np.diff(AGE_EDGES))
 
-# A block's class is its level (1, 2, 3-4, 5-8 or more uses) and the growth of its last request:
-# up to 3, 15, 63 or more blocks never seen before. A new prompt's last block is a case of its own.
-# The top level is split by uses instead: up to 16, 32, 64 or more.
-FEW_USES, MAX_USES = 8, 65
-LEVELS, GROWTHS = 5, 5
-LAST_BLOCK = GROWTHS - 1
-CLASSES = LEVELS * GROWTHS
-
-# The rankings that compete. The first three go by hit density: with a long memory and the newest
-# blocks last, with a long memory, and with a short one. The fourth is LRU.
-SHADOWS = 4
-CAREFUL, STEADY, QUICK, RECENT = range(SHADOWS)
+# The rankings that compete. STEADY and QUICK go by hit density, with a long and a short memory.
+# PACED does too, but guesses that the shorter a block's last pause, the sooner it returns. That
+# helps while there are few hits to learn from. RECENT is LRU, and FREQUENT is nearly LFU. CAREFUL
+# is the leader's ranking, with the newest blocks last.
+SHADOWS = 6
+PACED, STEADY, QUICK, RECENT, FREQUENT, CAREFUL = range(SHADOWS)
+PROTECTED = 1e9  # the rank of what goes last
 
 GHOSTS_PER_BLOCK, GHOST_WAYS = 3, 8
 EXPECTED_KEYS = 1 << 15
@@ -42,7 +37,7 @@ ROW = np.dtype(
         ("generation", "u1"),  # changes when the row is given up
         ("parent_generation", "u1"),
         ("uses", "u1"),
-        ("growth", "u1"),
+        ("trait", "u1"),
         ("step", "u1"),  # how far its current use has come
         ("began", "u1"),  # the epoch of that step
     ]
@@ -55,6 +50,7 @@ STATE = np.dtype(  # each account has its own clock, lessons and queues
         ("epoch", "i8"),
         ("reread", "f8"),  # the epochs that reads have added to those of writes
         ("careful_until", "i8"),  # an epoch; until then, blocks are taken to be put in parts
+        ("patience", "i8"),  # the epochs for which an unfinished block waits
         ("ghost_buckets", "i8"),
         ("ghosts_per_block", "f8"),
         ("expected", "i8"),  # keys noted so far. This and the next two are account 0's, for all
@@ -65,17 +61,22 @@ STATE = np.dtype(  # each account has its own clock, lessons and queues
         ("reused", "f8", (2, CLASSES, AGE_BINS)),  # in a long and a short memory
         ("waited", "f8", (2, CLASSES, AGE_BINS)),  # in blocks times epochs
         ("ranks", "f8", (SHADOWS, CLASSES, AGE_BINS)),  # the lowest goes first
-        ("kept", "f4", (SHADOWS, CLASSES, HORIZON)),  # the share of each cohort
+        ("kept", "f4", (CLASSES, HORIZON, SHADOWS)),  # the share of each cohort
+        ("new_hits", "f8", SHADOWS),  # since the leader was chosen
         ("hits", "f8", SHADOWS),  # of late
-        ("density", "f8", (CLASSES, HORIZON)),  # the leading shadow's ranks, by class and age
-        ("held", "f8", (AGE_BINS, CLASSES)),  # scratch, as is the next
-        ("scratch", "f8", (5, AGE_BINS)),
+        ("variance", "f8", SHADOWS),  # of their difference from PACED's
+        ("cost_of_care", "f8"),  # the hits that CAREFUL had fewer than the leader, of late
+        ("leader", "i8"),
+        ("density", "f8", (CLASSES, AGE_BINS)),  # the ranks that the pool follows
+        ("held", "f8", (SHADOWS, AGE_BINS, CLASSES)),  # scratch, as is the next
+        ("scratch", "f8", (7, AGE_BINS)),
         ("evicted_ages", "i8", SECONDS_BINS),
         ("evicted_seconds", "f8"),
+        ("finished", "i8", (MAX_IDS, 2)),  # by space: how full the latest finished block was; when
         ("chained", "u1", MAX_IDS),  # by space: whether a block is useless without its parent
     ]
 )
-QUEUES = CLASSES * HORIZON + 3
+QUEUES = CLASSES * HORIZON + 4
 
 
 class Policy(NamedTuple):
@@ -107,20 +108,8 @@ def open_account(policy: Policy, number: int) -> None:
     heads = policy.rows[first : first + QUEUES]
     heads["older"] = heads["newer"] = np.arange(first, first + QUEUES)
     state["heads"], state["now"] = first, time.monotonic_ns()
-    state["kept"][:, :, 0] = 1
+    state["kept"][:, 0] = 1
     state["ghosts_per_block"] = policy.state["ghosts_per_block"][0]
-
-
-@compiled
-def class_of(uses: int, growth: int) -> int:
-    if uses > FEW_USES:
-        return GROWTHS * (LEVELS - 1) + i64(uses > 16) + (uses > 32) + (uses > 64)
-    return GROWTHS * (i64(uses > 1) + (uses > 2) + (uses > 4)) + growth
-
-
-@compiled
-def growth_of(new_blocks: int) -> int:
-    return i64(new_blocks > 3) + (new_blocks > 15) + (new_blocks > 63)
 
 
 @compiled

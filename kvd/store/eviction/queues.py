@@ -2,24 +2,19 @@
 
 A block without children stands in the queue of its class and epoch. All others stand in one queue
 of parents, which is drawn on only when no childless block can go. So a chain loses its tail first.
-Orphans, whose parent is gone, have a queue that goes before all others. Retained blocks whose turn
-has come wait in one that goes last.
+Orphans, whose parent is gone, have a queue that goes before all others. Unfinished blocks wait in
+one that goes just before the parents, and retained blocks whose turn has come in the very last.
 """
 
 import numpy as np
 
-from kvd.store.eviction.policy import (
-    CLASSES,
-    EPOCHS_PER_POOL,
-    HORIZON,
-    LAST_BLOCK,
-    age_of,
-    class_of,
-)
+from kvd.store.eviction.classes import CLASSES, EPOCHS_PER_POOL, LAST_BLOCK, class_of
+from kvd.store.eviction.policy import AGE_BINS, AGE_EDGES, BIN_OF, HORIZON, age_of
 from kvd.system.native import compiled, i64
 
-_PARENTS, _ORPHANS, _SPARED = range(3)  # the first of an account's queues
+_PARENTS, _ORPHANS, _UNFINISHED, _SPARED = range(4)  # the first of an account's queues
 _SORTING_STEPS = 8
+_EDGES = np.array(AGE_EDGES)
 
 
 @compiled
@@ -37,11 +32,11 @@ def add(state: np.record, rows: np.ndarray, block: int) -> None:
     if row.children or is_orphan(rows, block):
         _insert(rows, block, state.heads + (_PARENTS if row.children else _ORPHANS))
         return
-    kind, parent = class_of(row.uses, row.growth), parent_of(rows, block)
+    kind, parent = class_of(row.uses, row.trait), parent_of(rows, block)
     if kind == LAST_BLOCK and parent and rows[parent].uses <= 1:
         # One block must not keep a whole prompt that is worth less.
-        other, age = class_of(1, rows[parent].growth), EPOCHS_PER_POOL // 2
-        kind = other if state.density[other, age] < state.density[kind, age] else kind
+        other, at = class_of(1, rows[parent].trait), BIN_OF[EPOCHS_PER_POOL // 2]
+        kind = other if state.density[other, at] < state.density[kind, at] else kind
     head = _head(state, kind, age_of(state, row))
     state.first[kind] = HORIZON
     place = head
@@ -52,6 +47,20 @@ def add(state: np.record, rows: np.ndarray, block: int) -> None:
             if rows[place].touched < row.touched:
                 place = i64(rows[place].newer)
     _insert(rows, block, place)
+
+
+@compiled
+def add_unfinished(state: np.record, rows: np.ndarray, block: int) -> None:
+    """As `add`, for a block that waits for more ranks or layers. A chain's end keeps the rest."""
+    if rows[block].children or is_orphan(rows, block):
+        add(state, rows, block)
+    else:
+        _insert(rows, block, state.heads + _UNFINISHED)
+
+
+@compiled
+def first_unfinished(state: np.record, rows: np.ndarray) -> int:
+    return _front(rows, state.heads + _UNFINISHED)
 
 
 @compiled
@@ -97,13 +106,15 @@ def first(state: np.record, rows: np.ndarray) -> int:
         return block
     for kind in range(CLASSES):
         age = state.first[kind]
-        if age == HORIZON or (age >= 0 and not _front(rows, _head(state, kind, age))):
+        if age < 0 or (age < HORIZON and state.density[kind, BIN_OF[age]] > least):
+            continue  # even if that age has no block left: the others rank no lower
+        if age == HORIZON or not _front(rows, _head(state, kind, age)):
             age = state.first[kind] = _first_age(state, rows, kind)
         if age >= 0:
-            front, density = _front(rows, _head(state, kind, age)), state.density[kind, age]
+            front, density = _front(rows, _head(state, kind, age)), state.density[kind, BIN_OF[age]]
             if density < least or (density == least and rows[front].touched < rows[block].touched):
                 block, least = front, density
-    return block or _front(rows, state.heads + _PARENTS)
+    return block or first_unfinished(state, rows) or _front(rows, state.heads + _PARENTS)
 
 
 @compiled
@@ -137,9 +148,12 @@ def merge_oldest(state: np.record, rows: np.ndarray) -> None:
 @compiled
 def _first_age(state: np.record, rows: np.ndarray, kind: int) -> int:
     found, least = -1, np.inf
-    for age in range(HORIZON - 1, -1, -1):
-        if state.density[kind, age] < least and _front(rows, _head(state, kind, age)):
-            found, least = age, state.density[kind, age]
+    for i in range(AGE_BINS - 1, -1, -1):
+        age = _EDGES[i + 1] - 1
+        while state.density[kind, i] < least and age >= _EDGES[i]:
+            if _front(rows, _head(state, kind, age)):
+                found, least = age, state.density[kind, i]
+            age -= 1
     return found
 
 

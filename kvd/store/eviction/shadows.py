@@ -6,72 +6,108 @@ of one class that were last touched in one epoch. So it costs the same for a poo
 
 import numpy as np
 
+from kvd.store.eviction.classes import CLASSES, EPOCHS_PER_POOL
 from kvd.store.eviction.policy import (
     AGE_BINS,
     AGE_EDGES,
     CAREFUL,
-    CLASSES,
-    EPOCHS_PER_POOL,
+    FREQUENT,
     HORIZON,
+    PACED,
+    PROTECTED,
+    RECENT,
     SHADOWS,
 )
 from kvd.system.native import compiled
 
 _EDGES = np.array(AGE_EDGES)
-_DECAY = 1 - 1 / (4 * EPOCHS_PER_POOL)
+# The standard deviations by which a shadow must beat PACED to take over. Where LRU is wrong it is
+# far behind, so it is seldom ahead by luck.
+_DOUBTS = np.full(SHADOWS, 2.0)
+_DOUBTS[[RECENT, FREQUENT]] = 0.5, 1.5
+_PROMPT = 35  # and so many hits more, as one prompt proves nothing
 
 
 @compiled
 def count_reuse(state: np.record, kind: int, age: int) -> None:
     if 0 < age < HORIZON - 1:  # what was touched in this epoch, all have
         for shadow in range(SHADOWS):
-            state.hits[shadow] += state.kept[shadow, kind, (state.epoch - age) % HORIZON]
+            state.new_hits[shadow] += state.kept[kind, (state.epoch - age) % HORIZON, shadow]
 
 
 @compiled
 def begin_epoch(state: np.record) -> None:
-    for shadow in range(SHADOWS):
-        state.hits[shadow] *= _DECAY
-        for kind in range(CLASSES):
-            state.kept[shadow, kind, state.epoch % HORIZON] = 1
+    for kind in range(CLASSES):
+        for shadow in range(SHADOWS):
+            state.kept[kind, state.epoch % HORIZON, shadow] = 1
 
 
 @compiled
 def evict(state: np.record, blocks: int) -> None:
-    """Cut each shadow down to so many blocks."""
-    for shadow in range(SHADOWS):
-        _evict(state, state.ranks[shadow], state.kept[shadow], blocks)
-
-
-@compiled
-def follow_leader(state: np.record, blocks: int) -> None:
-    """Fill in `state.density`. The careful shadow leads, unless another is clearly ahead."""
-    # A few hits say nothing: new blocks can pass for ghosts.
-    leader, most = CAREFUL, 1.01 * state.hits[CAREFUL] + 3 + blocks / 1024
-    for shadow in range(SHADOWS):
-        if state.hits[shadow] > most:
-            leader, most = shadow, state.hits[shadow]
+    """Cut each shadow down to so many blocks. Do it before an epoch ends, so puts go in whole."""
+    cohorts, kept, held, epoch = state.cohorts, state.kept, state.held, state.epoch
     for kind in range(CLASSES):
         for i in range(AGE_BINS):
-            for age in range(_EDGES[i], _EDGES[i + 1]):
-                state.density[kind, age] = state.ranks[leader, kind, i]
-
-
-@compiled
-def _evict(state: np.record, ranks: np.ndarray, kept: np.ndarray, blocks: int) -> None:
-    cohorts, held, epoch, excess = state.cohorts, state.held, state.epoch, -1.0 * blocks
-    for kind in range(CLASSES):
-        for i in range(AGE_BINS):
-            count = 0.0
+            for shadow in range(SHADOWS):
+                held[shadow, i, kind] = 0
             for age in range(_EDGES[i], _EDGES[i + 1]):
                 place = (epoch - age) % HORIZON
-                count += max(cohorts[kind, place], 0) * kept[kind, place]
-            held[i, kind] = count
-            excess += count
+                if cohorts[kind, place] > 0:
+                    for shadow in range(SHADOWS):
+                        held[shadow, i, kind] += cohorts[kind, place] * kept[kind, place, shadow]
+    for shadow in range(SHADOWS):
+        _evict(state, shadow, blocks)
+
+
+@compiled
+def elect(state: np.record, blocks: int, epochs: int) -> None:
+    """Choose `state.leader`, after so many more epochs.
+
+    Hits come a prompt at a time, so in a small pool much of a lead is luck, and each change of
+    leader drops blocks that were about to hit. PACED leads unless another is clearly ahead of it.
+    """
+    fills = max(4.0, 16384 / max(blocks, 1))  # for which hits are remembered
+    decay, new = (1 - 1 / (EPOCHS_PER_POOL * fills)) ** epochs, state.new_hits
+    state.cost_of_care = (state.cost_of_care + new[state.leader] - new[CAREFUL]) * decay
+    for shadow in range(SHADOWS):
+        state.hits[shadow] = (state.hits[shadow] + new[shadow]) * decay
+        state.variance[shadow] = (
+            state.variance[shadow] + (new[shadow] - new[PACED]) ** 2
+        ) * decay**2
+    leader, most = PACED, 3.0  # a few hits say nothing: new blocks can pass for ghosts
+    for shadow in range(SHADOWS):
+        new[shadow], lead = 0, state.hits[shadow] - state.hits[PACED]
+        luck = _PROMPT + _DOUBTS[shadow] * np.sqrt(state.variance[shadow])
+        if shadow != CAREFUL and lead > most and (shadow == state.leader or lead > luck):
+            leader, most = shadow, lead
+    state.leader = leader
+
+
+@compiled
+def follow_leader(state: np.record, blocks: int, newest: int, must_keep: bool) -> None:
+    """Fill in `state.density`. Blocks up to the age `newest` go last, unless that costs hits."""
+    ranks = state.ranks
+    costs_hits = state.cost_of_care > 0.005 * state.hits[CAREFUL] + 3 + blocks / 1024
+    for kind in range(CLASSES):
+        for i in range(AGE_BINS):
+            ranks[CAREFUL, kind, i] = ranks[state.leader, kind, i]
+            if _EDGES[i] <= newest:
+                for shadow in range(SHADOWS):
+                    if must_keep or shadow == CAREFUL:
+                        ranks[shadow, kind, i] = PROTECTED
+            state.density[kind, i] = ranks[state.leader if costs_hits else CAREFUL, kind, i]
+
+
+@compiled
+def _evict(state: np.record, shadow: int, blocks: int) -> None:
+    ranks, held, excess = state.ranks[shadow], state.held[shadow], -1.0 * blocks
+    for i in range(AGE_BINS):
+        for kind in range(CLASSES):
+            excess += held[i, kind]
     while excess > 0:
         # The lowest rank goes, and the oldest among equals. Classes that tie give equal shares.
         least, at, tied = np.inf, -1, 0.0
-        for i in range(AGE_BINS - 1, -1, -1):
+        for i in range(AGE_BINS - 1, 0, -1):
             for kind in range(CLASSES):
                 if held[i, kind] and ranks[kind, i] < least:
                     least, at, tied = ranks[kind, i], i, held[i, kind]
@@ -81,18 +117,18 @@ def _evict(state: np.record, ranks: np.ndarray, kept: np.ndarray, blocks: int) -
             return
         for kind in range(CLASSES):
             if held[at, kind] and ranks[kind, at] == least:
-                _take(cohorts[kind], kept[kind], epoch, at, held[at, kind] * excess / tied)
+                _take(state, shadow, kind, at, held[at, kind] * excess / tied)
                 held[at, kind] = 0
         excess -= tied
 
 
 @compiled
-def _take(cohorts: np.ndarray, kept: np.ndarray, epoch: int, at: int, count: float) -> None:
+def _take(state: np.record, shadow: int, kind: int, at: int, count: float) -> None:
     """Drop up to so many blocks from one bin of ages, the oldest first."""
     for age in range(_EDGES[at + 1] - 1, _EDGES[at] - 1, -1):
-        place = (epoch - age) % HORIZON
-        there = max(cohorts[place], 0) * kept[place]
+        place = (state.epoch - age) % HORIZON
+        there = max(state.cohorts[kind, place], 0) * state.kept[kind, place, shadow]
         if there > count:
-            kept[place] *= 1 - count / there
+            state.kept[kind, place, shadow] *= 1 - count / there
             return
-        kept[place], count = 0, count - there
+        state.kept[kind, place, shadow], count = 0, count - there

@@ -8,7 +8,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from kvd.store.eviction.policy import EPOCHS_PER_POOL, age_of
+from kvd.store.eviction.classes import EPOCHS_PER_POOL
+from kvd.store.eviction.policy import age_of
 from kvd.system.native import compiled, i64
 
 
@@ -25,8 +26,9 @@ class Use(IntEnum):
 
 _LOOKUP, _LEASE, _PULL, _PUT, _GET, _HANDOFF = map(int, Use)  # for compiled code
 
-# How far a block's use has come. OFFERED is written and leased, but not read yet.
-ADMITTED, WRITTEN, OFFERED, _LOOKED_UP, _LEASED, _MOVED = range(6)
+# How far a block's use has come. UNFINISHED lacks some ranks or layers. OFFERED is written and
+# leased, but not read yet.
+ADMITTED, UNFINISHED, WRITTEN, OFFERED, _LOOKED_UP, _LEASED, _MOVED = range(7)
 
 _LONG = EPOCHS_PER_POOL // 4  # after this, a touch is taken for another request's
 _VERY_LONG = 2 * EPOCHS_PER_POOL  # longer than any put, and short of `began`'s wrapping round
@@ -44,6 +46,12 @@ def is_put(kind: int) -> bool:
 
 
 @compiled
+def is_awaited(state: np.record, row: np.record, kind: int) -> bool:
+    """Whether this touch brings more of an unfinished block, in time."""
+    return kind == _PUT and row.step == UNFINISHED and age_of(state, row) <= state.patience
+
+
+@compiled
 def step(state: np.record, row: np.record, kind: int, leases: int) -> bool:
     """Note a touch of a block that has so many leases. Returns whether it begins a new use."""
     before, asks = i64(row.step), is_question(kind)
@@ -52,6 +60,7 @@ def step(state: np.record, row: np.record, kind: int, leases: int) -> bool:
     if before <= OFFERED:
         # The first read, if it comes soon or under the writer's lease, is a hand-off.
         new = before != ADMITTED and late and kind != _HANDOFF and leases <= (kind == _LEASE)
+        new = new and not is_awaited(state, row, kind)
         if not new and kind in (_PUT, _HANDOFF):
             after = max(before, WRITTEN)
         elif not new and after == _LEASED and before != OFFERED:

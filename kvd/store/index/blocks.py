@@ -53,8 +53,11 @@ def _may_have_row(t: Tables, number: int) -> bool:
 
 
 @compiled
-def unpin(t: Tables, policy: Policy, rows: np.ndarray) -> None:
-    """Take a pin off each block. With its last, one that is empty or was removed is dropped."""
+def unpin(t: Tables, policy: Policy, rows: np.ndarray) -> int:
+    """Take a pin off each block. With its last, one that is empty or was removed is dropped.
+
+    Returns how far the final block is filled, for `eviction.release`.
+    """
     for i in range(len(rows) - 1, -1, -1):
         if rows[i]:
             row = t.blocks[rows[i]]
@@ -63,6 +66,19 @@ def unpin(t: Tables, policy: Policy, rows: np.ndarray) -> None:
                 t.accounts[row.account].pinned -= i64(row.size)
             if not row.pins and not (row.first and t.names[rows[i]].space):
                 drop(t, policy, rows[i], False)
+    return _filled(t, rows[len(rows) - 1]) if len(rows) else 0
+
+
+@compiled
+def _filled(t: Tables, block: int) -> int:
+    """The granules of a block's pieces, each counted once for every layer that is committed."""
+    total, extent = 0, i64(t.blocks[block].first)
+    while extent:
+        layers, size = t.extents[extent].filled, size_of(t, extent)
+        while layers:
+            total, layers = total + size, layers & layers - np.uint64(1)
+        extent = i64(t.extents[extent].next)
+    return total
 
 
 @compiled

@@ -21,11 +21,18 @@ BLOCK = 4096
 _numbers = itertools.count()
 
 
-def model_of(name="m", blocks=1, **group):
+def model_of(name="m", blocks=1, layers=1, **group):
     """Two heads, so that two ranks can write a block."""
-    size = BLOCK * blocks // 2
+    size = BLOCK * blocks // 2 // layers
     return kvd.Model(
-        name, block_tokens=1, layers=1, kv_heads=2, head_dim=size, dtype="uint8", planes=1, **group
+        name,
+        block_tokens=1,
+        layers=layers,
+        kv_heads=2,
+        head_dim=size,
+        dtype="uint8",
+        planes=1,
+        **group,
     )
 
 
@@ -82,9 +89,10 @@ class Rig:
     def release(self, lease):
         self.leases.release(lease.id)
 
-    def put(self, keys, model=MODEL, tp=(0, 1)):
+    def put(self, keys, model=MODEL, tp=(0, 1), layers=None):
+        """`layers` is a range of one, for a model that has more."""
         size = len(keys) * model.groups["default"].head_dim * 2 // tp[1]
-        self.run(self._inline(keys, model, tp).put(bytes(size)))
+        self.run(self._inline(keys, model, tp, layers).put(bytes(size)))
 
     def get(self, keys, model=MODEL, tp=(0, 1)):
         return pb.GetReply.FromString(self.run(self._inline(keys, model, tp).get())).loaded
@@ -105,7 +113,7 @@ class Rig:
         (space,) = wants_of(model, ())
         return np.not_equal(self.store.find(space, pack_keys(keys)), 0).tolist()
 
-    def _inline(self, keys, model, tp):
-        shard = wire.shard_message(kvd.Shard(tp=tp))
+    def _inline(self, keys, model, tp, layers=None):
+        shard = wire.shard_message(kvd.Shard(tp=tp, layers=layers))
         message = pb.Inline(model=wire.model_message(model), shard=shard)
         return InlineBlocks(message, pack_keys(keys), self._transfers, _NoCopies())

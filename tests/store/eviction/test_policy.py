@@ -1,5 +1,6 @@
 """What eviction promises, whatever it has learnt."""
 
+import itertools
 import random
 import time
 from contextlib import suppress
@@ -137,6 +138,46 @@ def test_a_block_waits_for_its_other_rank_but_not_for_ever():
         assert rig.lookup(never) == 0
         rig.scan(128, 64)
     assert not any(rig.there(never))
+
+
+@pytest.mark.parametrize(
+    ("model", "parts"),
+    [
+        (MODEL, [{"tp": (rank, 2)} for rank in range(2)]),
+        (model_of(layers=2), [{"layers": range(layer, layer + 1)} for layer in range(2)]),
+    ],
+    ids=["ranks", "layers"],
+)
+def test_an_unfinished_block_outlasts_finished_ones_and_its_rest_is_no_reuse(model, parts):
+    rig, hot = heated(1024, 56)
+    turns, finished, late = itertools.cycle(hot), chain(16), chain(16)
+
+    def go_on(requests):
+        for keys in itertools.islice(turns, requests):
+            rig.request(keys)
+            rig.scan(16)
+
+    go_on(300)
+    for part in parts:
+        rig.put(finished, model, **part)
+    rig.put(late, model, **parts[0])
+    go_on(20)
+    assert not any(rig.there(finished, model)) and all(rig.there(late, model))
+    rig.put(late, model, **parts[1])
+    go_on(20)
+    assert not any(rig.there(late, model))
+
+
+def test_a_node_that_sees_only_some_ranks_stops_waiting_for_the_others():
+    rig, _ = heated(256, 4)
+    for _ in range(64):
+        rig.put(chain(16), tp=(0, 2))
+    hot = [chain(16) for _ in range(24)]  # three quarters of the pool
+    for keys in hot * 4:
+        rig.put(keys, tp=(0, 2))
+    for _ in range(64):
+        rig.put(chain(16), tp=(0, 2))
+    assert all(all(rig.there(keys)) for keys in hot)
 
 
 def test_other_ranks_puts_are_no_hits_and_a_small_pool_waits_for_them():
