@@ -29,20 +29,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "parts",
         nargs="*",
         metavar="PART",
-        help=f"{', '.join(_ALL)} (default: the first three); or eviction, by itself",
+        help=f"{', '.join(_ALL)} (default: the first three); or by itself, eviction or fleet",
     )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument(
         "--trace",
         metavar="FILE",
-        help="replay a request trace, and print hit rates by pool size; "
+        help='replay a trace with one request a line, such as {"hash_ids": [0, 1, 2]}, '
+        "and print hit rates by pool size; "
         "with the part `fleet`, over four daemons, by routing",
     )
     parser.add_argument(
         "--pool-blocks",
         metavar="N,N",
         type=_sizes,
-        help="the pool sizes for --trace and `eviction`, in blocks",
+        help="the pool sizes for --trace and `eviction`, in blocks, as in 2048,4096",
     )
     parser.add_argument(
         "--disk-blocks", metavar="N", type=int, help="for --trace, add a disk of so many blocks"
@@ -113,7 +114,8 @@ def _replay_over_fleet(arguments: argparse.Namespace) -> None:
 
 def _measure(parts: Sequence[str], as_json: bool, disk_path: str) -> None:
     if unknown := set(parts) - set(_ALL):
-        raise InvalidRequest(f"there is no part {min(unknown)!r}; choose from {', '.join(_ALL)}")
+        known = ", ".join((*_ALL, "eviction", "fleet"))
+        raise InvalidRequest(f"there is no part {min(unknown)!r}; choose from {known}")
     results = []
     try:
         for part in parts:

@@ -211,7 +211,7 @@ def _huge_pages(settings: Settings) -> Finding:
     if shared in ("never", "deny"):
         cures.append(f"echo advise > {_THP}/shmem_enabled")
     if cures:
-        return Finding(WARN, f"{found}, which slows copies", "as root, " + "; ".join(cures))
+        return Finding(WARN, f"{found}, which can slow copies", "as root, " + "; ".join(cures))
     return Finding(OK, found)
 
 
