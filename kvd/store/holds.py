@@ -20,6 +20,7 @@ class Hold:
         self._index = index
         self.space = space
         self.rows = rows
+        self.has_grown = False  # whether its holder has committed something to these blocks
         self._released = self._may_slide = False
         index.catalog.keep(space, 1)
 
@@ -43,7 +44,7 @@ class Hold:
         if self._may_slide:
             np.subtract.at(tables.blocks["placing"], rows[rows != 0], np.uint8(1))
         filled = blocks.unpin(tables, policy, rows)
-        eviction.release(tables, policy, rows, filled, time.monotonic_ns())
+        eviction.release(tables, policy, rows, filled, self.has_grown, time.monotonic_ns())
         self.rows = self.rows[:count]
 
     def release(self) -> None:

@@ -103,7 +103,8 @@ class Ranking:
         """Take the pins off these blocks. They age from now, and the last goes first."""
         self.rows["pins"][rows] = 0
         # The policy takes the first row's fate for that of all, and these need not be one chain.
-        eviction.release(self._tables, self._policy, np.append(0, rows), 0, time.monotonic_ns())
+        chain = np.append(0, rows)
+        eviction.release(self._tables, self._policy, chain, 0, False, time.monotonic_ns())
 
     def advance(self, tenant: str, amount: int) -> None:
         """Note that a tenant has written so much. That is the policy's clock."""

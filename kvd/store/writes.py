@@ -133,6 +133,7 @@ class Write:
             rows = self.hold.rows[slots.start : slots.start + len(slots.extents)]
             word = np.uint64(layers_to_word(slots.frame.region.layers, slots.layers))
             blocks.commit(self._index.tables, rows, slots.extents[: len(rows)].copy(), word)
+            self.hold.has_grown = True
         self._events.announce()
 
     def quarantine(self) -> "Quarantine":

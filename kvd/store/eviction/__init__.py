@@ -196,11 +196,13 @@ def use(t: Tables, policy: Policy, chain: np.ndarray, kind: int, growth: int, no
 
 
 @compiled
-def release(t: Tables, policy: Policy, chain: np.ndarray, filled: int, now: int) -> None:
+def release(
+    t: Tables, policy: Policy, chain: np.ndarray, filled: int, has_grown: bool, now: int
+) -> None:
     """Queue those of these blocks that have lost their last pin. They age from now.
 
     `filled` grows with each rank and layer that the last one gets. A node may never see them all,
-    so a block is unfinished while it has less than others of its space.
+    so a block is unfinished while it has less than others of its space have lately grown to.
     """
     rows, account = policy.rows, _account_of(t, chain)
     orphans = len(chain) > 0 and queues.is_orphan(rows, chain[0])
@@ -208,7 +210,7 @@ def release(t: Tables, policy: Policy, chain: np.ndarray, filled: int, now: int)
     if filled:
         finished = policy.state[account].finished[t.names[chain[len(chain) - 1]].space]
         unfinished = filled < finished[_FILLED]
-        if not unfinished:
+        if has_grown and not unfinished:
             finished[_FILLED], finished[_WHEN] = filled, policy.state[account].now
     for i in range(len(chain) - 1, -1, -1):
         block = chain[i]

@@ -8,6 +8,8 @@ from kvd.store.index import allocator, checksums, event_ring, hash_table
 from kvd.store.index.tables import Tables, size_of
 from kvd.system.native import compiled, i64
 
+_WHOLE = 1 << 24  # coarse enough that equal sums of unlike parts come out equal
+
 
 @compiled
 def pin(t: Tables, rows: np.ndarray) -> None:
@@ -71,14 +73,14 @@ def unpin(t: Tables, policy: Policy, rows: np.ndarray) -> int:
 
 @compiled
 def _filled(t: Tables, block: int) -> int:
-    """The granules of a block's pieces, each counted once for every layer that is committed."""
-    total, extent = 0, i64(t.blocks[block].first)
+    """How much of a block is committed, up to `_WHOLE`, however its pieces are cut or overlap."""
+    total, extent = 0.0, i64(t.blocks[block].first)
     while extent:
-        layers, size = t.extents[extent].filled, size_of(t, extent)
+        layers, part = t.extents[extent].filled, t.state[0].layer_parts[t.extents[extent].frame]
         while layers:
-            total, layers = total + size, layers & layers - np.uint64(1)
+            total, layers = total + part, layers & layers - np.uint64(1)
         extent = i64(t.extents[extent].next)
-    return total
+    return i64(min(total, 1.0) * _WHOLE + 0.5)
 
 
 @compiled

@@ -144,6 +144,8 @@ class Catalog:
             space = self._ids[entry.space]
             number = self._frames.add(entry, f"[{space},{text}]", number)
             self._members[space].append(number)
+            layer = entry.region._replace(layers=1)
+            self._tables.state["layer_parts"][0, number] = layer.cells / entry.space.whole.cells
             self._loads[entry.space.tenant] += len(self._frames.texts[number]) + 1, 1
         self._ids[entry] = number
 

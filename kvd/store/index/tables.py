@@ -87,6 +87,7 @@ STATE = np.dtype(
         )
     ]
     + [("frame_slots", "i8", MAX_IDS)]  # for each frame, the slots that have it
+    + [("layer_parts", "f8", MAX_IDS)]  # for each frame, the part of a block that one layer is
     + [("account_of", "u1", MAX_IDS)]  # for each space
 )
 ACCOUNT = np.dtype(  # a tenant's books

@@ -90,8 +90,8 @@ class Rig:
         self.leases.release(lease.id)
 
     def put(self, keys, model=MODEL, tp=(0, 1), layers=None):
-        """`layers` is a range of one, for a model that has more."""
-        size = len(keys) * model.groups["default"].head_dim * 2 // tp[1]
+        group = model.groups["default"]
+        size = len(keys) * len(layers or group.layers) * group.head_dim * 2 // tp[1]
         self.run(self._inline(keys, model, tp, layers).put(bytes(size)))
 
     def get(self, keys, model=MODEL, tp=(0, 1)):

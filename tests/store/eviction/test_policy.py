@@ -180,6 +180,41 @@ def test_a_node_that_sees_only_some_ranks_stops_waiting_for_the_others():
     assert all(all(rig.there(keys)) for keys in hot)
 
 
+WHOLE, RANK = {}, {"tp": (0, 2)}
+STAGES = [{"layers": range(layer, layer + 1)} for layer in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("few", "many"), [([WHOLE], STAGES), ([RANK, WHOLE], [WHOLE])], ids=["stages", "overlap"]
+)
+def test_a_whole_block_waits_for_nothing_whatever_its_pieces(few, many):
+    (rig, hot), model = heated(256, 8), model_of(layers=2)
+    for _ in range(32):
+        for keys, parts in (chain(1), few), (chain(16), many):
+            for part in parts:
+                rig.put(keys, model, **part)
+    assert all(all(rig.there(keys)) for keys in hot)
+
+
+def test_reads_of_a_whole_block_do_not_keep_a_node_waiting_for_ranks_that_never_come():
+    rig, whole = Rig(256), chain(1)
+    rig.put(whole)
+
+    def go_on():
+        for _ in range(64):
+            rig.put(chain(16), tp=(0, 2))
+            assert rig.get(whole, tp=(0, 2)) == 1
+
+    go_on()
+    hot = [chain(16) for _ in range(16)]  # half of the pool
+    for keys in hot * 4:
+        rig.put(keys, tp=(0, 2))
+        rig.get(keys, tp=(0, 2))
+        rig.get(whole)
+    go_on()
+    assert all(all(rig.there(keys)) for keys in hot)
+
+
 def test_other_ranks_puts_are_no_hits_and_a_small_pool_waits_for_them():
     rig, prompts = Rig(512), [chain(8) for _ in range(300)]
     for ahead, behind in zip(prompts[1:], prompts, strict=False):
