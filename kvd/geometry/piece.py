@@ -92,7 +92,6 @@ def layers_to_word(frame_layers: int, layers: int) -> int:
 
 
 @lru_cache(4096)
-@lru_cache(1024)
 def word_to_layers(frame_layers: int, word: int) -> int:
     return bits(n for i, n in enumerate(members(frame_layers).tolist()) if word >> i & 1)
 
