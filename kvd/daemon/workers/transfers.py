@@ -16,8 +16,7 @@ from kvd.geometry.plan import Move, cpu_get_plan, plan_of
 from kvd.geometry.request import Request
 from kvd.geometry.slots import frames_for
 from kvd.store import Hold, Run, Slots, Store, Use, Write, Writers, first_occurrences
-
-_PART_KEYS = 1024  # their books take up to a millisecond
+from kvd.system import turns
 
 
 class Endpoint(NamedTuple):
@@ -48,15 +47,15 @@ class Transfers:
     ) -> None:
         """Put or get. A long request goes in parts, between which the event loop serves others."""
         copy, total = self.put if to_pool else self.get, len(keys)
-        if total <= 4 * _PART_KEYS:
+        if len(spans := turns.spans(0, total)) <= 1:
             return await copy(worker, keys, request, chain)
         held = [] if chain is None else chain
         try:
-            for start in range(0, total, _PART_KEYS):
-                stop, full = start + _PART_KEYS, worker.layout.space.block_tokens
-                length = full if stop < total else request.last_length
-                part = Request(request.want, request.pages[start:stop], length)
-                await copy(worker, keys[start:stop], part, held)
+            for span in spans:
+                start, full = span.start, worker.layout.space.block_tokens
+                length = full if span.stop < total else request.last_length
+                part = Request(request.want, request.pages[span], length)
+                await copy(worker, keys[span], part, held)
                 await asyncio.sleep(0)
         except Miss as miss:
             raise missing(start + miss.loaded, total) from None
