@@ -23,7 +23,7 @@ def run() -> list[Result]:
         kvd.connect(daemon.socket, timeout=60) as client,
     ):
         speeds = list(_eight_ranks(client))
-    return [*speeds, *pauses.run(THREADS)]
+    return [*speeds, *pauses.run()]
 
 
 def _eight_ranks(client: kvd.Client) -> Iterator[Result]:

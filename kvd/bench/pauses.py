@@ -30,14 +30,9 @@ _LEASES = 4096  # as many as are allowed would take a minute
 _Request = Callable[[list[bytes]], object]
 
 
-def run(copy_threads: int) -> list[Result]:
+def run() -> list[Result]:
     metrics = free_address()
-    flags = {"pool_size": _POOL_SIZE, "copy_threads": copy_threads, "metrics_listen": metrics}
-    with (
-        local_daemon(None, **flags) as daemon,
-        kvd.connect(daemon.socket, timeout=60) as client,
-        Watcher(daemon.socket) as watcher,
-    ):
+    with _watched(metrics_listen=metrics) as (daemon, client, watcher):
         return [
             *_by_key(client, watcher),
             *_inline(daemon, watcher),
@@ -48,6 +43,7 @@ def run(copy_threads: int) -> list[Result]:
 def with_a_disk(folder: Path) -> Iterator[Result]:
     """It has few rounds, since the blocks of each take a GiB of the drive."""
     model, keys, others = _model(128), fresh_keys(MAX_KEYS), fresh_keys(MAX_KEYS)
+    disk = {"disk_path": folder, "disk_size": "3GiB", "disk_write_limit": "off"}
 
     def pause(op: str, request: _Request, *rounds: list[bytes]) -> Result:
         return _pause(f"{op} of {MAX_KEYS:,} keys, with a disk", watcher, request, [*rounds])
@@ -61,19 +57,18 @@ def with_a_disk(folder: Path) -> Iterator[Result]:
             if lease.count < len(keys):
                 raise Unavailable(f"only {lease.count} blocks came back; report this")
 
-    with _on_disk(folder) as (daemon, client, watcher):
+    with _watched(**disk) as (daemon, client, watcher):
         cache = _attached(client, model)
         yield pause("put and flush", save, keys, others)
         yield pause("lookup", partial(client.lookup, model), keys, others)
-    with _on_disk(folder) as (daemon, client, watcher):  # its pool is empty
+    with _watched(**disk) as (daemon, client, watcher):  # its pool is empty
         yield pause("pull", pull, keys, others)
         yield pause("remove", partial(client.remove, model), keys)
         yield pause("clear", lambda _: daemon.call("Clear", pb.ClearRequest()), others)
 
 
 @contextmanager
-def _on_disk(folder: Path) -> Iterator[tuple[LocalDaemon, kvd.Client, Watcher]]:
-    flags = {"disk_path": folder, "disk_size": "3GiB", "disk_write_limit": "off"}
+def _watched(**flags: object) -> Iterator[tuple[LocalDaemon, kvd.Client, Watcher]]:
     with (
         local_daemon(None, pool_size=_POOL_SIZE, copy_threads=THREADS, **flags) as daemon,
         kvd.connect(daemon.socket, timeout=60) as client,

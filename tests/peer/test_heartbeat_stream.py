@@ -1,12 +1,24 @@
 """One pull's stream, on real gRPC."""
 
 import asyncio
+from contextlib import asynccontextmanager
 
 import grpc
 import pytest
 
 from kvd.peer.heartbeat_stream import HeartbeatStream
 from kvd.v1 import peer_pb2 as pb
+
+
+@asynccontextmanager
+async def channel_to(read):
+    """To a server whose one method is /t/Read."""
+    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("t", {"Read": read})])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+        yield channel
+    await server.stop(None)
 
 
 def test_a_failure_is_told_although_a_heartbeat_was_cancelled_in_mid_write():
@@ -22,13 +34,8 @@ def test_a_failure_is_told_although_a_heartbeat_was_cancelled_in_mid_write():
         await stream.send(b"failure")
 
     async def scenario():
-        handlers = {"Read": grpc.unary_stream_rpc_method_handler(read)}
-        server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("t", handlers)])
-        port = server.add_insecure_port("127.0.0.1:0")
-        await server.start()
-        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+        async with channel_to(grpc.unary_stream_rpc_method_handler(read)) as channel:
             replies = [reply async for reply in channel.unary_stream("/t/Read")(b"")]
-        await server.stop(None)
         assert replies[-1][:8] == b"failure"
 
     asyncio.run(scenario())
@@ -45,11 +52,7 @@ def test_a_finished_call_ends_well_unless_the_other_end_keeps_it(closes):
             await asyncio.Future()
 
     async def scenario():
-        handlers = {"Read": grpc.stream_stream_rpc_method_handler(read)}
-        server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("t", handlers)])
-        port = server.add_insecure_port("127.0.0.1:0")
-        await server.start()
-        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+        async with channel_to(grpc.stream_stream_rpc_method_handler(read)) as channel:
             call = channel.stream_stream("/t/Read", None, pb.FromSource.FromString)()
             stream = HeartbeatStream(call, 60)
             assert (await stream.receive()).written == 1
@@ -59,7 +62,6 @@ def test_a_finished_call_ends_well_unless_the_other_end_keeps_it(closes):
             stream.timeout = 60 if closes else 0.01
             stream.finish()
             code = await call.code()
-        await server.stop(None)
         assert code == (grpc.StatusCode.OK if closes else grpc.StatusCode.CANCELLED)
 
     asyncio.run(scenario())
