@@ -9,7 +9,6 @@ import numpy as np
 from kvd.daemon.pulls import Pulls
 from kvd.disk import Disk, DriveFailed
 from kvd.errors import Unavailable
-from kvd.fetch.inventory import STEP
 from kvd.fetch.removal import Removal
 from kvd.geometry.model import Space
 from kvd.peer.clearing.screen import Screen
@@ -66,8 +65,8 @@ class Removals:
         """How many of these blocks are in either tier."""
         count, is_first = 0, await turns.in_turns(earlier_places(keys)) < 0
         for space in spaces:
-            for start in range(0, len(keys), STEP):
-                some = keys[start : start + STEP][is_first[start : start + STEP]]
+            for span in turns.spans(0, len(keys)):
+                some = keys[span][is_first[span]]
                 in_pool = self._store.begun(self._store.find(space, some))
                 count += int((disk.inventory(space, some).begun | in_pool).sum())
                 await asyncio.sleep(0)

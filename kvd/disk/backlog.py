@@ -13,18 +13,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvd.disk.blocks import STEP, Blocks, distinct, groups
+from kvd.disk.blocks import Blocks, distinct, groups
 from kvd.geometry.model import Space
 from kvd.geometry.piece import Shape, cover, is_whole
 from kvd.geometry.shard import Want
 from kvd.store import Batch, EventKind, EventsLost, Store, Use
+from kvd.system.turns import STEP
 
 # A row's `pins`. An idle row without a shape is queued again by its next use.
 IDLE, WAITING, WRITING, UNFINISHED = range(4)
 
 _GATHER_SECONDS = 0.002  # so that a put's many events are read together
 _UNFINISHED_SECONDS = 5.0  # after which the rest of a block is taken to be on other nodes
-_TAKE_BYTES, _TAKE_BLOCKS = 32 << 20, STEP
+_TAKE_BYTES = 32 << 20
 
 
 class _Entry(NamedTuple):
@@ -313,7 +314,7 @@ class Backlog:
             line.is_behind = False
         queue = line.queue or line.late
         space, _, partial = queue[0]
-        room, parts = min(-(-_TAKE_BYTES // space.bytes_of(space.whole)), _TAKE_BLOCKS), []
+        room, parts = min(-(-_TAKE_BYTES // space.bytes_of(space.whole)), STEP), []
         while room and queue and (queue[0].space, queue[0].partial) == (space, partial):
             entry = queue.popleft()
             parts.append(entry.rows[:room])

@@ -18,9 +18,9 @@ from kvd.disk.shapes import NUMBERS, Shapes
 from kvd.disk.volume import Volume
 from kvd.geometry.model import Space
 from kvd.store import EventKind, Ranking, RetainedKeys
+from kvd.system.turns import STEP
 
-STEP = 1 << 10  # rows between two turns of the event loop
-DROP_STEP = STEP // 2  # the same, of rows that are dropped
+DROP_STEP = STEP // 2  # rows that are dropped between two turns of the event loop
 MAX_DRIVES = 255
 
 _SCAN_STEP = 8 * STEP  # and of rows that are only looked at

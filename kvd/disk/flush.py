@@ -5,10 +5,11 @@ import asyncio
 import numpy as np
 
 from kvd.disk.backlog import IDLE, UNFINISHED, Backlog
-from kvd.disk.blocks import STEP, Blocks
+from kvd.disk.blocks import Blocks
 from kvd.disk.waiting import Signal
 from kvd.geometry.model import Space
 from kvd.store import EventKind, Store
+from kvd.system.turns import STEP
 
 _OTHER, _WHOLE, _EVICTED = range(3)  # a listed block, by its row in the pool
 _SPACES_STEP = 16  # between two turns of the event loop

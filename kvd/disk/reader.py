@@ -13,7 +13,6 @@ from kvd.disk.format import PAGE, STRIPE, Stripes, folded, seeds_of, stripes_of
 from kvd.disk.runs import copy_runs
 from kvd.disk.shapes import Entry
 from kvd.disk.volume import Volume
-from kvd.disk.waiting import give_turns
 from kvd.errors import PullFailed
 from kvd.fetch.inventory import Holding, Inventories, Inventory, inventory_in_steps
 from kvd.fetch.source import Copy, Query, Source
@@ -82,7 +81,7 @@ class DiskSource(Source):
         for copy in copies:
             together.setdefault(copy.positions.tobytes(), []).append(copy)
         count = sum(len(same[0].positions) for same in together.values())
-        await give_turns(count)
+        await turns.stand_back(count)
         lost: list[int] = []
         reads = [read for same in together.values() for read in self._plan(same, lost)]
         # They run to their end even if the pull does not, and `fence` waits for that.
@@ -91,7 +90,7 @@ class DiskSource(Source):
         if tasks:
             await asyncio.wait(tasks)
         self._reads.difference_update(tasks)
-        await give_turns(count)
+        await turns.stand_back(count)
         for read, task in zip(reads, tasks, strict=True):
             if (sums := task.result()) is None:
                 drive = read.volume.drive

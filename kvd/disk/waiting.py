@@ -10,8 +10,6 @@ from kvd.fetch.tasks import stop_all
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_BLOCKS_FOR_A_TURN = 128
-
 
 class Signal:
     """Wakes all who wait, each time that it is set."""
@@ -49,15 +47,6 @@ class Tasks:
         self._running.remove(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("a part of the disk has stopped; restart, and report this", exc_info=error)
-
-
-async def give_turns(blocks: int) -> None:
-    """Let the event loop turn more often, the more blocks a step is for. Idle turns are quick.
-
-    A call takes several turns, and so it waits for only one or two such steps.
-    """
-    for _ in range(blocks // _BLOCKS_FOR_A_TURN):
-        await asyncio.sleep(0)
 
 
 async def within(seconds: float, work: Coroutine[Any, Any, T]) -> T | None:

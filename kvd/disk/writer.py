@@ -14,8 +14,9 @@ from kvd.disk.format import PAGE, folded, seeds_of, stripes_of
 from kvd.disk.holes import Holes
 from kvd.disk.shapes import NUMBERS, entry_of
 from kvd.disk.volume import Volume
-from kvd.disk.waiting import Signal, Tasks, give_turns
+from kvd.disk.waiting import Signal, Tasks
 from kvd.geometry.piece import Shape
+from kvd.system import turns
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Writer:
                 except Exception:
                     log.exception("blocks could not be written to the disk")
                 backlog.end(flight)
-                await give_turns(len(flight.rows))
+                await turns.stand_back(len(flight.rows))
             await asyncio.sleep(0)
 
     async def _send(self, flight: Flight) -> None:

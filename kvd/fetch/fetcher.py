@@ -11,7 +11,7 @@ import numpy as np
 
 from kvd.fetch import metrics
 from kvd.fetch.filling import Copies, fill, local_rounds, round_bytes
-from kvd.fetch.inventory import STEP, Inventory, common_runs, take_inventory
+from kvd.fetch.inventory import Inventory, common_runs, take_inventory
 from kvd.fetch.selection import fetches_for
 from kvd.fetch.source import Copy, Source
 from kvd.fetch.subscription import Subscription
@@ -20,7 +20,7 @@ from kvd.geometry.shard import Want
 from kvd.store import Slots, Store, Write, Writers, first_occurrences
 
 _ROUND_BYTES = 256 << 20  # of a pull's slots, at most, that a failure puts in quarantine
-_ROUND_KEYS = 2 * STEP
+_LOCAL_KEYS, _ROUND_KEYS = 2048, 4096  # in a round with a local source, and of two that overlap
 
 
 class Round(NamedTuple):
@@ -62,9 +62,9 @@ class Fetcher:
         keys = max(size // block_bytes, 1)
         if any(local):
             # With one at a time, the drive would idle between one round and the next.
-            return 2 if all(local) else 1, min(keys, STEP)
+            return 2 if all(local) else 1, min(keys, _LOCAL_KEYS)
         # Small blocks take long to reserve and commit, so that is done while others travel.
-        return (2, min(keys // 2, _ROUND_KEYS)) if keys > STEP else (1, keys)
+        return (2, min(keys // 2, _ROUND_KEYS)) if keys > _ROUND_KEYS // 2 else (1, keys)
 
     async def fetch(
         self,

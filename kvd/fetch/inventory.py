@@ -10,8 +10,7 @@ from kvd.geometry.model import Space
 from kvd.geometry.piece import Shape, is_whole
 from kvd.geometry.shard import Want
 from kvd.store import Hold, Store
-
-STEP = 2048  # keys between two turns of the event loop
+from kvd.system.turns import STEP
 
 
 class Holding(NamedTuple):

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from kvd.errors import PullFailed
-from kvd.fetch.inventory import STEP, Holding, Inventories, Inventory
+from kvd.fetch.inventory import Holding, Inventories, Inventory
 from kvd.fetch.source import Copy
 from kvd.geometry import limits
 from kvd.geometry.model import Space
@@ -25,6 +25,8 @@ _T = TypeVar("_T")
 # The versions that this release speaks. Keep the one before a new one for as long as fleets mix.
 OLDEST_VERSION, NEWEST_VERSION = 1, 3
 TENANT_VERSION = 3  # an earlier node would take a tenant's keys for the operator's
+
+MAX_COPY_KEYS = 2048  # every release refuses more in one copy
 
 _MAX_PIECES = 1 << 16  # in all the shapes of a group
 _MAX_LANES = 16
@@ -145,15 +147,15 @@ async def offer_from(offer: pb.Offer, spaces: Sequence[Space], keys: int) -> Inv
 
 
 def copy_messages(group: int, copy: Copy) -> Iterator[pb.Write.Copy]:
-    """A copy in parts of `STEP` keys, which is the most that a source takes in one."""
+    """A copy in parts that a source takes."""
     piece, region = piece_message(copy.piece), region_message(copy.frame.region)
-    for start in range(0, len(copy.positions), STEP):
+    for start in range(0, len(copy.positions), MAX_COPY_KEYS):
         yield pb.Write.Copy(
             group=group,
             piece=piece,
             region=region,
-            keys=copy.positions[start : start + STEP].astype("<u4").tobytes(),
-            slots=copy.addresses[start : start + STEP].astype("<u8").tobytes(),
+            keys=copy.positions[start : start + MAX_COPY_KEYS].astype("<u4").tobytes(),
+            slots=copy.addresses[start : start + MAX_COPY_KEYS].astype("<u8").tobytes(),
         )
 
 

@@ -17,6 +17,7 @@ from kvd.store.index.index import Index
 from kvd.store.index.tables import GRANULE, granules
 from kvd.store.shares import POLL_SECONDS
 from kvd.store.store import Store
+from kvd.system import turns
 
 _MOST_POLLS = 2500  # for which a write waits for room that other tenants' copies have pinned
 _FEW_KEYS = 256  # whose books take a few tenths of a millisecond
@@ -116,14 +117,14 @@ class Write:
                         more, reason = attempt(patient)
                         if more or reason != reservation.PAUSED:
                             break
-                        await _stand_back()
+                        await turns.stand_back()
             done += more
             if not fits or reason == reservation.CAPPED:
                 self._shorten(done)
             elif reason == reservation.FULL:
                 await self._make_way(done, patient)
             if done < min(stop, self.count):
-                await _stand_back()
+                await turns.stand_back()
         self._stop_reserving()
         return [part._replace(extents=part.extents[: max(done - start, 0)]) for part in slots]
 
@@ -267,7 +268,7 @@ class Writers:
         """
         async with self._turns[write.hold.space.tenant]:
             if write.count > _FEW_KEYS:
-                await _stand_back()
+                await turns.stand_back()
             yield
         write.copying = True
 
@@ -290,9 +291,3 @@ class Writers:
         return next(
             (w for w in overlapping if len(busy) and np.isin(busy, w.hold.rows).any()), None
         )
-
-
-async def _stand_back() -> None:
-    """Let a request that has come meanwhile run up to its next real wait. That takes turns."""
-    for _ in range(4):
-        await asyncio.sleep(0)

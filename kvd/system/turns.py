@@ -13,6 +13,7 @@ Steps = Generator[None, None, _T]
 
 STEP = 1024  # blocks
 _GROUP_BLOCKS = 256  # take as long as it does to begin on another group
+_BLOCKS_FOR_A_TURN = 128
 
 
 def is_long(sizes: Iterable[int]) -> bool:
@@ -25,6 +26,16 @@ def spans(start: int, stop: int) -> list[slice]:
     if 0 < stop - start <= 4 * STEP:
         return [slice(start, stop)]
     return [slice(first, min(first + STEP, stop)) for first in range(start, stop, STEP)]
+
+
+async def stand_back(blocks: int = STEP // 2) -> None:
+    """Let the loop turn between two steps: the more often, the more blocks they are for.
+
+    A request that has come meanwhile takes several turns to reach its next real wait, and so it
+    waits for only one or two such steps. Idle turns are quick.
+    """
+    for _ in range(blocks // _BLOCKS_FOR_A_TURN):
+        await asyncio.sleep(0)
 
 
 def at_once(steps: Steps[_T]) -> _T:

@@ -2,11 +2,12 @@ import asyncio
 
 import numpy as np
 
-from kvd.fetch.inventory import STEP, Holding, Inventory, inventory_in_steps
+from kvd.fetch.inventory import Holding, Inventory, inventory_in_steps
+from kvd.system.turns import STEP
 
 
 def test_steps_that_number_their_holdings_differently_add_up():
-    keys, asked = np.arange(3 * STEP + 7) // 1000, []
+    keys, asked = np.arange(3 * STEP + 7) // 500, []
 
     def look(_, some):
         asked.append(len(some))

@@ -8,8 +8,9 @@ import numpy as np
 from kvd.daemon.tiers import Tier
 from kvd.geometry.model import Space
 from kvd.store import Batch, EventKind
+from kvd.system import turns
 
-STEP_ROWS = 1 << 11  # under a millisecond of work
+STEP_ROWS = 2 * turns.STEP  # they are only read
 _KEY_BYTES = 32  # a packed key has only the SHA-256 of a longer one
 _KEY_TYPES = [np.dtype((np.void, size)) for size in range(_KEY_BYTES + 1)]  # which changes share
 

@@ -10,13 +10,13 @@ from contextlib import suppress
 import numpy as np
 
 from kvd.geometry.model import Space
+from kvd.system.turns import STEP
 
 log = logging.getLogger(__name__)
 
 # Two Bloom filters take turns. Each mistakes about one block in a million, which costs a miss.
 _BITS, _PROBES, _BLOCKS = 1 << 25, 4, 1 << 18
 _FILE = np.dtype([("added", "<u8"), ("filters", "u1", (2, _BITS // 8))])
-_STEP = 2048  # keys between two turns of the event loop
 
 
 class RemovedKeys:
@@ -33,8 +33,8 @@ class RemovedKeys:
         for space in spaces:
             if (file := self._file(space.tenant)) is None:
                 file = self._files[space.tenant] = self._created(space.tenant)
-            for start in range(0, len(keys), _STEP):
-                bits = _bits(space, stamp, keys[start : start + _STEP])
+            for start in range(0, len(keys), STEP):
+                bits = _bits(space, stamp, keys[start : start + STEP])
                 before = int(file["added"][0]) // _BLOCKS
                 file["added"] += len(bits)
                 turn = int(file["added"][0]) // _BLOCKS
@@ -48,10 +48,10 @@ class RemovedKeys:
         """The positions of the removed ones."""
         found = np.zeros(len(keys), np.bool_)
         if (file := self._file(space.tenant)) is not None:
-            for start in range(0, len(keys), _STEP):
-                bits = _bits(space, stamp, keys[start : start + _STEP])
+            for start in range(0, len(keys), STEP):
+                bits = _bits(space, stamp, keys[start : start + STEP])
                 is_set = file["filters"][0][:, bits >> 3] >> (bits & 7) & 1
-                found[start : start + _STEP] = is_set.all(axis=2).any(axis=0)
+                found[start : start + STEP] = is_set.all(axis=2).any(axis=0)
                 await asyncio.sleep(0)
         return np.flatnonzero(found)
 

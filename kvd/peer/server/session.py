@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 from kvd.errors import PullFailed
-from kvd.fetch.inventory import STEP
 from kvd.fetch.selection import travelling_bytes
 from kvd.fetch.source import Query
 from kvd.fetch.staging import Staging
@@ -180,7 +179,8 @@ class Session:
             raise malformed("a region that cuts packed pages")
         keys = messages.array_from(message.keys, "<u4", "keys")
         slots = messages.array_from(message.slots, "<i8", "slots")
-        if not 0 < len(keys) == len(slots) <= STEP or not travelling_bytes(target, piece.length):
+        fits = 0 < len(keys) == len(slots) <= messages.MAX_COPY_KEYS
+        if not fits or not travelling_bytes(target, piece.length):
             raise malformed("a copy that is empty or too long")
         if keys.max() >= len(rows) or slots.min() < 0 or slots.max() >= 1 << 62:
             raise malformed("a key or an address out of range")
