@@ -34,12 +34,8 @@ class LocalDaemon(NamedTuple):
     def status(self) -> Any:
         return self.call("Status", pb.StatusRequest())
 
-    def try_flush(self) -> int:
-        """Returns how many of the pool's blocks the disk lacks after it."""
-        return self.call("Flush", pb.FlushRequest(timeout=_FLUSH_SECONDS)).unwritten_blocks
-
     def flush(self) -> None:
-        if left := self.try_flush():
+        if left := self.call("Flush", pb.FlushRequest(timeout=_FLUSH_SECONDS)).unwritten_blocks:
             cause = self.status().drives[0].problem or "it is too small or too slow"
             raise Unavailable(f"{left} blocks did not reach the disk: {cause}")
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvd.disk.blocks import Blocks, distinct, groups
+from kvd.disk.blocks import Blocks, distinct, first_places, groups
 from kvd.geometry.model import Space
 from kvd.geometry.piece import Shape, cover, is_whole
 from kvd.geometry.shard import Want
@@ -21,7 +21,7 @@ from kvd.store import Batch, EventKind, EventsLost, Store, Use
 from kvd.system.turns import STEP
 
 # A row's `pins`. An idle row without a shape is queued again by its next use.
-IDLE, WAITING, WRITING, UNFINISHED = range(4)
+IDLE, KEPT, WAITING, WRITING, UNFINISHED = range(5)  # KEPT is written, and pinned for a flush
 
 _GATHER_SECONDS = 0.002  # so that a put's many events are read together
 _UNFINISHED_SECONDS = 5.0  # after which the rest of a block is taken to be on other nodes
@@ -74,11 +74,14 @@ class Backlog:
         self._used = 0  # keys in those
         self._growth = 0
         self._told: list[Callable[[np.ndarray, np.ndarray], None]] = []
+        self.keeping: list[np.ndarray] = []  # for some flushes, whether each row is to be KEPT
+        self._was_written = np.zeros(store.max_rows, np.bool_)  # by the pool's row; it is no longer
         self._timer: asyncio.Handle | None = None
         self._is_due = False  # the timer is for the next turn
         self._listener = store.listen(self._wake)
         self.has_lost_events = False
         store.tap, blocks.on_leaving = self._note_use, self._note_leaving
+        blocks.on_evicted = self._note_evicted
         store.wait_for_disk()
 
     def close(self) -> None:
@@ -92,7 +95,7 @@ class Backlog:
         for line in self._lines.values():
             parts += *line.queue, *line.late
         rows = np.concatenate([np.zeros(0, np.int64), *(part.rows for part in parts)])
-        return len(distinct(rows[self._pins[rows] != IDLE]))
+        return len(distinct(rows[self._pins[rows] >= WAITING]))
 
     @property
     def has_queue(self) -> bool:
@@ -154,7 +157,7 @@ class Backlog:
             ranking.link(rows[alone], blocks.admit(space, self._store.parent_keys(found[alone])))
         if blocks.rows["shape"][rows].any():
             rows = rows[self.lacking(rows, found)]
-        self._enqueue(space, rows, (IDLE, UNFINISHED), partial)
+        self._enqueue(space, rows, (IDLE, KEPT, UNFINISHED), partial)
 
     def lacking(self, rows: np.ndarray, found: np.ndarray) -> np.ndarray:
         """For each row, whether the pool has more of its block, in the row `found`."""
@@ -197,12 +200,19 @@ class Backlog:
         self.flights.remove(flight)
         self.release(rows := flight.rows[flight.rows != 0])
         if retry:
-            self._enqueue(flight.shape[0].frame.space, rows, (IDLE,), True)
+            self._enqueue(flight.shape[0].frame.space, rows, (IDLE, KEPT), True)
 
     def release(self, rows: np.ndarray) -> None:
         if len(rows):
             self._blocks.ranking.release(rows)
+            self.keep(rows)
             self._changed()
+
+    def keep(self, rows: np.ndarray) -> None:
+        """Pin those of these rows that are written, and that a flush is `keeping`."""
+        for is_kept in self.keeping:
+            is_written = (self._blocks.rows["shape"][rows] != 0) & (self._pins[rows] == IDLE)
+            self._pins[rows[is_written & is_kept[rows]]] = KEPT
 
     def _wake(self) -> None:
         loop = asyncio.get_running_loop()
@@ -234,21 +244,31 @@ class Backlog:
         if not stored.all():
             for note in self._told:
                 note(batch.rows[~stored], batch.kinds[~stored])
-            keys = batch.keys[~stored]
+            keys, evicted = batch.keys[~stored], batch.kinds[~stored] == EventKind.EVICTED
             rows = blocks.find(batch.space, keys)
-            states = self._pins[rows[batch.kinds[~stored] == EventKind.EVICTED]]
+            self._count_skipped(batch.rows[~stored], evicted & (blocks.rows["shape"][rows] == 0))
+            states = self._pins[rows[evicted]]
             self._lines[batch.space.tenant].is_behind |= WAITING in states or WRITING in states
             self._cancel(rows)
             unwritten = (rows != 0) & (blocks.rows["drive"][rows] == 0)
             if unwritten.any():
                 unwritten &= self._store.find(batch.space, keys) == 0
-                evicted = unwritten & (batch.kinds[~stored] == EventKind.EVICTED)
-                blocks.counts["skipped"] += len(distinct(rows[evicted]))
                 blocks.drop(distinct(rows[unwritten]))
         if stored.any():
             # A block that has grown since its write began starts again.
             self._cancel(blocks.find(batch.space, keys := batch.keys[stored]))
             self.add(batch.space, keys)
+
+    def _count_skipped(self, pool_rows: np.ndarray, is_lost: np.ndarray) -> None:
+        """Of the blocks that have left these rows, count the lost ones that were never written."""
+        was_written = self._was_written[pool_rows]
+        was_written[was_written] = first_places(pool_rows[was_written])
+        self._was_written[pool_rows[was_written]] = False
+        self._blocks.counts["skipped"] += int((is_lost & ~was_written).sum())
+
+    def _note_evicted(self, space: Space, keys: np.ndarray) -> None:
+        found = self._store.find(space, keys)
+        self._was_written[found[found != 0]] = True
 
     def _note_leaving(self, rows: np.ndarray) -> None:
         if self._pins[rows].any():
@@ -323,7 +343,7 @@ class Backlog:
             room -= len(parts[-1])
         line.size -= _Entry(space, rows := np.concatenate(parts), partial).size
         rows = self._of(space, rows[self._pins[rows] == WAITING])
-        return _Entry(space, rows[np.sort(np.unique(rows, return_index=True)[1])], partial)
+        return _Entry(space, rows[first_places(rows)], partial)
 
 
 @lru_cache(4096)

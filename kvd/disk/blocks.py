@@ -45,6 +45,13 @@ def distinct(values: np.ndarray) -> np.ndarray:
     return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
 
 
+def first_places(values: np.ndarray) -> np.ndarray:
+    """For each value, whether no equal one stands before it."""
+    is_first = np.zeros(len(values), np.bool_)
+    is_first[np.unique(values, return_index=True)[1]] = True
+    return is_first
+
+
 def now_ms() -> int:
     return int(time.time() * 1000)
 
@@ -69,6 +76,7 @@ class Blocks:
         self.counts: Counter[str] = Counter()  # of blocks: corrupt, evicted, expired, skipped
         self.orphaned = asyncio.Event()  # some block may have lost its prefix
         self.on_leaving: Callable[[np.ndarray], None] = lambda rows: None
+        self.on_evicted: Callable[[Space, np.ndarray], None] = lambda space, keys: None
         self._numbers: dict[Space, int] = {}
         self._unused = list(range(NUMBERS - 1, 0, -1))
         self._first_ms = now_ms() - (_TICK_MS << 31)
@@ -228,8 +236,10 @@ class Blocks:
         batches = []
         for shape, places in groups(former["shape"]):
             self.shapes.blocks[shape] -= len(places)
+            keys = np.column_stack([former["key"][places], former["key_size"][places]])
+            if kind == EventKind.EVICTED:
+                self.on_evicted(self.shapes.entries[shape].shape[0].frame.space, keys)
             if self.listeners:
-                keys = np.column_stack([former["key"][places], former["key_size"][places]])
                 batches.append(self._batch(shape, kind, keys, rows[places]))
         self._tell(batches)
         return len(rows)

@@ -172,7 +172,10 @@ class Disk:
         flush = Flush(self._store, self._blocks, self._backlog, self._changed)
         with self._backlog.telling(flush.note_leaving):
             await flush.list_blocks(tenant)
-            left = await within(timeout, self._flush(flush))
+            try:
+                left = await within(timeout, self._flush(flush))
+            finally:
+                flush.end()
             return await flush.count() if left is None else left
 
     async def remove(self, spaces: Iterable[Space], keys: np.ndarray) -> int:
@@ -255,6 +258,7 @@ class Disk:
                 await self._changed.until(self._takes_writes)
             elif before is not None and left >= before and faults == self._faults():
                 return left
+            await flush.keep()
 
     async def _all_answered(self) -> None:
         await self._changed.until(lambda: all(k.has_answered for k in self._keepers))

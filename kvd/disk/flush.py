@@ -4,11 +4,12 @@ import asyncio
 
 import numpy as np
 
-from kvd.disk.backlog import IDLE, UNFINISHED, Backlog
+from kvd.disk.backlog import KEPT, UNFINISHED, WAITING, Backlog
 from kvd.disk.blocks import Blocks
 from kvd.disk.waiting import Signal
 from kvd.geometry.model import Space
 from kvd.store import EventKind, Store
+from kvd.system import turns
 from kvd.system.turns import STEP
 
 _OTHER, _WHOLE, _EVICTED = range(3)  # a listed block, by its row in the pool
@@ -22,6 +23,7 @@ class Flush:
         self._store, self._blocks, self._backlog, self._changed = store, blocks, backlog, changed
         self._listed: list[tuple[Space, np.ndarray, np.ndarray]] = []  # keys, and the pool's rows
         self._fates = np.zeros(store.used_rows, np.uint8)
+        self._is_kept: np.ndarray | None = None  # by the disk's row
 
     async def list_blocks(self, tenant: str | None) -> None:
         for start in range(0, used := len(self._fates), STEP):
@@ -49,11 +51,28 @@ class Flush:
         for space, keys, _ in self._listed:
             self._backlog.catch_up()
             self._backlog.add(space, keys, partial=True)
+            self._keep(space, keys)
+            await turns.stand_back(len(keys))
             await asyncio.sleep(0)
         for space, keys, _ in self._listed:
             await self._wait_for(space, keys)
             await asyncio.sleep(0)
         await asyncio.gather(*(v.commit() for v in self._blocks.volumes.values() if v.is_loaded))
+
+    async def keep(self) -> None:
+        """Pin these blocks until `end`: a full disk may evict some to write the others."""
+        if self._is_kept is None:
+            self._is_kept = np.zeros(len(self._blocks.rows), np.bool_)
+            self._backlog.keeping.append(self._is_kept)
+            for space, keys, _ in self._listed:
+                self._keep(space, keys)
+                await asyncio.sleep(0)
+
+    def end(self) -> None:
+        if (is_kept := self._is_kept) is not None:
+            self._is_kept = None
+            self._backlog.keeping[:] = [k for k in self._backlog.keeping if k is not is_kept]
+            turns.to_the_end(self._releasing(is_kept), len(self._fates) > STEP)
 
     async def count(self) -> int:
         """How many blocks are or were whole in the pool, and would not survive a power cut."""
@@ -70,10 +89,21 @@ class Flush:
             await asyncio.sleep(0)
         return count
 
+    def _keep(self, space: Space, keys: np.ndarray) -> None:
+        if self._is_kept is not None:
+            self._is_kept[rows := self._blocks.find(space, keys)] = True
+            self._backlog.keep(rows)
+
+    def _releasing(self, is_kept: np.ndarray) -> turns.Steps[None]:
+        for span in turns.spans(0, self._blocks.ranking.used_rows):
+            rows = span.start + np.flatnonzero(is_kept[span])
+            self._backlog.release(rows[self._blocks.rows["pins"][rows] == KEPT])
+            yield
+
     async def _wait_for(self, space: Space, keys: np.ndarray) -> None:
         while len(keys):
             states = self._blocks.rows["pins"][self._blocks.find(space, keys)]
             if (unfinished := states == UNFINISHED).any():
                 self._backlog.add(space, keys[unfinished], partial=True)
-            if len(keys := keys[states != IDLE]):
+            if len(keys := keys[states >= WAITING]):
                 await self._changed.wait()

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from kvd.disk.blocks import Blocks, groups
+from kvd.disk.blocks import Blocks, first_places, groups
 from kvd.disk.drive import DriveRefused, File, aligned, checksum
 from kvd.disk.format import PAGE, RECORD, VERSION, Header, OtherVersion, seals, stripes_of
 from kvd.disk.holes import joined
@@ -162,15 +162,13 @@ class Loader:
         keys, expired = records["key"].copy(), blocks.is_too_old(records["written"])
         blocks.counts["expired"] += int(expired.sum())
         keys[expired | self._removed.among(space, keys)] = 0
-        placed = np.zeros(len(records), np.bool_)
         if not keys.any() or not (number := blocks.shapes.add(shape)):
-            return placed
+            return np.zeros(len(records), np.bool_)
         rows = blocks.admit(space, keys)
         # Of two copies, this one is known to be durable. It stays unless only the other is whole.
         if not blocks.shapes.whole[number]:
             rows[blocks.shapes.whole[blocks.rows["shape"][rows]]] = 0
-        placed[np.unique(rows, return_index=True)[1]] = True
-        placed &= rows != 0
+        placed = first_places(rows) & (rows != 0)
         if not placed.all():
             rows, slots, records = rows[placed], slots[placed], records[placed]
         blocks.on_leaving(rows)

@@ -27,6 +27,42 @@ async def test_a_flush_counts_what_the_pool_evicts_before_it_is_written(tmp_path
 
 
 @in_loop
+async def test_a_full_disk_gives_up_other_blocks_for_those_of_the_pool(tmp_path):
+    used = [Prompt(f"used {n}", 16) for n in range(13)]
+    async with running([tmp_path], 2 * MIB, 3 * MIB // 2) as node:
+        for number in range(5):
+            for prompt in used:
+                await node.pull(prompt)
+                await node.put(prompt)
+            assert await node.disk.flush(60) == 0
+            for prompt in (once := [Prompt(f"once {number} {n}", 16) for n in range(11)]):
+                await node.put(prompt)
+            assert not any(
+                await asyncio.gather(*(node.disk.flush(60) for _ in range(number % 2 + 1)))
+            )
+        in_pool = [len(await node.get(prompt)) for prompt in once]
+        assert sum(in_pool)
+        assert all(len(node.on_disk(p)) >= n for p, n in zip(once, in_pool, strict=True))
+        await until(lambda: not node.disk._blocks.rows["pins"].any(), "the end of the pins")
+
+
+@in_loop
+async def test_each_block_that_the_pool_evicts_unwritten_counts_as_skipped(tmp_path, monkeypatch):
+    async with running([tmp_path], 8 * MIB, MIB) as node:
+        await node.save(Prompt("written", 3))
+        await node.save(dropped := Prompt("dropped", 2, model="other"))
+        node.disk._blocks.drop(node.disk._blocks.find(dropped.space, dropped.keys))
+        # The disk hears of these blocks only when they have gone, as it may during a long put.
+        monkeypatch.setattr(node.store, "tap", None)
+        with monkeypatch.context() as patch:
+            patch.setattr(node.disk._backlog, "catch_up", lambda: None)
+            await node.put(Prompt("skipped", 5))
+            await node.put(Prompt("all of the pool", 1, kib=1024))
+        assert await node.disk.flush(60) == 0
+        assert node.disk.stats().skipped_blocks == 5
+
+
+@in_loop
 async def test_a_stop_writes_what_still_waits(tmp_path, monkeypatch):
     monkeypatch.setattr(daemon_disk, "_LAST_FLUSH_SECONDS", 60)
     prompt, node = Prompt("p", 4), Node([tmp_path], MIB, MIB, {})

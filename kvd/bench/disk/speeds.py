@@ -79,7 +79,7 @@ def copies(folder: Path) -> Iterator[Judged | Result]:
         rounds = []
         for _ in range(2 * _ROUNDS + 1):
             own = _busy_put_and_get(engine)
-            daemon.try_flush()  # so small a disk may evict blocks that the pool still has
+            daemon.flush()
             rounds.append((*own, *_busy_put_and_get(rival)))
         # A virtual drive's writes slow the machine's memory, whoever makes them.
         fio(folder / "fio", "write", "libaio", 0, _SETS * _SIZE)
