@@ -4,12 +4,12 @@ Nothing in the pool is pinned. A write counts only if no event says that its blo
 """
 
 import asyncio
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from kvd.geometry.model import Space
 from kvd.geometry.piece import Shape, cover, is_whole
 from kvd.geometry.shard import Want
 from kvd.store import Batch, EventKind, EventsLost, Store, Use
+from kvd.system import turns
 from kvd.system.turns import STEP
 
 # A row's `pins`. An idle row without a shape is queued again by its next use.
@@ -26,9 +27,11 @@ IDLE, KEPT, WAITING, WRITING, UNFINISHED = range(5)  # KEPT is written, and pinn
 _GATHER_SECONDS = 0.002  # so that a put's many events are read together
 _UNFINISHED_SECONDS = 5.0  # after which the rest of a block is taken to be on other nodes
 _TAKE_BYTES = 32 << 20
+_PRUNED_ROWS, _ENTRY_ROWS = 8 * STEP, 256  # in a step; an entry takes as long as so many more
 
 
-class _Entry(NamedTuple):
+@dataclass(eq=False)
+class _Entry:
     """Rows that were WAITING when they were queued."""
 
     space: Space
@@ -49,6 +52,12 @@ class _Line:
     size: int = 0  # of both, in bytes and at most
     is_behind: bool = False  # the pool has evicted blocks that were to be written
 
+    def shorten(self, entry: _Entry, rows: np.ndarray) -> None:
+        """Leave an entry only these of its rows."""
+        self.size -= entry.size
+        entry.rows = rows
+        self.size += entry.size
+
 
 @dataclass(eq=False)
 class Flight:
@@ -68,7 +77,7 @@ class Backlog:
         self._store, self._blocks, self._is_open, self._changed = store, blocks, is_open, changed
         self._pins = blocks.rows["pins"]
         self._lines: dict[str, _Line] = defaultdict(_Line)  # by tenant, in the order of their turns
-        self._prune_at = store.pool.capacity
+        self._prune_at: float = store.pool.capacity
         self.flights: set[Flight] = set()
         self._uses: list[tuple[Space, np.ndarray, Use | None]] = []
         self._used = 0  # keys in those
@@ -171,7 +180,8 @@ class Backlog:
     def take(self) -> list[Flight]:
         """The next few blocks to write, all of one space. There may be none, though more wait."""
         self.catch_up()
-        space, rows, partial = self._pop()
+        entry = self._pop()
+        space, rows, partial = entry.space, entry.rows, entry.partial
         blocks, flights = self._blocks, []
         found = self._store.find(space, blocks.ranking.keys(rows))
         lacking = self.lacking(rows, found)
@@ -294,26 +304,26 @@ class Backlog:
             is_urgent = self._blocks.rows["retained"][rows].any()
             (line.queue.appendleft if is_urgent else line.queue.append)(entry)
             if self.size > self._prune_at:
-                self._prune()
+                self._prune_at = math.inf
+                turns.to_the_end(self._pruning(), long=True)
             self._changed()
 
-    def _prune(self) -> None:
+    def _pruning(self) -> turns.Steps[None]:
         """Forget the rows that no longer wait, or have been queued again for another block."""
-        taken = []
-        for queue in [q for line in self._lines.values() for q in (line.queue, line.late)]:
-            entries = list(queue)
-            queue.clear()
-            for entry in reversed(entries):
-                if len(
-                    rows := self._of(entry.space, entry.rows[self._pins[entry.rows] == WAITING])
-                ):
-                    self._pins[rows] = IDLE  # so that no older entry keeps them too
-                    taken.append(entry._replace(rows=rows))
-                    queue.appendleft(taken[-1])
-        for entry in taken:
-            self._pins[entry.rows] = WAITING
-        for line in self._lines.values():
-            line.size = sum(entry.size for entry in (*line.queue, *line.late))
+        seen, work = np.zeros(len(self._pins), np.bool_), 0
+        for line in list(self._lines.values()):
+            for entry in reversed([*line.late, *line.queue]):
+                rows = self._of(entry.space, entry.rows[self._pins[entry.rows] == WAITING])
+                work += len(entry.rows) + _ENTRY_ROWS
+                line.shorten(entry, rows[~seen[rows]])
+                seen[rows] = True
+                if work >= _PRUNED_ROWS:
+                    work = 0
+                    yield
+            line.queue, line.late = (
+                deque(entry for entry in queue if len(entry.rows))
+                for queue in (line.queue, line.late)
+            )
         self._prune_at = max(2 * self.size, self._store.pool.capacity)
 
     def _give_up_waiting(self, space: Space, rows: np.ndarray) -> None:
@@ -333,15 +343,15 @@ class Backlog:
             line.late += [line.queue.popleft() for _ in range(len(line.queue) * 3 // 4)]
             line.is_behind = False
         queue = line.queue or line.late
-        space, _, partial = queue[0]
+        space, partial = queue[0].space, queue[0].partial
         room, parts = min(-(-_TAKE_BYTES // space.bytes_of(space.whole)), STEP), []
         while room and queue and (queue[0].space, queue[0].partial) == (space, partial):
-            entry = queue.popleft()
-            parts.append(entry.rows[:room])
-            if len(rest := entry.rows[room:]):
-                queue.appendleft(entry._replace(rows=rest))
-            room -= len(parts[-1])
-        line.size -= _Entry(space, rows := np.concatenate(parts), partial).size
+            parts.append(queue[0].rows[:room])
+            line.shorten(queue[0], queue[0].rows[room:])
+            if not len(queue[0].rows):
+                queue.popleft()
+            room -= max(len(parts[-1]), 1)
+        rows = np.concatenate(parts)
         rows = self._of(space, rows[self._pins[rows] == WAITING])
         return _Entry(space, rows[first_places(rows)], partial)
 

@@ -17,11 +17,12 @@ from kvd.disk.volume import Volume
 from kvd.fetch.removal import Removal
 from kvd.geometry.piece import Shape
 from kvd.store import shape_from_text
+from kvd.system import turns
 
 log = logging.getLogger(__name__)
 
-_STEP = 1 << 13  # records between two turns of the event loop
-_READ_RECORDS = 4 * _STEP
+_STEP = 2 * turns.STEP  # records; with fewer, a large index would load much more slowly
+_READ_RECORDS = 1 << 15
 _MOVE_BYTES = 32 << 20
 _SHAPES_STEP = 64
 
@@ -120,7 +121,7 @@ class Loader:
             records = await self._read(start, min(start + _READ_RECORDS, mark))
             for first in range(0, len(records), _STEP):
                 self._take(start + first, records[first : first + _STEP])
-                await asyncio.sleep(0)
+                await turns.stand_back()
 
     def _take(self, start: int, records: np.ndarray) -> None:
         slots = start + np.arange(len(records))

@@ -18,9 +18,10 @@ from kvd.fetch.subscription import Subscription
 from kvd.geometry.model import Space
 from kvd.geometry.shard import Want
 from kvd.store import Slots, Store, Write, Writers, first_occurrences
+from kvd.system import turns
 
 _ROUND_BYTES = 256 << 20  # of a pull's slots, at most, that a failure puts in quarantine
-_LOCAL_KEYS, _ROUND_KEYS = 2048, 4096  # in a round with a local source, and of two that overlap
+_ROUND_KEYS = 4096
 
 
 class Round(NamedTuple):
@@ -62,7 +63,7 @@ class Fetcher:
         keys = max(size // block_bytes, 1)
         if any(local):
             # With one at a time, the drive would idle between one round and the next.
-            return 2 if all(local) else 1, min(keys, _LOCAL_KEYS)
+            return 2 if all(local) else 1, min(keys, turns.STEP)
         # Small blocks take long to reserve and commit, so that is done while others travel.
         return (2, min(keys // 2, _ROUND_KEYS)) if keys > _ROUND_KEYS // 2 else (1, keys)
 
@@ -88,6 +89,7 @@ class Fetcher:
                 write = await stack.enter_async_context(
                     self._writers.write(work.space, work.keys, regions, slow=True)
                 )
+                await turns.stand_back(write.count)
                 was_whole = self._store.whole(work.space, write.hold.rows, work.wants)
                 slots, copies = await self._reserve(write, work, subscriptions)
             if not await fill(write, copies):
@@ -115,8 +117,8 @@ class Fetcher:
         async with AsyncExitStack() as taken:
             with metrics.WAITING.labels("turn").track_inprogress():
                 if names:
-                    turns = asyncio.Semaphore(self._max_pulls)
-                    await taken.enter_async_context(self._turns.setdefault((tenant, names), turns))
+                    new = asyncio.Semaphore(self._max_pulls)
+                    await taken.enter_async_context(self._turns.setdefault((tenant, names), new))
                 if reads_locally:
                     # One round of each tenant stands in line, so tenants take turns.
                     async with self._asking[tenant]:

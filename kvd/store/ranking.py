@@ -14,6 +14,7 @@ from kvd.store.index import hash_table, ranked
 from kvd.store.index.keys import keys_in
 from kvd.store.index.tables import ACCOUNT, ACCOUNTS, MARKS, MAX_IDS
 from kvd.store.shares import Shares
+from kvd.system.prefault import Prefault
 
 _STATE = np.dtype(
     [
@@ -59,6 +60,8 @@ class Ranking:
         state["capacity"], state["block_limit"] = capacity, rows
         state["salt"] = secrets.randbits(63)
         self.shares = Shares(self._tables, self._policy, unit)
+        self._prefault = Prefault(rows, [self.rows, buckets, self._policy.rows[:rows]])
+        self._prefault.reach(0)
 
     @property
     def used_rows(self) -> int:
@@ -84,6 +87,7 @@ class Ranking:
         rows, spaces = np.zeros(len(keys), np.int64), np.full(len(keys), numbers, np.int64)
         keys = np.require(keys, requirements=["C", "W"])
         ranked.admit(self._tables, self._policy, spaces, keys, pins, rows)
+        self._prefault.reach(self.used_rows)
         return rows
 
     def expect(self, number: int, keys: np.ndarray) -> int:

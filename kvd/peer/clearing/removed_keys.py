@@ -10,6 +10,7 @@ from contextlib import suppress
 import numpy as np
 
 from kvd.geometry.model import Space
+from kvd.system.prefault import populate
 from kvd.system.turns import STEP
 
 log = logging.getLogger(__name__)
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 # Two Bloom filters take turns. Each mistakes about one block in a million, which costs a miss.
 _BITS, _PROBES, _BLOCKS = 1 << 25, 4, 1 << 18
 _FILE = np.dtype([("added", "<u8"), ("filters", "u1", (2, _BITS // 8))])
+_FEW_KEYS = 32
 
 
 class RemovedKeys:
@@ -28,11 +30,11 @@ class RemovedKeys:
     def __init__(self, socket: str) -> None:
         self._socket = socket
         self._files: dict[str, np.ndarray | None] = {}  # by tenant; None until it removes a block
+        self._creating = asyncio.Lock()
 
     async def add(self, spaces: Sequence[Space], stamp: int, keys: np.ndarray) -> None:
         for space in spaces:
-            if (file := self._file(space.tenant)) is None:
-                file = self._files[space.tenant] = self._created(space.tenant)
+            file = await self._writable(space.tenant, len(keys))
             for start in range(0, len(keys), STEP):
                 bits = _bits(space, stamp, keys[start : start + STEP])
                 before = int(file["added"][0]) // _BLOCKS
@@ -54,6 +56,15 @@ class RemovedKeys:
                 found[start : start + STEP] = is_set.all(axis=2).any(axis=0)
                 await asyncio.sleep(0)
         return np.flatnonzero(found)
+
+    async def _writable(self, tenant: str, keys: int) -> np.ndarray:
+        """A tenant's file. Many keys touch all of its pages, whose faults take milliseconds."""
+        async with self._creating:
+            if (file := self._file(tenant)) is None:
+                file = self._files[tenant] = await asyncio.to_thread(self._created, tenant)
+        if keys > _FEW_KEYS:
+            await asyncio.to_thread(populate, file.ctypes.data, file.nbytes)
+        return file
 
     def _file(self, tenant: str) -> np.ndarray | None:
         if tenant not in self._files:

@@ -15,6 +15,7 @@ from kvd.store.index.retained import RetainedKeys
 from kvd.store.index.tables import GRANULE, new_tables
 from kvd.store.pool import Pool
 from kvd.store.shares import Shares
+from kvd.system.prefault import Prefault
 
 
 class Run(NamedTuple):
@@ -52,6 +53,10 @@ class Index:
         recover(self.tables, self.policy, self.catalog, self.expect_rows)
         for number, space in self.catalog.spaces.items():
             self.shares.account(space.tenant)["used"] += self.tables.usage["granules"][number]
+        rows, tables, policy = len(memory.names), self.tables, self.policy
+        growing = tables.blocks, tables.buckets, policy.rows[:rows], policy.ghosts
+        self._prefault = Prefault(rows, growing)
+        self._prefault.reach(self.used_rows)
 
     @property
     def used_rows(self) -> int:
@@ -75,6 +80,7 @@ class Index:
         self.catalog.touch(number)
         self.shares.prepare(number, space)
         rows = rows[: blocks.pin_or_create(self.tables, self.policy, number, keys, rows)]
+        self._prefault.reach(self.used_rows)
         if self.retained.blocks:
             self.mark_retained(space, keys[: len(rows)], rows)
         return rows
