@@ -15,7 +15,8 @@ from kvd.errors import PoolFull, PullFailed
 from kvd.fetch.availability import Availability, availability_of
 from kvd.fetch.fetcher import Fetcher
 from kvd.fetch.filling import may_read_locally
-from kvd.fetch.inventory import hold_found, inventory_in_steps, take_inventory
+from kvd.fetch.inventory import inventory_in_steps, take_inventory
+from kvd.fetch.pins import Pins
 from kvd.fetch.pull import Pull
 from kvd.fetch.removal import Removal
 from kvd.fetch.room import Room
@@ -114,7 +115,7 @@ class Pulls:
         count = fits = resumable(whole, len(keys))
         shares_room = self._room.is_shared(tenant_of(model))
         if any(found[space].lacking[kept(space, count)].any() for space in wants):
-            fits = pins.enter_context(self._room.claim(wants, keys, found))
+            fits = await pins.enter_async_context(self._room.claim(wants, keys, found))
         peers = []
         if fits < count:
             keys = keys[:fits]
@@ -140,7 +141,8 @@ class Pulls:
     async def _on_this_node(
         self, space: Space, wants: Wants, keys: np.ndarray, disk: LocalTier | None
     ) -> Availability:
-        with await hold_found(self._store, space, keys) as hold:
+        with Pins(self._store) as pins:
+            hold = await pins.hold_found(space, keys)
             in_pool = await take_inventory(self._store, space, hold.rows)
         on_disk = [await inventory_in_steps(disk.inventory, space, keys)] if disk else []
         return await availability_of(space, joined(wants[space]), in_pool, on_disk)

@@ -10,6 +10,7 @@ from kvd.fetch.selection import fetches_for
 from kvd.geometry.model import Space
 from kvd.geometry.piece import length_of
 from kvd.geometry.shard import Want
+from kvd.system import turns
 
 
 class Availability(NamedTuple):
@@ -25,7 +26,9 @@ async def availability_of(
     space: Space, wants: tuple[Want, ...], local: Inventory, offered: Sequence[Inventory]
 ) -> Availability:
     whole, growing, lacking = np.zeros((3, len(local.kinds)), np.bool_)
-    length = np.zeros(len(local.kinds), np.int64)
+    length = np.zeros(len(local.kinds), np.int32)
+    if turns.is_long([len(length)]):
+        await turns.stand_back()
     async for keys, holdings in common_runs([local, *offered]):
         here, *there = (holding.shape for holding in holdings)
         fetches = fetches_for(space, wants, here, tuple(there))

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -12,6 +12,7 @@ import numpy as np
 from kvd.fetch import metrics
 from kvd.fetch.filling import Copies, fill, local_rounds, round_bytes
 from kvd.fetch.inventory import Inventory, common_runs, take_inventory
+from kvd.fetch.pins import Pins
 from kvd.fetch.selection import fetches_for
 from kvd.fetch.source import Copy, Source
 from kvd.fetch.subscription import Subscription
@@ -71,7 +72,7 @@ class Fetcher:
         self,
         work: Round,
         subscriptions: Sequence[Subscription],
-        pins: ExitStack,
+        pins: Pins,
         order: asyncio.Lock,
     ) -> Outcome | None:
         """Store what the round's blocks lack, and pin them in `pins`.
@@ -98,7 +99,7 @@ class Fetcher:
             overtaken = self._store.whole(work.space, write.hold.rows, work.wants)
             overtaken &= ~was_whole[: write.count]
             write.commit(list(_without(slots, overtaken)) if overtaken.any() else slots)
-            pins.enter_context(self._store.hold(work.space, write.hold.rows))
+            pins.hold(work.space, write.hold.rows)
             stored = write.count
         moved = {s.source: sum(copy.size for copy in own) for s, own in copies.items()}
         if stored == len(work.keys):

@@ -9,7 +9,7 @@ import numpy as np
 from kvd.geometry.model import Space
 from kvd.geometry.piece import Shape, is_whole
 from kvd.geometry.shard import Want
-from kvd.store import Hold, Store
+from kvd.store import Store
 from kvd.system.turns import STEP
 
 
@@ -44,20 +44,6 @@ class Inventory(NamedTuple):
 
 
 Inventories = dict[Space, Inventory]
-
-
-async def hold_found(store: Store, space: Space, keys: np.ndarray) -> Hold:
-    """Pin those of the blocks that are there."""
-    hold = store.hold(space, np.zeros(len(keys), np.int64))
-    try:
-        for start in range(0, len(keys), STEP):
-            if start:
-                await asyncio.sleep(0)
-            hold.pin(start, store.find(space, keys[start : start + STEP]))
-    except BaseException:
-        hold.release()
-        raise
-    return hold
 
 
 async def take_inventory(

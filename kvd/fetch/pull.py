@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter, deque
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,8 @@ from kvd.errors import PullFailed, no_room
 from kvd.fetch import metrics
 from kvd.fetch.availability import Availability, availability_of
 from kvd.fetch.fetcher import Fetcher, Round
-from kvd.fetch.inventory import hold_found, take_inventory
+from kvd.fetch.inventory import take_inventory
+from kvd.fetch.pins import Pins
 from kvd.fetch.removal import Removal
 from kvd.fetch.selection import joined
 from kvd.fetch.source import Query, Source, TimedOut
@@ -21,6 +21,7 @@ from kvd.fetch.tasks import all_or_none, stop_all
 from kvd.geometry.model import Model, Space
 from kvd.geometry.shard import Wants
 from kvd.store import Store, kept, resumable
+from kvd.system import turns
 
 
 class Pull:
@@ -42,7 +43,7 @@ class Pull:
         self._all = [Subscription(source, self._changed.set) for source in sources]
         self._subscriptions = self._all  # those that it goes on with
         self._may_drop = False
-        self._pins = ExitStack()
+        self._pins = Pins(store)
         self._order = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
         self.moved: Counter[Source] = Counter()  # bytes
@@ -112,6 +113,8 @@ class Pull:
         """Fetch in rounds. False if a source has lost a block: the prefix must be found anew."""
         count, available = await self._settled()
         for space, availability in available.items():
+            if turns.is_long([count]):
+                await turns.stand_back()
             # Only a short last block moves a window back.
             short = count and availability.length[count - 1] < space.block_tokens
             start = kept(space, count).start if short else space.needed(count).start
@@ -154,20 +157,20 @@ class Pull:
         """The prefix's length, once no block that is still to come could raise it."""
         while True:
             self._changed.clear()
-            with ExitStack() as pins:
+            with Pins(self._store) as pins:
                 found = {space: await self._availability(space, pins) for space in self._wants}
                 count = resumable({space: a.whole for space, a in found.items()}, len(self._keys))
                 hoped = {space: a.whole | a.growing for space, a in found.items()}
                 if count == resumable(hoped, len(self._keys)):
-                    self._pins.push(pins.pop_all())
+                    self._pins.take_over(pins)
                     return count, found
             self._check_sources()
             with metrics.WAITING.labels("blocks").track_inprogress():
                 await self._changed.wait()
 
-    async def _availability(self, space: Space, pins: ExitStack) -> Availability:
+    async def _availability(self, space: Space, pins: Pins) -> Availability:
         offered = [s.offered[space] for s in self._subscriptions]
-        hold = pins.enter_context(await hold_found(self._store, space, self._keys))
+        hold = await pins.hold_found(space, self._keys)
         local = await take_inventory(self._store, space, hold.rows)
         return await availability_of(space, self._wants[space], local, offered)
 

@@ -23,10 +23,12 @@ from kvd.v1 import peer_pb2 as pb
 _T = TypeVar("_T")
 
 # The versions that this release speaks. Keep the one before a new one for as long as fleets mix.
-OLDEST_VERSION, NEWEST_VERSION = 1, 3
+OLDEST_VERSION, NEWEST_VERSION = 1, 4
 TENANT_VERSION = 3  # an earlier node would take a tenant's keys for the operator's
+PARTS_VERSION = 4  # keys may come in parts, and an offer's kinds in runs
 
 MAX_COPY_KEYS = 2048  # every release refuses more in one copy
+PART_KEYS = 1 << 14  # gRPC copies a message whole, on the event loop
 
 _MAX_PIECES = 1 << 16  # in all the shapes of a group
 _MAX_LANES = 16
@@ -56,7 +58,7 @@ def array_from(data: bytes, dtype: str, what: str) -> np.ndarray:
 
 
 def keys_from(data: bytes) -> np.ndarray:
-    keys = array_from(data, "(5,)<u8", "keys").copy()
+    keys = array_from(data, "(5,)<u8", "keys")
     sizes = keys[:, 4]
     if len(keys) > limits.MAX_KEYS or ((sizes < 1) | (sizes > limits.MAX_KEY_BYTES)).any():
         raise malformed("too many keys, or one of a wrong size")
@@ -120,7 +122,14 @@ def piece_from(space: Space, message: pb.Piece) -> Piece:
 async def offer_message(version: int, inventories: Inventories) -> pb.Offer:
     offer, steps = pb.Offer(version=version), itertools.count(1)
     for holdings, kinds in inventories.values():
-        group = offer.groups.add(kinds=kinds.astype("<u4").tobytes())
+        group = offer.groups.add()
+        if version >= PARTS_VERSION and len(kinds) > PART_KEYS:
+            await asyncio.sleep(0)
+            starts = np.append(0, np.flatnonzero(kinds[1:] != kinds[:-1]) + 1)
+            if 2 * len(starts) < len(kinds):
+                group.repeats = np.diff(starts, append=len(kinds)).astype("<u4").tobytes()
+                kinds = kinds[starts]
+        group.kinds = kinds.astype("<u4").tobytes()
         for shape, growing in holdings:
             pieces = [piece_message(as_offered(p, version)) async for p in _paced(shape, steps)]
             group.shapes.add(pieces=pieces, growing=growing)
@@ -134,6 +143,12 @@ async def offer_from(offer: pb.Offer, spaces: Sequence[Space], keys: int) -> Inv
     inventories, steps = {}, itertools.count(1)
     for space, group in zip(spaces, offer.groups, strict=True):
         kinds = array_from(group.kinds, "<u4", "blocks")
+        repeats = array_from(group.repeats, "<u4", "blocks")
+        if len(repeats) == len(kinds) and repeats.sum() == keys:
+            await asyncio.sleep(0)
+            kinds = kinds.repeat(repeats)
+        elif len(repeats):
+            raise malformed("an offer of other blocks")
         if len(kinds) != keys or (kinds >= len(group.shapes)).any():
             raise malformed("an offer of other blocks")
         if len(group.shapes) > keys + 1 or sum(len(s.pieces) for s in group.shapes) > _MAX_PIECES:

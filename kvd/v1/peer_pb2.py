@@ -15,41 +15,41 @@ _sym_db = _symbol_database.Default()
 from kvd.v1 import kvd_pb2 as kvd_dot_v1_dot_kvd__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x11kvd/v1/peer.proto\x12\x06kvd.v1\x1a\x10kvd/v1/kvd.proto\"{\n\nFromReader\x12\x1c\n\x04open\x18\x01 \x01(\x0b\x32\x0c.kvd.v1.OpenH\x00\x12\x1e\n\x05write\x18\x02 \x01(\x0b\x32\r.kvd.v1.WriteH\x00\x12\x11\n\x07greeted\x18\x03 \x01(\tH\x00\x12\x14\n\nintroduced\x18\n \x01(\x08H\x00\x42\x06\n\x04kind\"\x9a\x01\n\nFromSource\x12\x11\n\x07\x66\x61ilure\x18\x01 \x01(\tH\x00\x12\x1e\n\x05offer\x18\x02 \x01(\x0b\x32\r.kvd.v1.OfferH\x00\x12\x12\n\x08greeting\x18\x03 \x01(\tH\x00\x12\x11\n\x07written\x18\x04 \x01(\x04H\x00\x12*\n\x0cintroduction\x18\n \x01(\x0b\x32\x12.kvd.v1.Write.LaneH\x00\x42\x06\n\x04kind\"\xa3\x01\n\x04Open\x12\x16\n\x0eoldest_version\x18\x01 \x01(\r\x12\x16\n\x0enewest_version\x18\x02 \x01(\r\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\x12\x0e\n\x06ticket\x18\x04 \x01(\t\x12\x1c\n\x05model\x18\x05 \x01(\x0b\x32\r.kvd.v1.Model\x12\x0e\n\x06groups\x18\x06 \x03(\t\x12\x0c\n\x04keys\x18\x07 \x01(\x0c\x12\x0e\n\x06tenant\x18\x08 \x01(\t\"7\n\x06Region\x12\x0e\n\x06layers\x18\x01 \x01(\x0c\x12\r\n\x05heads\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x01(\x0c\"\xd5\x01\n\x05Piece\x12\x1d\n\x05\x66rame\x18\x01 \x01(\x0b\x32\x0e.kvd.v1.Region\x12\r\n\x05order\x18\x02 \x01(\t\x12&\n\x07packing\x18\x03 \x01(\x0b\x32\x15.kvd.v1.Piece.Packing\x12\x0e\n\x06layers\x18\x04 \x01(\x0c\x12\x0e\n\x06length\x18\x05 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x06 \x01(\r\x1a\x41\n\x07Packing\x12\r\n\x05ranks\x18\x01 \x01(\r\x12\x12\n\ninterleave\x18\x02 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x03 \x01(\r\"\xf3\x02\n\x05Offer\x12\x0f\n\x07version\x18\x01 \x01(\r\x12#\n\x06groups\x18\x02 \x03(\x0b\x32\x13.kvd.v1.Offer.Group\x12\x14\n\x07\x63leared\x18\n \x01(\x04H\x00\x88\x01\x01\x12\x11\n\tlibfabric\x18\x0b \x01(\x08\x12\x0e\n\x06\x64irect\x18\x0c \x01(\x08\x12&\n\x07process\x18\r \x01(\x0b\x32\x15.kvd.v1.Offer.Process\x1a\x37\n\x05Shape\x12\x1d\n\x06pieces\x18\x01 \x03(\x0b\x32\r.kvd.v1.Piece\x12\x0f\n\x07growing\x18\x02 \x01(\x08\x1a;\n\x05Group\x12#\n\x06shapes\x18\x01 \x03(\x0b\x32\x13.kvd.v1.Offer.Shape\x12\r\n\x05kinds\x18\x02 \x01(\x0c\x1aQ\n\x07Process\x12\x15\n\rpid_namespace\x18\x01 \x01(\x04\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x14\n\x0cmark_address\x18\x03 \x01(\x03\x12\x0c\n\x04mark\x18\x04 \x01(\x0c\x42\n\n\x08_cleared\"\xf2\x02\n\x05Write\x12!\n\x05lanes\x18\x01 \x03(\x0b\x32\x12.kvd.v1.Write.Lane\x12\"\n\x06\x63opies\x18\x02 \x03(\x0b\x32\x12.kvd.v1.Write.Copy\x12$\n\x06\x64irect\x18\n \x01(\x0b\x32\x14.kvd.v1.Write.Direct\x12\x0f\n\x07receipt\x18\x0b \x01(\t\x1ap\n\x04\x43opy\x12\r\n\x05group\x18\x01 \x01(\r\x12\x1c\n\x05piece\x18\x02 \x01(\x0b\x32\r.kvd.v1.Piece\x12\x1e\n\x06region\x18\x03 \x01(\x0b\x32\x0e.kvd.v1.Region\x12\x0c\n\x04keys\x18\x04 \x01(\x0c\x12\r\n\x05slots\x18\x05 \x01(\x0c\x1a*\n\x04Lane\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x0c\x1aM\n\x06\x44irect\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x10\n\x08listener\x18\x02 \x01(\x0c\x12\r\n\x05token\x18\x03 \x01(\x0c\x12\x14\n\x0creads_memory\x18\x04 \x01(\x08\x32s\n\x04Peer\x12\x32\n\x04Read\x12\x12.kvd.v1.FromReader\x1a\x12.kvd.v1.FromSource(\x01\x30\x01\x12\x37\n\x07Release\x12\x16.kvd.v1.ReleaseRequest\x1a\x14.kvd.v1.ReleaseReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x11kvd/v1/peer.proto\x12\x06kvd.v1\x1a\x10kvd/v1/kvd.proto\"\x90\x01\n\nFromReader\x12\x1c\n\x04open\x18\x01 \x01(\x0b\x32\x0c.kvd.v1.OpenH\x00\x12\x1e\n\x05write\x18\x02 \x01(\x0b\x32\r.kvd.v1.WriteH\x00\x12\x11\n\x07greeted\x18\x03 \x01(\tH\x00\x12\x14\n\nintroduced\x18\n \x01(\x08H\x00\x12\x13\n\tmore_keys\x18\x0b \x01(\x0cH\x00\x42\x06\n\x04kind\"\x9a\x01\n\nFromSource\x12\x11\n\x07\x66\x61ilure\x18\x01 \x01(\tH\x00\x12\x1e\n\x05offer\x18\x02 \x01(\x0b\x32\r.kvd.v1.OfferH\x00\x12\x12\n\x08greeting\x18\x03 \x01(\tH\x00\x12\x11\n\x07written\x18\x04 \x01(\x04H\x00\x12*\n\x0cintroduction\x18\n \x01(\x0b\x32\x12.kvd.v1.Write.LaneH\x00\x42\x06\n\x04kind\"\xb6\x01\n\x04Open\x12\x16\n\x0eoldest_version\x18\x01 \x01(\r\x12\x16\n\x0enewest_version\x18\x02 \x01(\r\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\x12\x0e\n\x06ticket\x18\x04 \x01(\t\x12\x1c\n\x05model\x18\x05 \x01(\x0b\x32\r.kvd.v1.Model\x12\x0e\n\x06groups\x18\x06 \x03(\t\x12\x0c\n\x04keys\x18\x07 \x01(\x0c\x12\x0e\n\x06tenant\x18\x08 \x01(\t\x12\x11\n\tkey_count\x18\t \x01(\r\"7\n\x06Region\x12\x0e\n\x06layers\x18\x01 \x01(\x0c\x12\r\n\x05heads\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x01(\x0c\"\xd5\x01\n\x05Piece\x12\x1d\n\x05\x66rame\x18\x01 \x01(\x0b\x32\x0e.kvd.v1.Region\x12\r\n\x05order\x18\x02 \x01(\t\x12&\n\x07packing\x18\x03 \x01(\x0b\x32\x15.kvd.v1.Piece.Packing\x12\x0e\n\x06layers\x18\x04 \x01(\x0c\x12\x0e\n\x06length\x18\x05 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x06 \x01(\r\x1a\x41\n\x07Packing\x12\r\n\x05ranks\x18\x01 \x01(\r\x12\x12\n\ninterleave\x18\x02 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x03 \x01(\r\"\x84\x03\n\x05Offer\x12\x0f\n\x07version\x18\x01 \x01(\r\x12#\n\x06groups\x18\x02 \x03(\x0b\x32\x13.kvd.v1.Offer.Group\x12\x14\n\x07\x63leared\x18\n \x01(\x04H\x00\x88\x01\x01\x12\x11\n\tlibfabric\x18\x0b \x01(\x08\x12\x0e\n\x06\x64irect\x18\x0c \x01(\x08\x12&\n\x07process\x18\r \x01(\x0b\x32\x15.kvd.v1.Offer.Process\x1a\x37\n\x05Shape\x12\x1d\n\x06pieces\x18\x01 \x03(\x0b\x32\r.kvd.v1.Piece\x12\x0f\n\x07growing\x18\x02 \x01(\x08\x1aL\n\x05Group\x12#\n\x06shapes\x18\x01 \x03(\x0b\x32\x13.kvd.v1.Offer.Shape\x12\r\n\x05kinds\x18\x02 \x01(\x0c\x12\x0f\n\x07repeats\x18\x03 \x01(\x0c\x1aQ\n\x07Process\x12\x15\n\rpid_namespace\x18\x01 \x01(\x04\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x14\n\x0cmark_address\x18\x03 \x01(\x03\x12\x0c\n\x04mark\x18\x04 \x01(\x0c\x42\n\n\x08_cleared\"\xf2\x02\n\x05Write\x12!\n\x05lanes\x18\x01 \x03(\x0b\x32\x12.kvd.v1.Write.Lane\x12\"\n\x06\x63opies\x18\x02 \x03(\x0b\x32\x12.kvd.v1.Write.Copy\x12$\n\x06\x64irect\x18\n \x01(\x0b\x32\x14.kvd.v1.Write.Direct\x12\x0f\n\x07receipt\x18\x0b \x01(\t\x1ap\n\x04\x43opy\x12\r\n\x05group\x18\x01 \x01(\r\x12\x1c\n\x05piece\x18\x02 \x01(\x0b\x32\r.kvd.v1.Piece\x12\x1e\n\x06region\x18\x03 \x01(\x0b\x32\x0e.kvd.v1.Region\x12\x0c\n\x04keys\x18\x04 \x01(\x0c\x12\r\n\x05slots\x18\x05 \x01(\x0c\x1a*\n\x04Lane\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x0c\x1aM\n\x06\x44irect\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x10\n\x08listener\x18\x02 \x01(\x0c\x12\r\n\x05token\x18\x03 \x01(\x0c\x12\x14\n\x0creads_memory\x18\x04 \x01(\x08\x32s\n\x04Peer\x12\x32\n\x04Read\x12\x12.kvd.v1.FromReader\x1a\x12.kvd.v1.FromSource(\x01\x30\x01\x12\x37\n\x07Release\x12\x16.kvd.v1.ReleaseRequest\x1a\x14.kvd.v1.ReleaseReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvd.v1.peer_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_FROMREADER']._serialized_start=47
-  _globals['_FROMREADER']._serialized_end=170
-  _globals['_FROMSOURCE']._serialized_start=173
-  _globals['_FROMSOURCE']._serialized_end=327
-  _globals['_OPEN']._serialized_start=330
-  _globals['_OPEN']._serialized_end=493
-  _globals['_REGION']._serialized_start=495
-  _globals['_REGION']._serialized_end=550
-  _globals['_PIECE']._serialized_start=553
-  _globals['_PIECE']._serialized_end=766
-  _globals['_PIECE_PACKING']._serialized_start=701
-  _globals['_PIECE_PACKING']._serialized_end=766
-  _globals['_OFFER']._serialized_start=769
-  _globals['_OFFER']._serialized_end=1140
-  _globals['_OFFER_SHAPE']._serialized_start=929
-  _globals['_OFFER_SHAPE']._serialized_end=984
-  _globals['_OFFER_GROUP']._serialized_start=986
-  _globals['_OFFER_GROUP']._serialized_end=1045
-  _globals['_OFFER_PROCESS']._serialized_start=1047
-  _globals['_OFFER_PROCESS']._serialized_end=1128
-  _globals['_WRITE']._serialized_start=1143
-  _globals['_WRITE']._serialized_end=1513
-  _globals['_WRITE_COPY']._serialized_start=1278
-  _globals['_WRITE_COPY']._serialized_end=1390
-  _globals['_WRITE_LANE']._serialized_start=1392
-  _globals['_WRITE_LANE']._serialized_end=1434
-  _globals['_WRITE_DIRECT']._serialized_start=1436
-  _globals['_WRITE_DIRECT']._serialized_end=1513
-  _globals['_PEER']._serialized_start=1515
-  _globals['_PEER']._serialized_end=1630
+  _globals['_FROMREADER']._serialized_start=48
+  _globals['_FROMREADER']._serialized_end=192
+  _globals['_FROMSOURCE']._serialized_start=195
+  _globals['_FROMSOURCE']._serialized_end=349
+  _globals['_OPEN']._serialized_start=352
+  _globals['_OPEN']._serialized_end=534
+  _globals['_REGION']._serialized_start=536
+  _globals['_REGION']._serialized_end=591
+  _globals['_PIECE']._serialized_start=594
+  _globals['_PIECE']._serialized_end=807
+  _globals['_PIECE_PACKING']._serialized_start=742
+  _globals['_PIECE_PACKING']._serialized_end=807
+  _globals['_OFFER']._serialized_start=810
+  _globals['_OFFER']._serialized_end=1198
+  _globals['_OFFER_SHAPE']._serialized_start=970
+  _globals['_OFFER_SHAPE']._serialized_end=1025
+  _globals['_OFFER_GROUP']._serialized_start=1027
+  _globals['_OFFER_GROUP']._serialized_end=1103
+  _globals['_OFFER_PROCESS']._serialized_start=1105
+  _globals['_OFFER_PROCESS']._serialized_end=1186
+  _globals['_WRITE']._serialized_start=1201
+  _globals['_WRITE']._serialized_end=1571
+  _globals['_WRITE_COPY']._serialized_start=1336
+  _globals['_WRITE_COPY']._serialized_end=1448
+  _globals['_WRITE_LANE']._serialized_start=1450
+  _globals['_WRITE_LANE']._serialized_end=1492
+  _globals['_WRITE_DIRECT']._serialized_start=1494
+  _globals['_WRITE_DIRECT']._serialized_end=1571
+  _globals['_PEER']._serialized_start=1573
+  _globals['_PEER']._serialized_end=1688
 # @@protoc_insertion_point(module_scope)

@@ -7,16 +7,18 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromReader(_message.Message):
-    __slots__ = ("open", "write", "greeted", "introduced")
+    __slots__ = ("open", "write", "greeted", "introduced", "more_keys")
     OPEN_FIELD_NUMBER: _ClassVar[int]
     WRITE_FIELD_NUMBER: _ClassVar[int]
     GREETED_FIELD_NUMBER: _ClassVar[int]
     INTRODUCED_FIELD_NUMBER: _ClassVar[int]
+    MORE_KEYS_FIELD_NUMBER: _ClassVar[int]
     open: Open
     write: Write
     greeted: str
     introduced: bool
-    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., greeted: _Optional[str] = ..., introduced: bool = ...) -> None: ...
+    more_keys: bytes
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., greeted: _Optional[str] = ..., introduced: bool = ..., more_keys: _Optional[bytes] = ...) -> None: ...
 
 class FromSource(_message.Message):
     __slots__ = ("failure", "offer", "greeting", "written", "introduction")
@@ -33,7 +35,7 @@ class FromSource(_message.Message):
     def __init__(self, failure: _Optional[str] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., greeting: _Optional[str] = ..., written: _Optional[int] = ..., introduction: _Optional[_Union[Write.Lane, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("oldest_version", "newest_version", "timeout", "ticket", "model", "groups", "keys", "tenant")
+    __slots__ = ("oldest_version", "newest_version", "timeout", "ticket", "model", "groups", "keys", "tenant", "key_count")
     OLDEST_VERSION_FIELD_NUMBER: _ClassVar[int]
     NEWEST_VERSION_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +44,7 @@ class Open(_message.Message):
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    KEY_COUNT_FIELD_NUMBER: _ClassVar[int]
     oldest_version: int
     newest_version: int
     timeout: float
@@ -50,7 +53,8 @@ class Open(_message.Message):
     groups: _containers.RepeatedScalarFieldContainer[str]
     keys: bytes
     tenant: str
-    def __init__(self, oldest_version: _Optional[int] = ..., newest_version: _Optional[int] = ..., timeout: _Optional[float] = ..., ticket: _Optional[str] = ..., model: _Optional[_Union[_kvd_pb2.Model, _Mapping]] = ..., groups: _Optional[_Iterable[str]] = ..., keys: _Optional[bytes] = ..., tenant: _Optional[str] = ...) -> None: ...
+    key_count: int
+    def __init__(self, oldest_version: _Optional[int] = ..., newest_version: _Optional[int] = ..., timeout: _Optional[float] = ..., ticket: _Optional[str] = ..., model: _Optional[_Union[_kvd_pb2.Model, _Mapping]] = ..., groups: _Optional[_Iterable[str]] = ..., keys: _Optional[bytes] = ..., tenant: _Optional[str] = ..., key_count: _Optional[int] = ...) -> None: ...
 
 class Region(_message.Message):
     __slots__ = ("layers", "heads", "tokens")
@@ -97,12 +101,14 @@ class Offer(_message.Message):
         growing: bool
         def __init__(self, pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., growing: bool = ...) -> None: ...
     class Group(_message.Message):
-        __slots__ = ("shapes", "kinds")
+        __slots__ = ("shapes", "kinds", "repeats")
         SHAPES_FIELD_NUMBER: _ClassVar[int]
         KINDS_FIELD_NUMBER: _ClassVar[int]
+        REPEATS_FIELD_NUMBER: _ClassVar[int]
         shapes: _containers.RepeatedCompositeFieldContainer[Offer.Shape]
         kinds: bytes
-        def __init__(self, shapes: _Optional[_Iterable[_Union[Offer.Shape, _Mapping]]] = ..., kinds: _Optional[bytes] = ...) -> None: ...
+        repeats: bytes
+        def __init__(self, shapes: _Optional[_Iterable[_Union[Offer.Shape, _Mapping]]] = ..., kinds: _Optional[bytes] = ..., repeats: _Optional[bytes] = ...) -> None: ...
     class Process(_message.Message):
         __slots__ = ("pid_namespace", "pid", "mark_address", "mark")
         PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]

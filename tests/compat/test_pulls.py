@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import kvd
+from kvd.peer.messages import PART_KEYS
+from kvd.protocol import wire
+from kvd.v1 import kvd_pb2 as pb
 from tests import oracle, released
 from tests.peer.nodes import Blocks, Node
 
@@ -81,3 +84,22 @@ def test_a_pull_waits_for_a_pending_lease_and_its_reader_releases_it(new, old, d
     reader.client.release(ticket)
     with pytest.raises(kvd.PullFailed, match="lease has ended"):
         reader.pull(blocks, ticket).result(60)
+
+
+@pytest.mark.parametrize("direction", ["new to old", "old to new", "new to new"])
+def test_keys_in_parts_cross_releases(new, other_new, old, name, direction):
+    nodes = {"new to old": (new, old), "old to new": (old, new), "new to new": (new, other_new)}
+    source, reader = nodes[direction]
+    # Only a window's last blocks count, so the last part decides, and few blocks are stored.
+    shape = {"layers": 1, "kv_heads": 1, "head_dim": 4, "dtype": "uint8", "window": 3}
+    model = kvd.Model(name, block_tokens=1, **shape)
+    keys = [str(number).encode() for number in range(2 * PART_KEYS + 2)]
+    blocks = pb.Inline(model=wire.model_message(model), keys=keys[-4:])
+    source.call("Put", pb.PutRequest(blocks=blocks, data=bytes(range(32))))
+    with (
+        source.client.lease(model, keys) as lease,
+        reader.client.pull(model, keys, lease.ticket).result(60) as pulled,
+    ):
+        assert pulled.count == len(keys)
+    del blocks.keys[0]
+    assert reader.call("Get", pb.GetRequest(blocks=blocks)).data == bytes(range(8, 32))

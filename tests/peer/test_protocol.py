@@ -60,13 +60,16 @@ def setting(path, value):
 
 PIECE, COPY = "offer.groups.0.shapes.1.pieces.0.", "write.copies.0."
 DAMAGE = [
-    ("open.oldest_version", 4, "upgrade the older kvd"),
+    ("open.oldest_version", 5, "upgrade the older kvd"),
     ("open.timeout", float("nan"), "time-out"),
     ("open.ticket", "", "only tickets"),
     ("open.keys", b"short", "cut short"),
     ("open.keys", bytes(160), "wrong size"),
+    ("open.key_count", 3, "number of keys"),
+    ("open.key_count", 1 << 30, "too many keys"),
     ("open.model.block_tokens", 0, "block_tokens"),
-    ("offer.version", 4, "upgrade the older kvd"),
+    ("offer.version", 5, "upgrade the older kvd"),
+    ("offer.groups.0.repeats", b"\xff" * 16, "other blocks"),
     ("offer.groups.0.kinds", bytes(12), "other blocks"),
     ("offer.groups.0.kinds", b"\xff" * 16, "other blocks"),
     (PIECE + "frame.heads", b"\x07", "out of bounds"),

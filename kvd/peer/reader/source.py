@@ -3,12 +3,14 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NoReturn
 
 from kvd.errors import PullFailed
 from kvd.fetch.inventory import Inventories
 from kvd.fetch.source import Copy, Query, Source
 from kvd.fetch.tasks import first_to_end
+from kvd.geometry import limits
 from kvd.geometry.model import Space, tenant_of
 from kvd.peer import messages, metrics
 from kvd.peer.addresses import Address
@@ -19,8 +21,13 @@ from kvd.peer.nixl.agents import Agent
 from kvd.peer.reader.dialer import Dialer
 from kvd.peer.transports import Transports
 from kvd.protocol import wire
+from kvd.system import turns
 from kvd.v1 import peer_pb2 as pb
 from kvd.v1.peer_pb2_grpc import PeerStub
+
+
+class _TakesNoParts(Exception):
+    """The node is older, and has offered only the first part of the keys."""
 
 
 class PeerSource(Source):
@@ -48,6 +55,7 @@ class PeerSource(Source):
         self._timeout = timeout
         self._spaces: list[Space] = []
         self._has_offered = False
+        self._is_in_parts = False  # the keys are
         self._filling = asyncio.Lock()  # the node takes one `Write` at a time
         self._is_unanswered = False  # a `Write` has been sent, and has not ended well
         # The node's replies to `fill`, and then why the call has ended.
@@ -57,13 +65,15 @@ class PeerSource(Source):
         self._pid = 0  # the node's process, if its memory can be read
 
     async def offer(self, query: Query, report: Callable[[Inventories], None]) -> NoReturn:
-        self._spaces = query.spaces
+        self._spaces, self._is_in_parts = query.spaces, len(query.keys) > messages.PART_KEYS
+        read = partial(self._read, query=query, report=report)
+        call = partial(self._dialer.call, self.address, read, lambda: not self._has_offered)
         try:
-            await self._dialer.call(
-                self.address,
-                lambda stub: self._read(stub, query, report),
-                lambda: not self._has_offered,
-            )
+            try:
+                await call()
+            except _TakesNoParts:
+                self._is_in_parts = False
+                await call()
             raise PullFailed("the connection closed; recompute the blocks")
         except PullFailed as error:
             self._replies.put_nowait(str(error))
@@ -115,7 +125,8 @@ class PeerSource(Source):
 
     async def _open(self, query: Query) -> NoReturn:
         """Send the query, and then heartbeats."""
-        tenant = tenant_of(query.model)
+        tenant, keys = tenant_of(query.model), query.keys
+        step = messages.PART_KEYS if self._is_in_parts else limits.MAX_KEYS
         request = pb.Open(
             oldest_version=messages.TENANT_VERSION if tenant else messages.OLDEST_VERSION,
             newest_version=messages.NEWEST_VERSION,
@@ -124,11 +135,15 @@ class PeerSource(Source):
             model=wire.model_message(query.model),
             groups=[space.group_name for space in query.spaces],
             tenant=tenant,
+            key_count=len(keys) if self._is_in_parts else 0,
         )
         message = pb.FromReader(open=request)
-        message.open.keys = query.keys.tobytes()  # megabytes, which are not copied once more
+        message.open.keys = keys[:step].tobytes()  # megabytes, which are not copied once more
         await self._stream.send(message)
         del message
+        for start in range(step, len(keys), step):
+            await turns.stand_back()
+            await self._stream.send(pb.FromReader(more_keys=keys[start : start + step].tobytes()))
         await self._stream.beat(pb.FromReader())
 
     async def _listen(self, query: Query, report: Callable[[Inventories], None]) -> None:
@@ -138,6 +153,8 @@ class PeerSource(Source):
             if message.HasField("offer"):
                 if tenant_of(query.model) and message.offer.version < messages.TENANT_VERSION:
                     raise messages.malformed("an offer in a version without tenants")
+                if self._is_in_parts and message.offer.version < messages.PARTS_VERSION:
+                    raise _TakesNoParts
                 offered = await messages.offer_from(message.offer, query.spaces, len(query.keys))
                 if not self._ticket and any(i.growing.any() for i in offered.values()):
                     raise messages.malformed("a promise of blocks without a lease")

@@ -3,14 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 
 from kvd.errors import PullFailed
-from kvd.fetch.inventory import Inventories, hold_found, take_inventory
+from kvd.fetch.inventory import Inventories, take_inventory
+from kvd.fetch.pins import Pins
 from kvd.geometry.model import Model, Space, tenant_of
 from kvd.peer.tickets import lease_ended
 from kvd.store import Lease, Store
+from kvd.system import turns
 
 _POLL_SECONDS = 0.1
 
@@ -31,21 +34,19 @@ class Offer:
         self._lease = lease
         self._keys = keys
         self._exit = ExitStack()
+        self._pins = self._exit.enter_context(Pins(store))
         self._changed = asyncio.Event()
         self.rows: dict[Space, np.ndarray] = {}  # 0 for a block that is not offered
 
     async def pin(self, spaces: Sequence[Space], may_slide: bool = False) -> None:
         """Pin what is offered, and no more: the wait for a pending lease may last for hours."""
         for space in spaces:
-            with await hold_found(self._store, space, self._keys) as found:
-                rows = found.rows
-                if self._lease:
-                    if self._lease.ended.is_set():
-                        raise lease_ended()
-                    leased = self._lease.holds.get(space)
-                    rows = rows * np.isin(rows, leased.rows if leased else [])
-                hold = self._exit.enter_context(self._store.hold(space, rows))
-            self.rows[space] = rows
+            if lease := self._lease:
+                only = partial(_leased, lease, await _rows_in_order(lease, space))
+                hold = await self._pins.hold_found(space, self._keys, only)
+            else:
+                hold = await self._pins.hold_found(space, self._keys)
+            self.rows[space] = hold.rows
             if may_slide and self._store.shares.is_shared:
                 hold.let_slide()
 
@@ -60,9 +61,10 @@ class Offer:
 
     def narrow(self, rows: dict[Space, np.ndarray]) -> None:
         """Offer and pin only these of the rows. Call it before the first offer."""
-        with self._exit.pop_all():
+        with Pins(self._store) as before:
+            before.take_over(self._pins)
             for space, kept in rows.items():
-                self.rows[space] = self._exit.enter_context(self._store.hold(space, kept)).rows
+                self.rows[space] = self._pins.hold(space, kept).rows
 
     def close(self) -> None:
         self._exit.close()
@@ -91,3 +93,18 @@ class Offer:
             if not awaited:
                 return
             await self._changed.wait()
+
+
+async def _rows_in_order(lease: Lease, space: Space) -> np.ndarray:
+    """A lease's rows of one space, and 0."""
+    if lease.ended.is_set():
+        raise lease_ended()
+    rows = np.append(0, lease.holds[space].rows if space in lease.holds else 0)
+    return await asyncio.to_thread(np.sort, rows) if turns.is_long([len(rows)]) else np.sort(rows)
+
+
+def _leased(lease: Lease, leased: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """These rows, with 0 for those that are not `leased`. Once it ends, others may take those."""
+    if lease.ended.is_set():
+        raise lease_ended()
+    return rows * (leased.take(leased.searchsorted(rows), mode="clip") == rows)

@@ -12,6 +12,7 @@ from kvd.fetch.selection import travelling_bytes
 from kvd.fetch.source import Query
 from kvd.fetch.staging import Staging
 from kvd.fetch.tasks import first_to_end
+from kvd.geometry import limits
 from kvd.geometry.model import Space, space_of, tenant_of
 from kvd.geometry.piece import Frame, Piece, Shape
 from kvd.peer import messages, metrics
@@ -27,6 +28,7 @@ from kvd.peer.transports import Transports
 from kvd.protocol import wire
 from kvd.store import Lease, Store, Use, kept
 from kvd.system import turns
+from kvd.system.prefault import populate
 from kvd.v1 import peer_pb2 as pb
 
 
@@ -54,7 +56,7 @@ class Session:
 
     async def serve(self, request: pb.Open, version: int, lease: Lease | None) -> None:
         model = wire.model_from(request.model, request.tenant)
-        keys = messages.keys_from(request.keys)
+        keys = await self._all_keys(request)
         if len(set(request.groups)) < len(request.groups):
             raise malformed("a group twice")
         spaces = [space_of(model, name) for name in request.groups]
@@ -73,6 +75,23 @@ class Session:
         finally:
             ending = self._ending(offer, Use.HANDOFF if lease else Use.PULL)
             turns.to_the_end(ending, turns.is_long(self._sent.values()))
+
+    async def _all_keys(self, request: pb.Open) -> np.ndarray:
+        """The keys of an `Open`, and of the parts that follow it."""
+        part = messages.keys_from(request.keys)
+        if request.key_count > limits.MAX_KEYS:
+            raise malformed("too many keys")
+        keys, done = np.empty((request.key_count or len(part), 5), np.uint64), 0
+        if request.key_count:
+            await asyncio.to_thread(populate, keys.ctypes.data, keys.nbytes)
+        while done + len(part) <= len(keys):
+            keys[done : done + len(part)] = part
+            if (done := done + len(part)) == len(keys):
+                return keys
+            message = await self._stream.receive()
+            if not len(part := messages.keys_from(message.more_keys if message else b"")):
+                break
+        raise malformed("another number of keys than it announced")
 
     def _ending(self, offer: Offer, kind: Use) -> turns.Steps[None]:
         """Count what was sent as used, and let go of the offer."""
