@@ -15,6 +15,11 @@ class Turns(Generic[T]):
         self._served: dict[str, int] = {}
         self._now = 0  # what the tenant that was served last had had before
 
+    @property
+    def tenants(self) -> int:
+        """How many have ever had work."""
+        return len(self._lines)
+
     def line_of(self, tenant: str) -> T:
         """The line to which a tenant's work is added."""
         if tenant not in self._lines:

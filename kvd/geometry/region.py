@@ -46,8 +46,13 @@ class Region(NamedTuple):
             self.layers & other.layers, self.heads & other.heads, self.tokens & other.tokens
         )
 
+    def overlaps(self, other: "Region") -> bool:
+        return bool(
+            self.heads & other.heads and self.layers & other.layers and self.tokens & other.tokens
+        )
+
     def first_tokens(self, count: int) -> "Region":
-        return self._replace(tokens=self.tokens & span(0, count))
+        return Region(self.layers, self.heads, self.tokens & span(0, count))
 
     def minus(self, other: "Region") -> list["Region"]:
         """What `other` leaves of this region, as regions that do not overlap."""

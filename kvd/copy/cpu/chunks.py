@@ -13,6 +13,7 @@ from kvd.geometry.plan import COLUMNS, PAGE, SLOT, Move, Plan
 # so that the threads finish together.
 _LARGEST_CHUNK = 16 << 20
 _SMALLEST_CHUNK = 2 << 20
+_LARGEST_LONE_CHUNK = 64 << 20
 # The processor fetches ahead within this much, so what lies so near comes into its cache anyway.
 _NEAR = 4096
 _LEAST_JOINED = 8 << 20  # less is copied sooner than it is joined
@@ -73,8 +74,10 @@ class Chunks:
                     return self._join(place, job, move, keys)
         self.add(job, move)
 
-    def take(self, threads: int) -> Chunk:
-        size = min(max(self._size // (2 * threads), _SMALLEST_CHUNK), _LARGEST_CHUNK)
+    def take(self, threads: int, is_lone: bool = False) -> Chunk:
+        """A chunk `is_lone` if nobody would have to wait for its end."""
+        largest = _LARGEST_LONE_CHUNK if is_lone else _LARGEST_CHUNK
+        size = min(max(self._size // (2 * threads), _SMALLEST_CHUNK), largest)
         jobs, move, start, stop = chunk = self._remove(0)
         end = start + max(size * len(move.plan.rows) // max(move.plan.size, 1), 1)
         if end >= stop:

@@ -13,6 +13,8 @@ _EARLY = 3
 # A step of this size is fetched from its start and its middle in turns. Smaller ones lose by that.
 _TWO_STREAMS = 32 << 10
 _MOST_LENT = 2_000_000  # nanoseconds, after which the caller decides whether to offer again
+# An offer costs a thirtieth of the time up to the next, so they thin out while none is taken.
+_TAKEN_NANOSECONDS, _MOST_THINNING = 8000, 4
 
 
 @tuned
@@ -32,7 +34,7 @@ def copy_rows(
     offers its core to other threads after each so many, and ends once they have had it for long.
     Returns the step that is next, and the nanoseconds for which they had it.
     """
-    lent, until_offer = 0, offer_steps
+    lent, until_offer, thinning = 0, offer_steps, 1
     key, index = divmod(start, len(rows))
     worker, slot = _addresses(rows, slots, pages, key, index)
     for step in range(start, stop):
@@ -47,7 +49,9 @@ def copy_rows(
         _copy_row(row, to_pool, to, source, worker if to_pool else slot)
         until_offer -= 1
         if not until_offer:
-            lent, until_offer = lent + cpu.offer_core(), offer_steps
+            took = cpu.offer_core()
+            thinning = 1 if took > _TAKEN_NANOSECONDS else min(thinning + 1, _MOST_THINNING)
+            lent, until_offer = lent + took, offer_steps * thinning
         if to_pool and (give_way[0] or lent > _MOST_LENT):
             stop = step + 1
             break

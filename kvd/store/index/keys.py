@@ -14,6 +14,7 @@ from kvd.system.native import compiled, i64
 
 _WIDTH = 32
 _HASHES_A_STEP = 512
+_FEW_KEYS = 256  # up to here, a set of their first words is the quicker test
 _SALT = secrets.randbits(63)  # so that no caller can crowd one part of a table
 
 
@@ -94,7 +95,7 @@ def _gather(names: np.ndarray, rows: np.ndarray, keys: np.ndarray) -> None:
 
 def first_occurrences(keys: np.ndarray) -> np.ndarray | None:
     """Where each key first stands, or None if all differ. Two copies must not share a slot."""
-    if len(keys) < 2:
+    if len(keys) <= _FEW_KEYS and len(set(keys[:, 0].tolist())) == len(keys):
         return None
     first = np.flatnonzero(turns.at_once(earlier_places(keys)) < 0)
     return first if len(first) < len(keys) else None
