@@ -25,8 +25,8 @@ from kvd.bench.scrape import scrape
 from kvd.bench.timing import medians
 from kvd.bench.vllm_pages import Geometry
 from kvd.client.attachment import Attachment, always
-from kvd.client.paths.direct import Transfer
 from kvd.client.shared import Segment, segment_of, shared_empty
+from kvd.client.transfer import Transfer
 from kvd.copy.cuda.mover import PROBE_BYTES
 from kvd.errors import Unavailable
 from kvd.protocol.connection import Connection

@@ -51,6 +51,26 @@ def page_array(pages: Any) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
+class LastBlocks:
+    """Checks keys and pages. Those that are equal to the last give the same objects, and sooner."""
+
+    def __init__(self) -> None:
+        self._last: tuple[list[bytes], list[int], np.ndarray] = [], [], page_array([])
+
+    def checked(self, keys: Any, pages: Any) -> tuple[list[bytes], np.ndarray]:
+        last_keys, last_pages, array = self._last
+        pages = pages.tolist() if hasattr(pages, "tolist") else pages
+        try:
+            is_same = isinstance(keys, list | tuple) and isinstance(pages, list | tuple | range)
+            if is_same and list(keys) == last_keys and list(pages) == last_pages:
+                return last_keys, array
+        except (ValueError, RuntimeError):  # an array among them, or a tensor
+            pass
+        keys, array = key_list(keys), page_array(pages)
+        self._last = keys, array.tolist(), array
+        return keys, array
+
+
 def model_message(model: Model) -> pb.Model:
     return wire.model_message(checked(model, Model, "model"))
 

@@ -11,11 +11,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 
 from kvd import errors
+from kvd.client.reply import Reply
 from kvd.client.streams import GrpcStream, SocketStream, Stream
+from kvd.client.transfer import Transfer
 from kvd.protocol import wire
-from kvd.protocol.connection import Connection, running_future
+from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
 log = logging.getLogger("kvd")
@@ -61,7 +64,7 @@ class _Session:
                 reply = self.connection.call("Attach", request, patient=True)
             self.drops_abandoned_puts: bool = reply.drops_abandoned_puts
             self.stream: Stream = (
-                SocketStream(self.fd_socket)
+                SocketStream(self.fd_socket, reply.fd_socket_layers)
                 if reply.fd_socket_transfers
                 else GrpcStream(self.connection)
             )
@@ -125,21 +128,32 @@ class Attachment:
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._sent: dict[int, list[Future[None]]] = {}
-        self._unsent: list[tuple[pb.TransferRequest, Future[None]]] = []
+        self._unsent: list[tuple[pb.TransferRequest, Reply]] = []
         self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="kvd-attachment", daemon=True)
         self._thread.start()
 
-    def send(self, message: pb.TransferRequest) -> "Future[None]":
+    def submit(self, transfer: Transfer) -> "Future[None]":
+        """`send` a transfer. If it is the last one for other layers, only those travel."""
+        if transfer.layers:
+            self._connection.check_usable()
+            with self._lock:
+                session, request_id = self._session, next(self._ids)
+                is_alone = not self._sent and not self._closing
+                if session and is_alone and session.stream.repeat(request_id, transfer):
+                    return self._expect(session, request_id, Reply())
+        return self.send(transfer.message(), transfer)
+
+    def send(self, message: pb.TransferRequest, origin: Transfer | None = None) -> "Future[None]":
         """Never blocks. The future ends only when the daemon has let go of the pages."""
         self._connection.check_usable()
-        future = running_future()
+        future = Reply()
         with self._lock:
             if self._closing:
                 raise errors.InvalidRequest("the cache is closed; attach again")
             if self._session:
-                self._post(self._session, message, future)
+                self._post(self._session, message, future, origin)
             else:
                 self._unsent.append((message, future))
                 self._wake.set()
@@ -167,9 +181,29 @@ class Attachment:
         _fail([future for _, future in unsent], errors.Unavailable("the cache was abandoned"))
         return self._drops_abandoned_puts
 
-    def _post(self, session: _Session, message: pb.TransferRequest, future: "Future[None]") -> None:
+    def _post(
+        self, session: _Session, message: pb.TransferRequest, future: Reply, origin: Transfer | None
+    ) -> None:
         message.attachment, message.id = session.id, next(self._ids)
-        self._sent.setdefault(session.stream.send(message, not self._sent), []).append(future)
+        self._expect(session, session.stream.send(message, not self._sent, origin), future)
+
+    def _expect(self, session: _Session, request_id: int, future: Reply) -> Reply:
+        if not self._sent:
+            future.read = partial(self._read_own, session.stream, request_id)
+        self._sent.setdefault(request_id, []).append(future)
+        return future
+
+    def _read_own(self, stream: Stream, request_id: int, future: Reply) -> None:
+        def take() -> bool:
+            with self._lock:
+                # Else puts of further layers have joined it, or the session has ended.
+                if self._sent.get(request_id) != [future] or not future.end_here():
+                    return False
+                del self._sent[request_id]
+                self._end_if_idle()
+                return True
+
+        stream.read_done(request_id, take)
 
     def _end_if_idle(self) -> None:
         if self._closing and self._session and not self._sent:
@@ -199,6 +233,8 @@ class Attachment:
                 futures = self._sent.pop(reply.id, [])
                 self._end_if_idle()
             for future in futures:
+                if future.done():  # or between its end and its removal, in `_read_own`
+                    continue
                 if error := wire.transfer_error(reply):
                     future.set_exception(error)
                 else:
@@ -226,7 +262,7 @@ class Attachment:
                 if session:
                     self._drops_abandoned_puts = session.drops_abandoned_puts
                     for message, future in unsent:
-                        self._post(session, message, future)
+                        self._post(session, message, future, None)
                     return self._end_if_idle()
             _fail([future for _, future in unsent], failure)
             if closing:
@@ -244,6 +280,7 @@ class Attachment:
         return time.monotonic() + _BACK_OFF_SECONDS[min(count, len(_BACK_OFF_SECONDS)) - 1]
 
 
-def _fail(futures: "list[Future[None]]", error: errors.Error) -> None:
+def _fail(futures: "Sequence[Future[None]]", error: errors.Error) -> None:
     for future in futures:
-        future.set_exception(type(error)(str(error)))
+        if not future.done():
+            future.set_exception(type(error)(str(error)))

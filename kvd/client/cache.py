@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from kvd.client.arguments import key_list, page_array
-from kvd.client.paths.direct import Path, Transfer
+from kvd.client.arguments import LastBlocks, key_list, page_array
+from kvd.client.paths.direct import Path
+from kvd.client.transfer import Transfer
 from kvd.errors import Error, InvalidRequest
 from kvd.geometry.limits import whole_number
 from kvd.geometry.model import layer_numbers
@@ -37,6 +38,7 @@ class Cache:
         self._pid = os.getpid()
         self._choice = path.choice
         self._is_abandoned = False
+        self._last_blocks = LastBlocks()
 
     @property
     def path(self) -> str:
@@ -103,9 +105,12 @@ class Cache:
                 raise InvalidRequest("the cache is closed; attach again")
             if tail is not None:
                 tail = whole_number("tail", tail, 1, attached.space.block_tokens)
-            if layers is not None:
+            if layers is None:
+                keys, pages = key_list(keys), page_array(pages)
+            else:
                 layers = layer_numbers("layers", layers)
                 check_attached(attached.layout, layers)
-            return path.submit(Transfer(to_pool, key_list(keys), page_array(pages), layers, tail))
+                keys, pages = self._last_blocks.checked(keys, pages)
+            return path.submit(Transfer(to_pool, keys, pages, layers, tail))
         except Error as error:
             return failed(error)

@@ -4,23 +4,36 @@ import os
 import select
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Protocol
 
 import grpc
 
 from kvd.client.outbox import Outbox
+from kvd.client.reply import READ_SECONDS
+from kvd.client.transfer import Transfer
 from kvd.protocol import wire
 from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
+_PEEK = int(socket.MSG_PEEK | socket.MSG_DONTWAIT)
+
 
 class Stream(Protocol):
-    def send(self, message: pb.TransferRequest, alone: bool) -> int:
+    def send(self, message: pb.TransferRequest, alone: bool, origin: Transfer | None) -> int:
         """Never blocks. Returns the id of the request that will carry this one.
 
         It is `alone` if every earlier one has had its reply.
+        """
+
+    def repeat(self, request_id: int, transfer: Transfer) -> bool:
+        """Send a request that is alone, if its layers are all that differ from the last origin."""
+
+    def read_done(self, request_id: int, take: Callable[[], bool]) -> None:
+        """Wait a moment for this request to end well, in place of the reader of `replies`.
+
+        That gets every other reply, and this one too unless `take` returns True.
         """
 
     def replies(self) -> Iterator[pb.TransferReply]:
@@ -39,8 +52,14 @@ class GrpcStream:
         self._outbox = Outbox()
         self._call = connection.stub.Transfer(iter(self._outbox))
 
-    def send(self, message: pb.TransferRequest, alone: bool) -> int:
+    def send(self, message: pb.TransferRequest, alone: bool, origin: Transfer | None) -> int:
         return self._outbox.add(message)
+
+    def repeat(self, request_id: int, transfer: Transfer) -> bool:
+        return False
+
+    def read_done(self, request_id: int, take: Callable[[], bool]) -> None:
+        pass
 
     def replies(self) -> Iterator[pb.TransferReply]:
         with suppress(grpc.RpcError):
@@ -56,28 +75,62 @@ class GrpcStream:
 class SocketStream:
     """On the fd socket, where a request passes through four threads fewer than on gRPC."""
 
-    def __init__(self, fd_socket: socket.socket) -> None:
-        self._socket = fd_socket
+    def __init__(self, fd_socket: socket.socket, takes_layers: bool) -> None:
+        self._socket, self._takes_layers = fd_socket, takes_layers
         self._outbox = Outbox()
+        self._last: Transfer | None = None  # what the daemon would repeat
+        self._awaited = 0  # the id of a request that is alone, until any reply has been read
+        self._reading = threading.Lock()
         # To shut the socket down for reading would look like the daemon's close.
         self._cancelled = os.eventfd(0)
+        self._reader_poll, self._waiter_poll = select.epoll(), select.poll()
+        for source in (fd_socket, self._cancelled):
+            self._reader_poll.register(source, select.EPOLLIN)
+            self._waiter_poll.register(source, select.POLLIN)
         fd_socket.settimeout(None)
         self._sender = threading.Thread(target=self._send_queued, name="kvd-sender", daemon=True)
         self._sender.start()
 
-    def send(self, message: pb.TransferRequest, alone: bool) -> int:
+    def send(self, message: pb.TransferRequest, alone: bool, origin: Transfer | None) -> int:
+        self._last, self._awaited = None, message.id if alone else 0
         if not alone or len(data := message.SerializeToString()) > wire.FD_SOCKET_PART_BYTES:
             return self._outbox.add(message)
         self._write(data)  # the socket is empty, so one packet fits at once
+        self._last = origin if self._takes_layers else None
         return message.id
 
+    def repeat(self, request_id: int, transfer: Transfer) -> bool:
+        if not (self._last and transfer.layers and transfer.repeats(self._last)):
+            return False
+        self._awaited = request_id
+        self._write_packets([wire.layers_packet(request_id, transfer.layers)])
+        return True
+
+    def read_done(self, request_id: int, take: Callable[[], bool]) -> None:
+        with self._reading:
+            if self._awaited != request_id:
+                return
+            done = wire.done_packet(request_id)
+            try:
+                self._reader_poll.modify(self._socket, 0)
+                self._waiter_poll.poll(READ_SECONDS * 1e3)
+                # It stays in the socket until it is taken, so that a signal's exception loses none.
+                if self._socket.recv(len(done) + 1, _PEEK) == done and take():
+                    self._socket.recv(1)
+            except OSError:
+                pass
+            finally:
+                self._reader_poll.modify(self._socket, select.EPOLLIN)
+
     def replies(self) -> Iterator[pb.TransferReply]:
-        poll = select.poll()
-        for source in (self._socket, self._cancelled):
-            poll.register(source, select.POLLIN)
         with suppress(OSError):
-            while self._cancelled not in dict(poll.poll()):
-                packet = self._socket.recv(wire.FD_SOCKET_PACKET_BYTES)
+            while self._cancelled not in dict(self._reader_poll.poll(maxevents=2)):
+                with self._reading:
+                    try:
+                        packet = self._socket.recv(wire.FD_SOCKET_PACKET_BYTES, socket.MSG_DONTWAIT)
+                    except BlockingIOError:  # its waiter has read it
+                        continue
+                    self._awaited = 0
                 if not packet.startswith(wire.FD_SOCKET_REPLY):
                     return
                 yield pb.TransferReply.FromString(packet[1:])
@@ -88,18 +141,27 @@ class SocketStream:
     def close(self) -> None:
         self._outbox.close()
         self._sender.join()
-        os.close(self._cancelled)
+        with self._reading:
+            self._awaited = 0
+            self._reader_poll.close()
+            os.close(self._cancelled)
 
     def _send_queued(self) -> None:
         for message in self._outbox:
             self._write(message.SerializeToString())
 
     def _write(self, data: bytes) -> None:
+        size = wire.FD_SOCKET_PART_BYTES
+        self._write_packets(
+            (wire.FD_SOCKET_PART if start + size < len(data) else wire.FD_SOCKET_REQUEST)
+            + data[start : start + size]
+            for start in range(0, len(data), size)
+        )
+
+    def _write_packets(self, packets: Iterable[bytes]) -> None:
         try:
-            for start in range(0, len(data), wire.FD_SOCKET_PART_BYTES):
-                stop = start + wire.FD_SOCKET_PART_BYTES
-                kind = wire.FD_SOCKET_PART if stop < len(data) else wire.FD_SOCKET_REQUEST
-                self._socket.send(kind + data[start:stop], socket.MSG_NOSIGNAL)
+            for packet in packets:
+                self._socket.send(packet, socket.MSG_NOSIGNAL)
         except OSError:
             # Nothing may follow half a request. The daemon's close will end the replies.
             with suppress(OSError):

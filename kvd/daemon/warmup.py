@@ -12,7 +12,7 @@ from kvd.geometry.model import Model, space_of
 from kvd.geometry.piece import frames_of
 from kvd.geometry.plan import COLUMNS, Move, Plan
 from kvd.geometry.shard import wants_of
-from kvd.store import Leases, Pool, Store, Writers, pack_keys, pack_keys_at, shrink
+from kvd.store import LayerWrite, Leases, Pool, Store, Writers, pack_keys, pack_keys_at, shrink
 from kvd.system import turns
 
 
@@ -36,6 +36,9 @@ async def _warm_up_store() -> None:
     (frame,) = frames_of(space, space.whole, "HND", None)
     async with Writers(store).write(space, keys, [space.whole]) as write:
         write.commit(await write.reserve(0, 1, [(frame, space.whole.layers)], 1, private=True))
+    if layers := LayerWrite.open(store, Writers(store), frame, keys):
+        layers.claim(space.whole, np.uint64(1))
+        layers.close()
     leases = Leases(store, store.pool.capacity)
     leases.release((await leases.grant(model, wants_of(model, ()), keys)).id)
     store.expect([space], keys, 0)

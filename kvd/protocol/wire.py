@@ -1,5 +1,7 @@
 """Models, shards and errors, to and from the protocol's messages."""
 
+import struct
+from collections.abc import Sequence
 from functools import lru_cache
 
 import grpc
@@ -14,6 +16,8 @@ FD_SOCKET_MAGIC = b"kvd"
 FD_SOCKET_VERSION = 1
 # The first byte of each later packet: descriptors, a request's part, its last part, or a reply.
 FD_SOCKET_FDS, FD_SOCKET_PART, FD_SOCKET_REQUEST, FD_SOCKET_REPLY = b"F", b"P", b"T", b"R"
+# Or the last request again, which was one packet: with this id, and the layers that follow.
+FD_SOCKET_LAYERS, LAYERS_HEAD = b"L", struct.Struct("<cQ")
 FD_SOCKET_PACKET_BYTES = 32 << 10
 FD_SOCKET_PART_BYTES = FD_SOCKET_PACKET_BYTES - 1
 ATTACHMENT_ID_BYTES = 16
@@ -150,3 +154,17 @@ def status_text(error: errors.Error) -> str:
     """A message that fits gRPC's 8 KiB of trailers, whatever input it quotes."""
     text = str(error)
     return text if len(text) <= 600 else f"{text[:300]} ... {text[-300:]}"
+
+
+def layers_packet(request_id: int, layers: Sequence[int]) -> bytes:
+    return struct.pack(f"<cQ{len(layers)}I", FD_SOCKET_LAYERS, request_id, *layers)
+
+
+def unpack_layers(packed: bytes) -> tuple[int, ...]:
+    """The layers that follow a packet's `LAYERS_HEAD`."""
+    return struct.unpack(f"<{len(packed) // 4}I", packed)
+
+
+def done_packet(request_id: int) -> bytes:
+    """The reply to a request on the fd socket that has ended well."""
+    return FD_SOCKET_REPLY + pb.TransferReply(id=request_id).SerializeToString()

@@ -11,6 +11,7 @@ from kvd.store.index.keys import earlier_places, first_occurrences, pack_keys, p
 from kvd.store.index.prefix import kept, resumable
 from kvd.store.index.retained import RetainedKeys
 from kvd.store.index.tables import GRANULE, MAX_CAPACITY
+from kvd.store.layer_writes import LayerWrite
 from kvd.store.leases import DEFAULT_TTL, Lease, Leases
 from kvd.store.pool import LEAST_INDEX_BYTES, Pool
 from kvd.store.pool_header import PoolHeader
@@ -30,6 +31,7 @@ __all__ = [
     "EventKind",
     "EventsLost",
     "Hold",
+    "LayerWrite",
     "Lease",
     "Leases",
     "Listener",

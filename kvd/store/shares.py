@@ -87,10 +87,14 @@ class Shares:
         copying[self.number(tenant)] = False
         return bool(account["used"] + size <= account["share"] and copying.any())
 
+    def are_recalled(self) -> bool:
+        """Whether a write waits for room that others have borrowed."""
+        return self.is_shared and bool(self._state["recalls"])
+
     async def give_way(self, tenant: str) -> None:
         """Call it before pinning. Else a borrower's copies could overlap, and never let go."""
         quiet = 0
-        while self.is_shared and self._state["recalls"] and quiet < _QUIET_POLLS:
+        while self.are_recalled() and quiet < _QUIET_POLLS:
             if (account := self.account(tenant))["used"] <= account["share"]:
                 return
             quiet += not self._copying()[self.number(tenant)]

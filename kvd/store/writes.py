@@ -249,16 +249,24 @@ class Writers:
         """
         await self._store.shares.give_way(space.tenant)
         with self._store.hold_or_create(space, keys) as hold:
-            while rival := self._rival(hold, regions, slow):
+            while rival := self.rival(hold, regions, slow):
                 await rival.ended.wait()
-            write = Write(self._store, hold, regions, self._active, self._evicting)
+            write = self.start(hold, regions)
             write.slow = slow
-            self._active[write] = None
             try:
                 yield write
             finally:
-                del self._active[write]
-                write.end()
+                self.finish(write)
+
+    def start(self, hold: Hold, regions: Sequence[Region]) -> Write:
+        """A write that has no `rival`. It lasts until `finish`."""
+        write = Write(self._store, hold, regions, self._active, self._evicting)
+        self._active[write] = None
+        return write
+
+    def finish(self, write: Write) -> None:
+        del self._active[write]
+        write.end()
 
     @asynccontextmanager
     async def turn(self, write: Write) -> AsyncIterator[None]:
@@ -274,17 +282,20 @@ class Writers:
 
     async def wait_for_puts(self, write: Write) -> None:
         """Wait for the writes that have overtaken a slow one."""
-        while rival := self._rival(write.hold, write.regions, False):
+        while rival := self.rival(write.hold, write.regions, False):
             await rival.ended.wait()
 
-    def _rival(self, hold: Hold, regions: Sequence[Region], slow_too: bool) -> Write | None:
-        overlapping = [
-            write
+    def rival(self, hold: Hold, regions: Sequence[Region], slow_too: bool) -> Write | None:
+        """A write that touches these regions of these blocks."""
+        overlapping = {
+            write: None
             for write in self._active
-            if write.hold.space == hold.space
+            for theirs in write.regions
+            for region in regions
+            if region.overlaps(theirs)
             and (slow_too or not write.slow)
-            and any(not (a & b).empty for a in regions for b in write.regions)
-        ]
+            and write.hold.space == hold.space
+        }
         if not overlapping:
             return None
         busy = hold.rows[self._store._index.tables.blocks["writers"][hold.rows] != 0]

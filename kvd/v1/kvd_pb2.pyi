@@ -169,12 +169,14 @@ class Tensor(_message.Message):
     def __init__(self, memory: _Optional[int] = ..., offset: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class AttachReply(_message.Message):
-    __slots__ = ("fd_socket_transfers", "drops_abandoned_puts")
+    __slots__ = ("fd_socket_transfers", "drops_abandoned_puts", "fd_socket_layers")
     FD_SOCKET_TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     DROPS_ABANDONED_PUTS_FIELD_NUMBER: _ClassVar[int]
+    FD_SOCKET_LAYERS_FIELD_NUMBER: _ClassVar[int]
     fd_socket_transfers: bool
     drops_abandoned_puts: bool
-    def __init__(self, fd_socket_transfers: bool = ..., drops_abandoned_puts: bool = ...) -> None: ...
+    fd_socket_layers: bool
+    def __init__(self, fd_socket_transfers: bool = ..., drops_abandoned_puts: bool = ..., fd_socket_layers: bool = ...) -> None: ...
 
 class TransferRequest(_message.Message):
     __slots__ = ("attachment", "id", "op", "keys", "pages", "layers", "tail", "more")

@@ -12,10 +12,11 @@ import torch
 from kvd.client.attachment import Attachment
 from kvd.client.paths import exports, headroom
 from kvd.client.paths.device import Device
-from kvd.client.paths.direct import Choice, Transfer
+from kvd.client.paths.direct import Choice
 from kvd.client.paths.ordered import Ordered
 from kvd.client.paths.staged import StagedPath
 from kvd.client.tensors import Pages
+from kvd.client.transfer import Transfer
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.protocol.connection import Connection
 from kvd.system import libcuda, vmm
@@ -82,7 +83,7 @@ class CudaPath:
         staged = self._staged  # read first: `abandon` misses one that is made after it
         if self._is_abandoned:
             raise Unavailable("the cache was abandoned; attach again")
-        return staged.submit(transfer) if staged else self._attachment.send(transfer.message())
+        return staged.submit(transfer) if staged else self._attachment.submit(transfer)
 
     @contextmanager
     def _offer(self, connection: Connection) -> Iterator[exports.Export]:

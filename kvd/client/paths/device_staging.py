@@ -7,9 +7,9 @@ from contextlib import suppress
 import torch
 
 from kvd.client.paths.device import Device
-from kvd.client.paths.direct import Transfer
 from kvd.client.paths.staging import TRAYS, Staging, Wait
 from kvd.client.tensors import Pages
+from kvd.client.transfer import Transfer
 from kvd.errors import Unavailable
 from kvd.system import libcuda
 

@@ -1,14 +1,12 @@
 """The path on which the daemon copies to and from the worker's own tensors."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
-
-import numpy as np
+from typing import TYPE_CHECKING, Protocol
 
 from kvd.client.attachment import Attachment, always
 from kvd.client.shared import Segment, segment_of
+from kvd.client.transfer import Transfer
 from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
@@ -16,25 +14,6 @@ if TYPE_CHECKING:  # `kvd.connect` imports this module, and must not load torch
     import torch
 
     from kvd.client.tensors import Pages
-
-
-class Transfer(NamedTuple):
-    """A put or a get."""
-
-    to_pool: bool
-    keys: list[bytes]
-    pages: np.ndarray
-    layers: Sequence[int] | None
-    tail: int | None
-
-    def message(self) -> pb.TransferRequest:
-        return pb.TransferRequest(
-            op=pb.TransferRequest.PUT if self.to_pool else pb.TransferRequest.GET,
-            keys=self.keys,
-            pages=self.pages.tolist(),
-            layers=self.layers,
-            tail=self.tail,
-        )
 
 
 @dataclass
@@ -83,7 +62,7 @@ class SharedPath:
         self._attachment = attach_shared(connection, pages)
 
     def submit(self, transfer: Transfer) -> "Future[None]":
-        return self._attachment.send(transfer.message())
+        return self._attachment.submit(transfer)
 
     def close(self) -> None:
         self._attachment.close()

@@ -10,7 +10,7 @@ from typing import Any
 
 from kvd import errors
 from kvd.client.paths.device import Device
-from kvd.client.paths.direct import Transfer
+from kvd.client.transfer import Transfer
 from kvd.protocol.connection import running_future
 
 

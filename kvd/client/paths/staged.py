@@ -11,10 +11,11 @@ from kvd import errors
 from kvd.client.attachment import Attachment, always
 from kvd.client.paths.device import Device
 from kvd.client.paths.device_staging import DeviceStaging
-from kvd.client.paths.direct import Choice, Transfer
+from kvd.client.paths.direct import Choice
 from kvd.client.paths.ordered import Ordered
 from kvd.client.paths.staging import TRAYS, Staging
 from kvd.client.tensors import Pages
+from kvd.client.transfer import Transfer
 from kvd.geometry.request import request_of
 from kvd.protocol.connection import Connection
 

@@ -7,9 +7,9 @@ from typing import cast
 import numpy as np
 import torch
 
-from kvd.client.paths.direct import Transfer
 from kvd.client.shared import Segment, segment_of, shared_zeros
 from kvd.client.tensors import Pages
+from kvd.client.transfer import Transfer
 from kvd.v1 import kvd_pb2 as pb
 
 # One on its way to or from the worker's pages, one with the daemon, and one being started.

@@ -11,6 +11,7 @@ import numpy as np
 
 from kvd.copy.cpu.chunks import Chunk, Chunks, Job
 from kvd.copy.cpu.cores import Cores
+from kvd.copy.cpu.crew import Crew
 from kvd.copy.cpu.kernel import copy_rows
 from kvd.copy.turns import Turns
 from kvd.geometry.model import OPERATOR
@@ -50,6 +51,7 @@ class CpuMover:
         self._turns = Turns(_Line)
         self._busy_since: list[float | None] = [None] * threads
         self._cores = Cores(threads)
+        self.crew = Crew(threads, on_start)
         for index in range(threads):
             threading.Thread(
                 target=self._serve, args=(index, on_start), name=f"copy-{index}", daemon=True
@@ -77,10 +79,14 @@ class CpuMover:
         self._start(moves, to_pool, tenant, lambda error: _settle(future, error))
         return future
 
+    def suits_crew(self, size: int) -> bool:
+        """Whether a put of this size may go to the `crew`, where it would overtake all others."""
+        return not any(self._busy_since) and self.crew.has_room(size)
+
     def stuck_for(self) -> float:
         """Seconds for which the slowest thread has been in one chunk."""
-        now = time.monotonic()
-        return max((now - since for since in self._busy_since if since), default=0.0)
+        now, starts = time.monotonic(), [*self._busy_since, self.crew.busy_since]
+        return max((now - since for since in starts if since), default=0.0)
 
     def _start(
         self,
@@ -130,7 +136,9 @@ class CpuMover:
             while not (line := self._turns.next()):
                 self._work.wait()
             to_pool = not line.gets
-            chunk = (line.gets or line.puts).take(len(self._busy_since))
+            # A put gives way to its own tenant's gets at any step.
+            is_lone = to_pool and self._turns.tenants == 1
+            chunk = (line.gets or line.puts).take(len(self._busy_since), is_lone)
             self._turns.charge(chunk.jobs[0].tenant, chunk.size)
             line.gets_wait[0] = len(line.gets)
             if waiting := self._turns.next():

@@ -113,7 +113,9 @@ class Service(KvdServicer):
         if task.cancelled():
             raise errors.Unavailable("the attachment closed before it was ready; attach again")
         task.result()
-        return pb.AttachReply(fd_socket_transfers=True, drops_abandoned_puts=True)
+        return pb.AttachReply(
+            fd_socket_transfers=True, drops_abandoned_puts=True, fd_socket_layers=True
+        )
 
     @_unary
     async def GpuNeeds(self, request: pb.GpuNeedsRequest) -> pb.GpuNeedsReply:

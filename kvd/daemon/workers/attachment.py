@@ -8,8 +8,10 @@ from functools import partial
 from typing import Any
 
 from kvd.copy import drained
+from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.observe.failures import reported
 from kvd.daemon.unpacking import Unpacked
+from kvd.daemon.workers.layer_puts import LayerPuts
 from kvd.daemon.workers.memory import Memories, WorkerMemory
 from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.errors import InvalidRequest, Unavailable
@@ -38,6 +40,7 @@ class Attachment:
         self.status = pb.StatusReply.Worker(pid=pid, uid=uid, tenant=tenant)
         self.fds: list[int] = []
         self.endpoint: Endpoint | None = None
+        self.layer_puts: LayerPuts | None = None
         self.has_left: Callable[[], bool] = lambda: False  # the fd socket's server knows
         self._memories, self._transfers = memories, transfers
         self._memory: WorkerMemory | None = None
@@ -70,6 +73,8 @@ class Attachment:
                 "handles; set cuda_vmm"
             )
         await drained(asyncio.get_running_loop().run_in_executor(None, self._open, request, space))
+        if self.endpoint and isinstance(mover := self.endpoint.mover, CpuMover):
+            self.layer_puts = LayerPuts(self._transfers, self.endpoint, mover)
         request.shard.DiscardUnknownFields()  # they could outgrow the operator's status
         self.status.MergeFrom(
             pb.StatusReply.Worker(
@@ -82,14 +87,19 @@ class Attachment:
         )
         log.info("worker %d attached %r (%s)", self.status.pid, space.model_name, self.status.path)
 
-    async def answer(self, request: Unpacked[pb.TransferRequest]) -> pb.TransferReply:
+    async def answer(
+        self, request: Unpacked[pb.TransferRequest], is_last: Callable[[], bool] = lambda: False
+    ) -> pb.TransferReply:
+        """`is_last` says whether this is still the request that further layers would follow."""
         try:
-            await self._transfer(request)
+            await self._transfer(request, is_last)
         except Exception as error:
             return refusal(request.message, error)
         return pb.TransferReply(id=request.message.id)
 
-    async def _transfer(self, unpacked: Unpacked[pb.TransferRequest]) -> None:
+    async def _transfer(
+        self, unpacked: Unpacked[pb.TransferRequest], is_last: Callable[[], bool]
+    ) -> None:
         message = unpacked.message
         to_pool = message.op == message.PUT
         if not self.endpoint:
@@ -106,6 +116,8 @@ class Attachment:
             if len(keys):
                 chain = self._chain if message.more or self._chain else None
                 await self._transfers.run(self.endpoint, keys, request, to_pool, chain)
+                if layers and to_pool and chain is None and self.layer_puts and is_last():
+                    self.layer_puts.follow(keys, request)
         finally:
             if not message.more:
                 await self._transfers.end_chain(self._chain, to_pool)
@@ -119,11 +131,13 @@ class Attachment:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks)
+        if self.layer_puts:
+            await self.layer_puts.close()
         await self._transfers.end_chain(self._chain, True)
         if self.endpoint:
             forget_plans(self.endpoint.layout)
             log.info("worker %d detached", self.status.pid)
-        self.endpoint = None
+        self.endpoint = self.layer_puts = None
         await asyncio.to_thread(self._let_go)
 
     def _open(self, request: pb.AttachRequest, space: Space) -> None:

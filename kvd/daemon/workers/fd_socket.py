@@ -23,6 +23,13 @@ from kvd.system.process import exit_now
 log = logging.getLogger(__name__)
 
 _CREDENTIALS = struct.Struct("iII")
+_FD = struct.Struct("i")
+_RECEIVING = (
+    wire.FD_SOCKET_PACKET_BYTES,
+    socket.CMSG_LEN(wire.FDS_PER_MESSAGE * _FD.size),
+    socket.MSG_CMSG_CLOEXEC,
+)
+_TRUNCATED = int(socket.MSG_TRUNC | socket.MSG_CTRUNC)
 _MEMORY_KINDS = (stat.S_IFREG, stat.S_IFCHR)  # NVIDIA's descriptors are of /dev/nvidiactl
 # So that one tenant's leak leaves descriptors for the others. The operator has no limit.
 _MAX_TENANT_ATTACHMENTS = 4096
@@ -68,16 +75,15 @@ class FdServer:
         while attachment_id in self._open:
             connection, attachment, requests = self._open[attachment_id]
             try:
-                data, fds, flags, _ = socket.recv_fds(
-                    connection,
-                    wire.FD_SOCKET_PACKET_BYTES,
-                    wire.FDS_PER_MESSAGE,
-                    socket.MSG_CMSG_CLOEXEC,
-                )
+                data, controls, flags, _ = connection.recvmsg(*_RECEIVING)
             except BlockingIOError:
                 return
             except OSError:
-                data, fds, flags = b"", [], 0
+                data, controls, flags = b"", [], 0
+            if not controls and not flags & _TRUNCATED:
+                return None if requests.take(data) else self._detach(attachment_id)
+            rights = (raw for _, kind, raw in controls if kind == socket.SCM_RIGHTS)
+            fds = [fd for raw in rights for (fd,) in _FD.iter_unpack(raw)]
             attachment.fds += fds
             if flags & socket.MSG_CTRUNC:
                 log.error(
@@ -132,7 +138,7 @@ class FdServer:
             return connection.close()
         pid, uid, _ = _CREDENTIALS.unpack(peer)
         attachment = self._new_attachment(pid, uid, tenant)
-        attachment.has_left = partial(_is_shut_down, connection)
+        attachment.has_left = _shutdown_check(connection)
         requests = SocketRequests(connection, attachment, partial(self._read, attachment_id))
         self._open[attachment_id] = _Worker(connection, attachment, requests)
         self._counts[tenant] += 1
@@ -154,11 +160,11 @@ class FdServer:
         task.add_done_callback(self._closing.discard)
 
 
-def _is_shut_down(connection: socket.socket) -> bool:
+def _shutdown_check(connection: socket.socket) -> Callable[[], bool]:
     """Asks the kernel, since after a pause the loop may hear of a copy's end first."""
     poller = select.poll()
     poller.register(connection, select.POLLRDHUP)
-    return bool(poller.poll(0))
+    return lambda: bool(poller.poll(0))
 
 
 async def _close(connection: socket.socket, attachment: Attachment, patience: float) -> None:

@@ -15,8 +15,10 @@ from kvd.geometry.piece import Frame, Shape, cover, cut
 from kvd.geometry.plan import Move, cpu_get_plan, plan_of
 from kvd.geometry.request import Request
 from kvd.geometry.slots import frames_for
-from kvd.store import Hold, Run, Slots, Store, Use, Write, Writers, first_occurrences
+from kvd.store import Hold, LayerWrite, Run, Slots, Store, Use, Write, Writers, first_occurrences
 from kvd.system import turns
+
+LEFT = "the worker detached during the put; attach again"
 
 
 class Endpoint(NamedTuple):
@@ -85,7 +87,7 @@ class Transfers:
                 await self._add_to_chain(chain, write.hold, True)
             await worker.mover.run(moves, True, layout.space.tenant)
             if worker.has_left():  # it may have used its pages again during the copy
-                raise Unavailable("the worker detached during the put; attach again")
+                raise Unavailable(LEFT)
             write.commit(slots)
             stored = write.count
         _record("put", worker, moves, started)
@@ -119,6 +121,12 @@ class Transfers:
         if loaded < len(keys):
             raise missing(loaded, len(keys))
 
+    def frames_for(self, worker: Endpoint) -> tuple[Frame, ...]:
+        return frames_for(worker.layout, self._host_layout, worker.mover.dma_run)
+
+    def reopen(self, frame: Frame, keys: np.ndarray) -> LayerWrite | None:
+        return LayerWrite.open(self._store, self._writers, frame, keys)
+
     async def end_chain(self, chain: list[Hold], to_pool: bool) -> None:
         if chain:
             holds, chain[:] = chain[:], []
@@ -137,8 +145,7 @@ class Transfers:
         self, write: Write, worker: Endpoint, request: Request, keys: int
     ) -> list[Slots]:
         """Slots for the layers that pieces do not cover yet."""
-        layout = worker.layout
-        frames = frames_for(layout, self._host_layout, worker.mover.dma_run)
+        layout, frames = worker.layout, self.frames_for(worker)
         slots = []
         for run, length in list(self._runs(layout, write.hold.rows, request, keys)):
             layers = _missing_layers(frames, run.shape, request, length)

@@ -213,6 +213,17 @@ def commit(t: Tables, rows: np.ndarray, extents: np.ndarray, word: np.uint64) ->
 
 
 @compiled
+def lack_layers(
+    names: np.ndarray, slots: np.ndarray, rows: np.ndarray, extents: np.ndarray, word: np.uint64
+) -> bool:
+    """Whether no block has been removed, and its slot has none of the layers in `word`."""
+    lacking = True
+    for i in range(len(rows)):
+        lacking &= (names[rows[i]].space != 0) & (slots[extents[i]].filled & word == 0)
+    return lacking
+
+
+@compiled
 def count_piece(t: Tables, block: int, size: int) -> None:
     """Add a piece to the usage figures, just before it is first marked as filled."""
     space = t.names[block].space

@@ -1,6 +1,7 @@
 """Requests on the fd socket, from a worker that follows the protocol's page alone."""
 
 import socket
+import struct
 import threading
 
 import pytest
@@ -42,6 +43,38 @@ def test_a_request_may_come_in_parts(worker):
     assert worker.memory[2048:4096] == block + bytes(1024)
 
 
+def again(request_id, *layers):
+    return b"L" + struct.pack(f"<Q{len(layers)}I", request_id, *layers)
+
+
+def test_the_last_request_may_be_repeated_for_other_layers(worker):
+    block = worker.memory[:1024] = bytes(range(251)) * 4 + bytes(20)
+    for packet, result in [
+        (b"T" + request(id=1, op="PUT", keys=[b"k"], pages=[0], layers=[1]), "DONE"),
+        (again(1, 9), "INVALID"),
+        (again(1, 0), "DONE"),
+        (b"T" + request(id=1, op="GET", keys=[b"k"], pages=[2], layers=[0]), "DONE"),
+        (again(1, 1), "DONE"),
+    ]:
+        worker.fd_socket.send(packet)
+        reply = reply_to(worker)
+        assert (reply.id, reply.Result.Name(reply.result)) == (1, result)
+    assert worker.memory[2048:3072] == block
+
+
+@pytest.mark.parametrize(
+    "packets",
+    [[again(2)], [again(2, 0)[:-1]], [b"P\x10", again(2, 0)], [b"P\x10", b"T\x01", again(2, 0)]],
+)
+def test_a_repeat_that_is_cut_short_or_follows_parts_ends_the_attachment(worker, packets):
+    worker.fd_socket.send(b"T" + request(id=1, op="PUT", keys=[b"k"], pages=[0], layers=[1]))
+    reply_to(worker)
+    for packet in packets:
+        worker.fd_socket.send(packet)
+    while worker.fd_socket.recv(1 << 15):
+        pass
+
+
 def test_a_worker_that_reads_no_replies_is_made_to_wait_and_loses_none(worker):
     packets = [b"T" + request(id=n, op="GET", keys=[b"k"], pages=[0]) for n in range(3000)]
     worker.fd_socket.settimeout(0.3)
@@ -54,7 +87,7 @@ def test_a_worker_that_reads_no_replies_is_made_to_wait_and_loses_none(worker):
     assert sorted(reply_to(worker).id for _ in range(3000)) == list(range(3000))
 
 
-@pytest.mark.parametrize("packet", [b"X", b"F", b"T\xff", b"R", b"P" * 40000], ids=len)
+@pytest.mark.parametrize("packet", [b"X", again(1, 0), b"F", b"T\xff", b"R", b"P" * 40000], ids=len)
 def test_any_other_packet_ends_the_attachment(worker, packet):
     worker.fd_socket.send(packet)
     assert worker.fd_socket.recv(1) == b""
