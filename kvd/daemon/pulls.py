@@ -20,10 +20,9 @@ from kvd.fetch.pins import Pins
 from kvd.fetch.pull import Pull
 from kvd.fetch.removal import Removal
 from kvd.fetch.room import Room
-from kvd.fetch.selection import joined
 from kvd.fetch.source import LocalTier, Source
 from kvd.geometry.model import Model, Space, tenant_of
-from kvd.geometry.shard import Wants
+from kvd.geometry.shard import Wants, joined
 from kvd.peer.cluster import Cluster
 from kvd.store import Lease, Leases, Store, Use, kept, resumable
 

@@ -14,12 +14,11 @@ from kvd.fetch.fetcher import Fetcher, Round
 from kvd.fetch.inventory import take_inventory
 from kvd.fetch.pins import Pins
 from kvd.fetch.removal import Removal
-from kvd.fetch.selection import joined
 from kvd.fetch.source import Query, Source, TimedOut
 from kvd.fetch.subscription import Subscription
 from kvd.fetch.tasks import all_or_none, stop_all
 from kvd.geometry.model import Model, Space
-from kvd.geometry.shard import Wants
+from kvd.geometry.shard import Wants, joined
 from kvd.store import Store, kept, resumable
 from kvd.system import turns
 

@@ -10,9 +10,8 @@ from functools import partial
 import numpy as np
 
 from kvd.fetch.availability import Availability
-from kvd.fetch.selection import joined
 from kvd.geometry.model import Space
-from kvd.geometry.shard import Wants
+from kvd.geometry.shard import Wants, joined
 from kvd.store import Leases, kept, resumable
 from kvd.system import turns
 

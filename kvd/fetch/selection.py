@@ -34,21 +34,6 @@ def travelling_bytes(frame: Frame, length: int) -> int:
     return frame.space.bytes_of(part._replace(tokens=span(0, tokens)))
 
 
-@lru_cache(256)
-def joined(wants: tuple[Want, ...]) -> tuple[Want, ...]:
-    """The same cells in as few regions as is easy: a node's ranks mostly add up to one."""
-    for axis in Region._fields:
-        merged: dict[tuple[Region, Packing | None], int] = {}
-        for region, packing in wants:
-            rest = (region._replace(**{axis: 0}), packing)
-            merged[rest] = merged.get(rest, 0) | getattr(region, axis)
-        wants = tuple(
-            Want(region._replace(**{axis: members}), packing)
-            for (region, packing), members in merged.items()
-        )
-    return wants
-
-
 @lru_cache(1024)
 def fetches_for(
     space: Space, wants: tuple[Want, ...], local: Shape, offered: tuple[Shape, ...], near: int = 0

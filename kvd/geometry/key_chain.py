@@ -132,6 +132,12 @@ def token_bytes(token_ids: Any) -> bytes:
     raise InvalidRequest("token_ids must be one flat sequence of 64-bit whole numbers")
 
 
-def hash_json(value: Any) -> bytes:
-    """The SHA-256 of a value's JSON, which delimits each field, so no value can pose as another."""
-    return sha256(json.dumps(value, sort_keys=True).encode()).digest()
+def hash_json(value: Any, in_parts: bool = False) -> bytes:
+    """The SHA-256 of a value's JSON, which delimits each field, so no value can pose as another.
+
+    `in_parts` gives the same more slowly, and lets other threads have the GIL meanwhile.
+    """
+    encoder, digest = json.JSONEncoder(sort_keys=True), sha256()
+    for part in encoder.iterencode(value) if in_parts else [encoder.encode(value)]:
+        digest.update(part.encode())
+    return digest.digest()

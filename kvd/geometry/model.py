@@ -20,6 +20,9 @@ KEY_SCHEME = 1
 DEFAULT_GROUP = "default"
 OPERATOR = ""  # the tenant of the main socket
 
+# All models and shards share these ints: to free a million of their own would be a long pause.
+_LAYERS = tuple(range(limits.MAX_LAYERS))
+
 ITEM_SIZES = {
     "float64": 8,
     "float32": 4,
@@ -54,7 +57,7 @@ def _text(name: str, value: Any) -> str:
 
 def layer_numbers(name: str, layers: Any) -> tuple[int, ...]:
     try:
-        numbers = tuple(whole_number("a layer", n, 0, limits.MAX_LAYERS - 1) for n in layers)
+        numbers = tuple([_LAYERS[whole_number("a layer", n, 0, len(_LAYERS) - 1)] for n in layers])
     except TypeError:
         raise InvalidRequest(f"{name} is {layers!r}; give a list of layer numbers") from None
     if not numbers or len(set(numbers)) < len(numbers):
@@ -162,8 +165,9 @@ class Model:
         self._key_scheme, self._tenant = key_scheme, tenant
         groups = {name: group._fields() for name, group in self.groups.items()}
         fields = [key_scheme, self.name, self.block_tokens, groups]
+        is_long = sum(len(group.layers) for group in self.groups.values()) > limits.MAX_LAYERS
         # A tenant is an item of its own, so no choice of the other fields can imitate one.
-        self._identity = hash_json([*fields, tenant] if tenant else fields)
+        self._identity = hash_json([*fields, tenant] if tenant else fields, in_parts=is_long)
         self._spaces = {
             name: Space(
                 hashlib.sha256(self._identity + name.encode()).digest(),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kvd.geometry.model import Space
 from kvd.geometry.region import Region, bits, members, positions
-from kvd.geometry.shard import Packing, Want
+from kvd.geometry.shard import Packing, Want, joined
 
 # A piece records its written layers in one 64-bit word, so that a commit is one atomic store.
 PIECE_LAYERS = 64
@@ -123,6 +123,8 @@ def length_of(shape: Shape) -> int:
 @lru_cache(4096)
 def is_whole(space: Space, shape: Shape, wants: tuple[Want, ...]) -> bool:
     length = length_of(shape)
+    if not any(want.packing for want in wants):  # each packed one may take other pieces
+        wants = joined(wants)
     return bool(length) and not any(cover(space, shape, want, length).missing for want in wants)
 
 

@@ -10,6 +10,7 @@ From column LOOPS on, each loop has (count, worker stride, slot stride), the out
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -99,7 +100,9 @@ def _new_plan(
             # Layers mostly differ in their addresses alone.
             if view[1:] not in templates:
                 rows = _rows(layout, view, home.strides, heads, tokens, to_pool, by_slot)
-                templates[view[1:]] = np.array(list(rows), np.int64).reshape(-1, COLUMNS)
+                templates[view[1:]] = np.fromiter(chain.from_iterable(rows), np.int64).reshape(
+                    -1, COLUMNS
+                )
             table = templates[view[1:]].copy()
             table[:, WORKER] += view.address
             table[:, SLOT] += home.address

@@ -65,9 +65,14 @@ class Want(NamedTuple):
 
 def want_of(space: Space, shard: Shard) -> Want:
     """The shard's region. Layers of other groups are left out."""
-    layers = space.whole.layers
-    if shard.layers is not None:
-        layers &= bits(shard.layers)
+    return _want(space, shard, space.whole.layers & _layer_bits(shard))
+
+
+def _layer_bits(shard: Shard) -> int:
+    return -1 if shard.layers is None else bits(shard.layers)
+
+
+def _want(space: Space, shard: Shard, layers: int) -> Want:
     region = Region(layers, _heads(space, shard), _tokens(space, shard))
     if not space.group.encoding or space.group.state:
         return Want(region)
@@ -89,10 +94,26 @@ def wants_of(model: Model, shards: tuple[Shard, ...]) -> Wants:
     for shard in shards:
         if unknown := sorted(set(shard.layers or ()) - known):
             raise InvalidRequest(f"the model has no layers {unknown}; fix the shard's `layers`")
+        own = _layer_bits(shard)
         for space in spaces:
-            if shard.layers is None or bits(shard.layers) & space.whole.layers:
-                wants.setdefault(space, {})[want_of(space, shard)] = None
+            if layers := own & space.whole.layers:
+                wants.setdefault(space, {})[_want(space, shard, layers)] = None
     return {space: tuple(found) for space, found in wants.items()}
+
+
+@lru_cache(256)
+def joined(wants: tuple[Want, ...]) -> tuple[Want, ...]:
+    """The same cells in as few regions as is easy: a node's ranks mostly add up to one."""
+    for axis in range(len(Region._fields)):
+        merged: dict[tuple[Any, ...], int] = {}
+        for region, packing in wants:
+            rest = region[:axis], region[axis + 1 :], packing
+            merged[rest] = merged.get(rest, 0) | region[axis]
+        wants = tuple(
+            Want(Region._make((*before, members, *after)), packing)
+            for (before, after, packing), members in merged.items()
+        )
+    return wants
 
 
 def _heads(space: Space, shard: Shard) -> int:
@@ -117,5 +138,7 @@ def _tokens(space: Space, shard: Shard) -> int:
             f"block_tokens={space.block_tokens} is no multiple of {ranks} context-parallel ranks "
             f"x interleave {shard.interleave}; choose a block_tokens that is"
         )
-    turn = span(rank * shard.interleave, (rank + 1) * shard.interleave)
-    return sum(turn << start for start in range(0, space.block_tokens, cycle))
+    tokens = span(rank * shard.interleave, (rank + 1) * shard.interleave)
+    while cycle < space.block_tokens:
+        tokens, cycle = tokens | tokens << cycle, 2 * cycle
+    return tokens & span(0, space.block_tokens)

@@ -1,5 +1,6 @@
 """Models, shards and errors, to and from the protocol's messages."""
 
+import asyncio
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
@@ -40,6 +41,8 @@ STATUS_CODES: dict[type[errors.Error], grpc.StatusCode] = {
 # A trailer that tells the daemon's own UNAVAILABLE from gRPC's, which means that none answered.
 OWN_ERROR = ("kvd-error", "1")
 
+_QUICK_REGIONS, _QUICK_LAYERS = 128, 2048
+
 
 @lru_cache(256)
 def model_message(model: Model) -> pb.Model:
@@ -65,21 +68,46 @@ def model_message(model: Model) -> pb.Model:
     )
 
 
+async def write_model(model: Model) -> pb.Model:
+    """`model_message`, on a thread if need be."""
+    if sum(len(group.layers) for group in model.groups.values()) > _QUICK_LAYERS:
+        return await asyncio.to_thread(model_message, model)
+    return model_message(model)
+
+
+def is_slow_to_read(model: pb.Model, shards: Sequence[pb.Shard] = ()) -> bool:
+    """Whether a model, and its shards' regions, would take the event loop over a millisecond."""
+    groups = len(model.groups)
+    if (groups or 1) * (len(shards) or 1) > _QUICK_REGIONS:
+        return True
+    layers = sum(len(group.layers) for group in model.groups[:])
+    return layers + sum(len(shard.layers) for shard in shards[:]) > _QUICK_LAYERS
+
+
+async def read_model(message: pb.Model, tenant: str) -> Model:
+    """`model_from`, on a thread if need be."""
+    if is_slow_to_read(message):
+        return await asyncio.to_thread(model_from, message, tenant)
+    return model_from(message, tenant)
+
+
 def model_from(message: pb.Model, tenant: str = OPERATOR) -> Model:
+    limits.at_most(len(message.groups), limits.MAX_GROUPS, "groups")
     message.DiscardUnknownFields()  # or the cache would keep them, whatever their size
-    return _parse_model(message.SerializeToString(), tenant)
+    # One at a time, since protobuf keeps the GIL.
+    groups = tuple([group.SerializeToString() for group in message.groups[:]])
+    return _parse_model(message.key_scheme or 1, message.name, message.block_tokens, groups, tenant)
 
 
 @lru_cache(256)
-def _parse_model(data: bytes, tenant: str) -> Model:
-    message = pb.Model.FromString(data)
-    limits.at_most(len(message.groups), limits.MAX_GROUPS, "groups")
-    limits.at_most(
-        max((len(g.layers) for g in message.groups), default=0), limits.MAX_LAYERS, "layers"
-    )
+def _parse_model(
+    key_scheme: int, name: str, block_tokens: int, serialized: tuple[bytes, ...], tenant: str
+) -> Model:
+    messages = [pb.Group.FromString(data) for data in serialized]
+    limits.at_most(max((len(g.layers) for g in messages), default=0), limits.MAX_LAYERS, "layers")
     groups = {
         group.name or DEFAULT_GROUP: Group(
-            layers=group.layers,
+            layers=group.layers[:],
             kv_heads=group.kv_heads,
             head_dim=group.head_dim,
             dtype=group.dtype,
@@ -88,11 +116,11 @@ def _parse_model(data: bytes, tenant: str) -> Model:
             state=group.state,
             encoding=group.encoding,
         )
-        for group in message.groups
+        for group in messages
     }
-    if len(groups) < len(message.groups):
+    if len(groups) < len(messages):
         raise errors.InvalidRequest("two groups have the same name; give each its own")
-    return model_under(message.key_scheme or 1, message.name, message.block_tokens, groups, tenant)
+    return model_under(key_scheme, name, block_tokens, groups, tenant)
 
 
 def shard_message(shard: Shard) -> pb.Shard:
@@ -112,7 +140,7 @@ def shard_from(message: pb.Shard) -> Shard:
     limits.at_most(len(message.layers), limits.MAX_LAYERS, "layers")
     return Shard(
         tp=(message.tp_rank, message.tp_size or 1),
-        layers=tuple(message.layers) or None,
+        layers=message.layers[:] or None,
         dcp=(message.dcp_rank, message.dcp_size or 1),
         pcp=(message.pcp_rank, message.pcp_size or 1),
         interleave=message.interleave or 1,

@@ -1,6 +1,7 @@
 """What a flush counts as unwritten, and the one at a stop."""
 
 import asyncio
+import math
 
 from kvd.daemon import disk as daemon_disk
 from tests.disk.faults import Faults
@@ -60,6 +61,26 @@ async def test_each_block_that_the_pool_evicts_unwritten_counts_as_skipped(tmp_p
             await node.put(Prompt("all of the pool", 1, kib=1024))
         assert await node.disk.flush(60) == 0
         assert node.disk.stats().skipped_blocks == 5
+
+
+@in_loop
+async def test_a_backlog_far_behind_forgets_only_what_has_left_the_pool(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvd.disk.backlog._PRUNED_ROWS", 1)
+    faults, prompts = Faults(monkeypatch, tmp_path), [Prompt(str(n), 8) for n in range(100)]
+    async with running([tmp_path], 8 * MIB, MIB // 2, deadline=600) as node:
+        backlog = node.disk._backlog
+        faults.hang("write")
+        try:
+            for prompt in prompts:
+                await node.put(prompt)
+                backlog.catch_up()
+                await until(lambda: backlog._prune_at < math.inf)
+                assert backlog.size <= 2 * MIB
+        finally:
+            faults.mend()
+        await until(lambda: not len(backlog) and not backlog.size)
+        for prompt in prompts:
+            assert len(node.on_disk(prompt)) >= len(await node.get(prompt))
 
 
 @in_loop

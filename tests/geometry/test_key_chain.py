@@ -1,5 +1,6 @@
 """A key covers all that shaped its block, and is what docs/keys.md says."""
 
+import hashlib
 import json
 import random
 import re
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import kvd
-from kvd.geometry.key_chain import KeyChain, Medium, request_salt
+from kvd.geometry.key_chain import KeyChain, Medium, hash_json, request_salt
 from tests.specified import specified_keys
 
 PAGE = (Path(__file__).parents[2] / "docs/keys.md").read_text()
@@ -94,3 +95,9 @@ def test_a_draft_layer_makes_keys_cover_the_next_token():
 
     assert distinct(keys(5, 6), keys(7, 6), keys(5, 6, media=[image(8)])) == [1, 3]
     assert keys(5, 6) == keys(5, 9)
+
+
+def test_json_has_one_hash_in_parts_and_at_once():
+    value = [1, "é\n", {"b": {"layers": [0, 7], "window": None, "state": True}, "a": 1.5}]
+    text = b'[1, "\\u00e9\\n", {"a": 1.5, "b": {"layers": [0, 7], "state": true, "window": null}}]'
+    assert hash_json(value) == hash_json(value, in_parts=True) == hashlib.sha256(text).digest()

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import grpc
@@ -12,6 +13,7 @@ from kvd.copy import Mover
 from kvd.daemon.rpc.budget import Budget
 from kvd.daemon.rpc.inline_wire import blank_reply, shorter_reply
 from kvd.daemon.unpacking import Unpacked, unpack
+from kvd.daemon.workers.planning import is_intricate
 from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.errors import InvalidRequest, Miss, Unavailable
 from kvd.geometry.layout import dense_tensor, layout_of
@@ -73,7 +75,9 @@ class InlineCalls:
 
     async def _blocks_of(self, request: Unpacked[Any]) -> "InlineBlocks":
         message, keys = request.message.blocks, await request.keys()
-        return InlineBlocks(message, keys, self._transfers, self._mover, self._tenant)
+        read = partial(InlineBlocks, message, keys, self._transfers, self._mover, self._tenant)
+        is_slow = wire.is_slow_to_read(message.model, [message.shard])
+        return await asyncio.to_thread(read) if is_slow else read()
 
 
 class InlineBlocks:
@@ -98,6 +102,7 @@ class InlineBlocks:
         layers, heads, tokens = (axis.bit_count() for axis in region)
         sizes = {"L": layers, "K": group.planes, "N": tokens, "H": heads, "D": group.head_dim}
         self._shape = [len(self._keys), *(sizes.get(letter, 1) for letter in self._letters[1:7])]
+        self._is_intricate = is_intricate(region)
         self.size = math.prod(self._shape) * self._space.item_size
 
     async def put(self, data: bytes | np.ndarray) -> None:
@@ -107,7 +112,7 @@ class InlineBlocks:
                 f"layout {self._letters!r}"
             )
         if len(self._keys):
-            worker, request = self._describe(np.frombuffer(data, np.uint8), to_pool=True)
+            worker, request = await self._described(np.frombuffer(data, np.uint8), to_pool=True)
             await self._transfers.run(worker, self._keys, request, True, None)
 
     async def get(self) -> bytes:
@@ -115,13 +120,17 @@ class InlineBlocks:
         keys = len(self._keys)
         reply, data = blank_reply(keys, self.size)
         if keys:
-            worker, request = self._describe(data, to_pool=False)
+            worker, request = await self._described(data, to_pool=False)
             try:
                 await self._transfers.run(worker, self._keys, request, False, None)
             except Miss as miss:
                 part = data[: self.size // keys * miss.loaded]
                 return await asyncio.to_thread(shorter_reply, miss.loaded, part)
         return reply
+
+    async def _described(self, data: np.ndarray, to_pool: bool) -> tuple[Endpoint, Request]:
+        describe = partial(self._describe, data, to_pool)
+        return await asyncio.to_thread(describe) if self._is_intricate else describe()
 
     def _describe(self, data: np.ndarray, to_pool: bool) -> tuple[Endpoint, Request]:
         tensor = dense_tensor(data.ctypes.data, self._shape, self._space.item_size)

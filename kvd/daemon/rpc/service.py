@@ -29,8 +29,6 @@ from kvd.v1.kvd_pb2_grpc import KvdServicer, add_KvdServicer_to_server
 
 log = logging.getLogger(__name__)
 
-_REGIONS_ON_LOOP = 512  # more take milliseconds to work out
-
 
 def _in_grpc_terms(op: str, serve: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
     """Turn a handler's errors into gRPC's. Its last argument is the call's context."""
@@ -72,8 +70,8 @@ async def _wanted(message: pb.Blocks, tenant: str) -> tuple[Model, Wants]:
         model = wire.model_from(message.model, tenant)
         return model, wants_of(model, wire.shards_from(message))
 
-    regions = len(message.shards) * len(message.model.groups)
-    return await asyncio.to_thread(read) if regions > _REGIONS_ON_LOOP else read()
+    is_slow = wire.is_slow_to_read(message.model, message.shards)
+    return await asyncio.to_thread(read) if is_slow else read()
 
 
 class Service(KvdServicer):
@@ -193,7 +191,7 @@ class Service(KvdServicer):
 
     @_keyed(pb.RemoveRequest)
     async def Remove(self, request: pb.RemoveRequest, keys: np.ndarray) -> pb.RemoveReply:
-        model = wire.model_from(request.model, self._tenant)
+        model = await wire.read_model(request.model, self._tenant)
         blocks = await self._node.removals.remove(spaces_of(model), keys)
         log.info("removed %d blocks of %r", blocks, model.name)
         return pb.RemoveReply(blocks=blocks)
@@ -208,23 +206,25 @@ class Service(KvdServicer):
 
     @_keyed(pb.RetainRequest)
     async def Retain(self, request: pb.RetainRequest, keys: np.ndarray) -> pb.RetainReply:
-        model = wire.model_from(request.model, self._tenant)
+        model = await wire.read_model(request.model, self._tenant)
         ttl = request.ttl if request.HasField("ttl") else retention.DEFAULT_TTL
         count = await self._node.retentions.retain(model, keys, request.id, ttl)
         return pb.RetainReply(count=count)
 
     @_unary
     async def Unretain(self, request: pb.UnretainRequest) -> pb.UnretainReply:
-        await self._node.retentions.end(wire.model_from(request.model, self._tenant), request.id)
+        await self._node.retentions.end(
+            await wire.read_model(request.model, self._tenant), request.id
+        )
         return pb.UnretainReply()
 
     @_unary
     async def Describe(self, request: pb.DescribeRequest) -> pb.DescribeReply:
-        return self._node.hits.describe(wire.model_from(request.model, self._tenant), request)
+        return self._node.hits.describe(await wire.read_model(request.model, self._tenant), request)
 
     @_unary
     async def Report(self, request: pb.ReportRequest) -> pb.ReportReply:
-        return self._node.hits.report(wire.model_from(request.model, self._tenant), request)
+        return self._node.hits.report(await wire.read_model(request.model, self._tenant), request)
 
     @_unary
     async def Status(self, _: pb.StatusRequest) -> pb.StatusReply:

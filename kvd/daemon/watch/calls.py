@@ -43,7 +43,7 @@ class WatchCalls:
 
     async def watch(self, request: pb.WatchRequest, write: _Write, tenant: str = OPERATOR) -> None:
         """Write a model's events, until the call is cancelled or the daemon stops."""
-        spaces = set(spaces_of(wire.model_from(request.model, tenant)))
+        spaces = set(spaces_of(await wire.read_model(request.model, tenant)))
         if self.watchers[tenant] >= MAX_WATCHERS:
             raise PoolFull(
                 f"this socket has {MAX_WATCHERS} watchers, its limit, and each engine with KV "
@@ -71,7 +71,7 @@ class WatchCalls:
     async def locate(
         self, request: pb.LocateRequest, keys: np.ndarray, tenant: str = OPERATOR
     ) -> pb.LocateReply:
-        spaces = spaces_of(wire.model_from(request.model, tenant))
+        spaces = spaces_of(await wire.read_model(request.model, tenant))
         at_most(len(keys) * len(spaces), _MAX_LOCATED, "blocks (keys times groups)")
         reply = pb.LocateReply()
         for name, tier in self._tiers.items():

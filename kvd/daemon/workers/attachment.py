@@ -62,7 +62,7 @@ class Attachment:
         if self._described:
             raise InvalidRequest("this attachment id has been used; connect for a new one")
         self._described = True
-        space = space_of(wire.model_from(request.model, self.tenant), request.group or None)
+        space = space_of(await wire.read_model(request.model, self.tenant), request.group or None)
         for listed in (request.memories, request.tensors, request.values):
             limits.at_most(len(listed), limits.MAX_TENSORS, "tensors")
         by_handle = any(listed.HasField("cuda") for listed in request.memories)
@@ -144,6 +144,7 @@ class Attachment:
         try:
             self._memory = memory = self._memories.open(request, self.fds, self.status)
             layout = _layout(request, space, memory)
+            _ = layout.aliased  # or the first get would work it out on the event loop
             self.endpoint = Endpoint(
                 layout, memory.mover, memory.path, memory.numa_node, self.has_left
             )

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvd.copy import Mover
 from kvd.daemon.observe import metrics
+from kvd.daemon.workers import planning
 from kvd.errors import Miss, PoolFull, Unavailable, missing, no_room
 from kvd.geometry.layout import Layout
 from kvd.geometry.piece import Frame, Shape, cover, cut
@@ -48,6 +49,8 @@ class Transfers:
         chain: list[Hold] | None,
     ) -> None:
         """Put or get. A long request goes in parts, between which the event loop serves others."""
+        if planning.is_intricate(request.want.region, worker.layout.pages_per_key):
+            await self._plan(worker, keys, request, to_pool)
         copy, total = self.put if to_pool else self.get, len(keys)
         if len(spans := turns.spans(0, total)) <= 1:
             return await copy(worker, keys, request, chain)
@@ -131,6 +134,19 @@ class Transfers:
         if chain:
             holds, chain[:] = chain[:], []
             await self._store.end_chain(holds, Use.PUT if to_pool else Use.GET)
+
+    async def _plan(
+        self, worker: Endpoint, keys: np.ndarray, request: Request, to_pool: bool
+    ) -> None:
+        """Plan for the last blocks, which the others mostly resemble."""
+        rows = self._store.find(worker.layout.space, keys[-turns.STEP :])
+        runs = self._runs(worker.layout, rows, request, len(rows))
+        blocks = {(run.shape, length) for run, length in runs}
+        arguments = worker.layout, request.want, blocks, worker.mover.dma_run
+        if to_pool:
+            await asyncio.to_thread(planning.plan_puts, *arguments, self._host_layout)
+        else:
+            await asyncio.to_thread(planning.plan_gets, *arguments)
 
     async def _add_to_chain(self, chain: list[Hold], hold: Hold, to_pool: bool) -> None:
         """A worker may never send the rest, so a chain pins no borrowed room, and no place."""

@@ -132,7 +132,7 @@ class PeerSource(Source):
             newest_version=messages.NEWEST_VERSION,
             timeout=self._timeout,
             ticket=self._ticket,
-            model=wire.model_message(query.model),
+            model=await wire.write_model(query.model),
             groups=[space.group_name for space in query.spaces],
             tenant=tenant,
             key_count=len(keys) if self._is_in_parts else 0,

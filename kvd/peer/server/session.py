@@ -55,7 +55,7 @@ class Session:
         self._has_greeted = False  # during this `Write`
 
     async def serve(self, request: pb.Open, version: int, lease: Lease | None) -> None:
-        model = wire.model_from(request.model, request.tenant)
+        model = await wire.read_model(request.model, request.tenant)
         keys = await self._all_keys(request)
         if len(set(request.groups)) < len(request.groups):
             raise malformed("a group twice")

@@ -9,6 +9,7 @@ import numpy as np
 from kvd.daemon.tiers import Tiers
 from kvd.geometry.model import Space
 from kvd.store import EventKind, EventsLost
+from kvd.system.prefault import Prefault
 
 _PLACES = 1 << 20  # of four bytes; a later block takes an earlier one's place
 _READ_AFTER = 0.05  # seconds, so that one read serves many puts
@@ -27,6 +28,7 @@ class Evicted:
 
     def start(self) -> None:
         if not self._listeners:
+            Prefault(1, [self._marks]).reach(0)
             self._listeners = [tier.listen(self._wake) for tier in self._tiers.values()]
 
     def catch_up(self) -> None:
