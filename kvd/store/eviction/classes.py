@@ -6,7 +6,7 @@ A class is a level (1, 2, 3-4, 5-8 or more uses) and a trait.
   before. A new prompt's last block is a case of its own.
 - After a few, it is the pause before the latest (up to 2, 4, 8 or more fills of the pool), and
   whether that request grew by more than 15 blocks.
-- The top level has no traits, and is split by uses: up to 16, 32, 64 or more.
+- The top level has no traits, and is split by uses: up to 11, 16, 22, 32, 45, 64 or more.
 """
 
 from kvd.system.native import compiled, i64
@@ -16,13 +16,13 @@ EPOCHS_PER_POOL = 16
 
 FEW_USES, MAX_USES = 8, 65
 LAST_BLOCK, TRAITS = 4, 8
-LEVEL_STARTS = (0, 5, 13, 21, 29, 33)  # each level's first class, and the end
+LEVEL_STARTS = (0, 5, 13, 21, 29, 36)  # each level's first class, and the end
 LEVELS, CLASSES = len(LEVEL_STARTS) - 1, LEVEL_STARTS[-1]
 
 # What is typical of each class. A block that never came back is given a longer pause than any.
-USES = (1,) * 5 + (2,) * TRAITS + (3.5,) * TRAITS + (6.5,) * TRAITS + (12, 24, 48, 96)
+USES = (1,) * 5 + (2,) * TRAITS + (3.5,) * TRAITS + (6.5,) * TRAITS + (10, 14, 19, 27, 38, 54, 96)
 PAUSES = tuple(
-    fills * EPOCHS_PER_POOL for fills in (21,) * 5 + (1, 1, 3, 3, 6, 6, 12, 12) * 3 + (1.5,) * 4
+    fills * EPOCHS_PER_POOL for fills in (21,) * 5 + (1, 1, 3, 3, 6, 6, 12, 12) * 3 + (1.5,) * 7
 )
 
 
@@ -31,7 +31,8 @@ def class_of(uses: int, trait: int) -> int:
     if uses <= 1:
         return i64(trait)
     if uses > FEW_USES:
-        return LEVEL_STARTS[4] + i64(uses > 16) + (uses > 32) + (uses > 64)
+        doublings = i64(uses > 16) + (uses > 32) + (uses > 64)
+        return LEVEL_STARTS[4] + doublings + (uses > 11) + (uses > 22) + (uses > 45)
     return LEVEL_STARTS[1] + TRAITS * (i64(uses > 2) + (uses > 4)) + trait
 
 

@@ -87,7 +87,7 @@ def rank(state: np.record, blocks: int) -> None:
             if ranks[PACED, kind, i] != PROTECTED:
                 ranks[PACED, kind, i] /= max(_PAUSES[kind], _EDGES[i])
             ranks[RECENT, kind, i] = 1 / (1 + _EDGES[i])
-            ranks[FREQUENT, kind, i] = _USES[kind] / (HORIZON + _EDGES[i]) if i else PROTECTED
+            ranks[FREQUENT, kind, i] = _USES[kind] / (16 * HORIZON + _EDGES[i]) if i else PROTECTED
 
 
 @compiled

@@ -6,7 +6,7 @@ of one class that were last touched in one epoch. So it costs the same for a poo
 
 import numpy as np
 
-from kvd.store.eviction.classes import CLASSES, EPOCHS_PER_POOL
+from kvd.store.eviction.classes import CLASSES, EPOCHS_PER_POOL, LEVEL_STARTS
 from kvd.store.eviction.policy import (
     AGE_BINS,
     AGE_EDGES,
@@ -78,6 +78,8 @@ def elect(state: np.record, blocks: int, epochs: int) -> None:
     for shadow in range(SHADOWS):
         new[shadow], lead = 0, state.hits[shadow] - state.hits[PACED]
         luck = _PROMPT + _DOUBTS[shadow] * np.sqrt(state.variance[shadow])
+        if shadow == FREQUENT and _is_popularity(state):
+            luck /= 3
         if shadow != CAREFUL and lead > most and (shadow == state.leader or lead > luck):
             leader, most = shadow, lead
     state.leader = leader
@@ -96,6 +98,17 @@ def follow_leader(state: np.record, blocks: int, newest: int, must_keep: bool) -
                     if must_keep or shadow == CAREFUL:
                         ranks[shadow, kind, i] = PROTECTED
             state.density[kind, i] = ranks[state.leader if costs_hits else CAREFUL, kind, i]
+
+
+@compiled
+def _is_popularity(state: np.record) -> bool:
+    """Whether a third of the hits come from blocks of many uses. Then LFU seldom leads by luck."""
+    total, popular = 0.0, 0.0
+    for kind in range(CLASSES):
+        for i in range(1, AGE_BINS):
+            total += state.reused[0, kind, i]
+            popular += state.reused[0, kind, i] * (kind >= LEVEL_STARTS[3])
+    return 3 * popular > total
 
 
 @compiled
