@@ -57,9 +57,13 @@ class Cache:
         *,
         layers: Sequence[int] | None = None,
         tail: int | None = None,
+        may_decline: bool = False,
     ) -> "Future[None]":
-        """Store this worker's region of the blocks. `pages` is flat, in token order."""
-        return self._submit(True, keys, pages, layers, tail)
+        """Store this worker's region of the blocks. `pages` is flat, in token order.
+
+        With `may_decline`, a full pool may leave out the tail of a long new prompt, without error.
+        """
+        return self._submit(True, keys, pages, layers, tail, bool(may_decline))
 
     def get(
         self,
@@ -97,7 +101,13 @@ class Cache:
         self.close()
 
     def _submit(
-        self, to_pool: bool, keys: Any, pages: Any, layers: Any, tail: Any
+        self,
+        to_pool: bool,
+        keys: Any,
+        pages: Any,
+        layers: Any,
+        tail: Any,
+        may_decline: bool = False,
     ) -> "Future[None]":
         path, attached = self._path, self._pages
         try:
@@ -111,6 +121,6 @@ class Cache:
                 layers = layer_numbers("layers", layers)
                 check_attached(attached.layout, layers)
                 keys, pages = self._last_blocks.checked(keys, pages)
-            return path.submit(Transfer(to_pool, keys, pages, layers, tail))
+            return path.submit(Transfer(to_pool, keys, pages, layers, tail, may_decline))
         except Error as error:
             return failed(error)

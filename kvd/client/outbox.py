@@ -46,5 +46,6 @@ def _differ_in_layers(a: pb.TransferRequest, b: pb.TransferRequest) -> bool:
         a.op == b.op == a.PUT
         and bool(a.layers and b.layers)
         and not (a.more or b.more)
+        and a.may_decline == b.may_decline
         and (a.tail, a.pages[:], a.keys[:]) == (b.tail, b.pages[:], b.keys[:])
     )

@@ -14,6 +14,7 @@ class Transfer(NamedTuple):
     pages: np.ndarray
     layers: Sequence[int] | None
     tail: int | None
+    may_decline: bool = False
 
     def message(self) -> pb.TransferRequest:
         return pb.TransferRequest(
@@ -22,6 +23,7 @@ class Transfer(NamedTuple):
             pages=self.pages.tolist(),
             layers=self.layers,
             tail=self.tail,
+            may_decline=self.may_decline,
         )
 
     def repeats(self, other: "Transfer") -> bool:
@@ -30,4 +32,5 @@ class Transfer(NamedTuple):
             self.keys is other.keys
             and self.pages is other.pages
             and (self.to_pool, self.tail) == (other.to_pool, other.tail)
+            and self.may_decline == other.may_decline
         )

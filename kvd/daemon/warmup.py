@@ -42,6 +42,7 @@ async def _warm_up_store() -> None:
     leases = Leases(store, store.pool.capacity)
     leases.release((await leases.grant(model, wants_of(model, ()), keys)).id)
     store.expect([space], keys, 0)
+    store.admitted(space, keys)
     store.hold(space, np.zeros(1, np.int64)).release()
     store.blocks_in(np.zeros(1, np.int64))
     store.parent_keys(np.zeros(1, np.int64))

@@ -96,7 +96,8 @@ class Ranking:
         count = ranked.leading(self._tables, number, keys)
         if count == len(keys):
             return 0
-        return eviction.expect(self._tables, self._policy, number, keys, count)
+        account = int(self._tables.state["account_of"][0, number])
+        return eviction.expect(self._tables, self._policy, account, number, keys, count)
 
     def use(self, rows: np.ndarray, kind: Use, growth: int) -> None:
         """Note that a request touched these blocks, in this order."""

@@ -12,7 +12,7 @@ from kvd.geometry.model import Space
 from kvd.geometry.shard import Want, Wants
 from kvd.store import eviction
 from kvd.store.events import Batch, EventKind, EventStream, Listener
-from kvd.store.eviction import Use
+from kvd.store.eviction import Use, admission
 from kvd.store.holds import Hold
 from kvd.store.index import blocks, prefix
 from kvd.store.index.index import Index, Run
@@ -138,7 +138,17 @@ class Store:
             self.tap(space, keys, None)
         if count == len(keys):
             return 0
-        return eviction.expect(index.tables, index.policy, index.catalog.find(space), keys, count)
+        account, number = self.shares.number(space.tenant), index.catalog.find(space)
+        return eviction.expect(index.tables, index.policy, account, number, keys, count)
+
+    def admitted(self, space: Space, keys: np.ndarray) -> int:
+        """How many leading keys to store, of a put that may be declined."""
+        index = self._index
+        if not (number := index.catalog.find(space)):
+            return len(keys)
+        retained = self.retained.has(space, keys).nonzero()[0]
+        least = int(retained[-1]) + 1 if len(retained) else 0
+        return admission.admitted(index.tables, index.policy, number, keys, least)
 
     def use(self, rows: np.ndarray, kind: Use, growth: int = eviction.UNKNOWN) -> None:
         """Tell the eviction policy that a request touched these blocks, in this order."""
@@ -244,6 +254,11 @@ class Store:
     def evictions(self) -> int:
         """How many blocks have been evicted since the start."""
         return int(self._index.state["evictions"])
+
+    @property
+    def declined(self) -> int:
+        """How many blocks have been declined since the start."""
+        return eviction.declined(self._index.policy)
 
     def evicted_ages(self) -> tuple[list[tuple[str, int]], float]:
         """Seconds from a block's last touch to its eviction: cumulative buckets, and the sum."""

@@ -179,7 +179,7 @@ class AttachReply(_message.Message):
     def __init__(self, fd_socket_transfers: bool = ..., drops_abandoned_puts: bool = ..., fd_socket_layers: bool = ...) -> None: ...
 
 class TransferRequest(_message.Message):
-    __slots__ = ("attachment", "id", "op", "keys", "pages", "layers", "tail", "more")
+    __slots__ = ("attachment", "id", "op", "keys", "pages", "layers", "tail", "more", "may_decline")
     class Op(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OP_UNSPECIFIED: _ClassVar[TransferRequest.Op]
@@ -196,6 +196,7 @@ class TransferRequest(_message.Message):
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     TAIL_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
+    MAY_DECLINE_FIELD_NUMBER: _ClassVar[int]
     attachment: bytes
     id: int
     op: TransferRequest.Op
@@ -204,7 +205,8 @@ class TransferRequest(_message.Message):
     layers: _containers.RepeatedScalarFieldContainer[int]
     tail: int
     more: bool
-    def __init__(self, attachment: _Optional[bytes] = ..., id: _Optional[int] = ..., op: _Optional[_Union[TransferRequest.Op, str]] = ..., keys: _Optional[_Iterable[bytes]] = ..., pages: _Optional[_Iterable[int]] = ..., layers: _Optional[_Iterable[int]] = ..., tail: _Optional[int] = ..., more: bool = ...) -> None: ...
+    may_decline: bool
+    def __init__(self, attachment: _Optional[bytes] = ..., id: _Optional[int] = ..., op: _Optional[_Union[TransferRequest.Op, str]] = ..., keys: _Optional[_Iterable[bytes]] = ..., pages: _Optional[_Iterable[int]] = ..., layers: _Optional[_Iterable[int]] = ..., tail: _Optional[int] = ..., more: bool = ..., may_decline: bool = ...) -> None: ...
 
 class TransferReply(_message.Message):
     __slots__ = ("id", "result", "count", "message")

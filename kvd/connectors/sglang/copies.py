@@ -114,8 +114,8 @@ class Copier:
         for mark in marks:
             mark.synchronize()
         # All that can raise comes before the first copy, which an error would leave unwatched.
-        calls = [
-            (getattr(cache, verb), keys, slots.cpu()[:: part.page_slots] // part.page_slots)
+        calls: list[tuple[kvd.Cache, Sequence[bytes], Any]] = [
+            (cache, keys, slots.cpu()[:: part.page_slots] // part.page_slots)
             for table, keys, slots in blocks
             for part, cache in zip(self._parts, caches, strict=True)
             if part.table == table and keys
@@ -123,7 +123,9 @@ class Copier:
         with self._lock:
             if attached.is_abandoned:
                 raise kvd.Unavailable("the daemon was silent, so the copy was given up")
-            return [copy(keys, pages) for copy, keys, pages in calls]
+            if verb == "get":
+                return [cache.get(keys, pages) for cache, keys, pages in calls]
+            return [cache.put(keys, pages, may_decline=True) for cache, keys, pages in calls]
 
     def _detach(self, attached: _Attached) -> None:
         for cache in attached.caches:

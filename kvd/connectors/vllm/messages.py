@@ -124,6 +124,7 @@ class Copy(NamedTuple):
     keys: list[bytes]
     blocks: list[int]
     tail: int | None = None
+    may_decline: bool = False  # a put that no hand-off or retention counts on
 
 
 class Load(NamedTuple):

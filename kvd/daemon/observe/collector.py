@@ -75,6 +75,9 @@ class NodeCollector(Collector):
             yield GaugeMetricFamily(f"kvd_{name}", text, value)
         yield CounterMetricFamily("kvd_leases_expired", "Leases that ran out.", leases.expired)
         yield CounterMetricFamily("kvd_evictions", "Blocks that made room.", store.evictions)
+        yield CounterMetricFamily(
+            "kvd_declined_blocks", "Blocks of saves that were not worth their room.", store.declined
+        )
         yield HistogramMetricFamily(
             "kvd_evicted_age_seconds",
             "Time from a block's last use to its eviction.",

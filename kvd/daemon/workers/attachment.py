@@ -115,7 +115,9 @@ class Attachment:
             request = await asyncio.to_thread(check) if len(pages) > _PAGES_ON_LOOP else check()
             if len(keys):
                 chain = self._chain if message.more or self._chain else None
-                await self._transfers.run(self.endpoint, keys, request, to_pool, chain)
+                await self._transfers.run(
+                    self.endpoint, keys, request, to_pool, chain, message.may_decline
+                )
                 if layers and to_pool and chain is None and self.layer_puts and is_last():
                     self.layer_puts.follow(keys, request)
         finally:

@@ -47,11 +47,13 @@ class Transfers:
         request: Request,
         to_pool: bool,
         chain: list[Hold] | None,
+        may_decline: bool = False,
     ) -> None:
         """Put or get. A long request goes in parts, between which the event loop serves others."""
         if planning.is_intricate(request.want.region, worker.layout.pages_per_key):
             await self._plan(worker, keys, request, to_pool)
-        copy, total = self.put if to_pool else self.get, len(keys)
+        put = self.save if may_decline else self.put
+        copy, total = put if to_pool else self.get, len(keys)
         if len(spans := turns.spans(0, total)) <= 1:
             return await copy(worker, keys, request, chain)
         held = [] if chain is None else chain
@@ -71,6 +73,16 @@ class Transfers:
         finally:
             if chain is None:
                 await self.end_chain(held, to_pool)
+
+    async def save(
+        self, worker: Endpoint, keys: np.ndarray, request: Request, chain: list[Hold] | None = None
+    ) -> None:
+        """Put the leading keys that the pool admits."""
+        space = worker.layout.space
+        if (count := self._store.admitted(space, keys)) < len(keys):
+            request = Request(request.want, request.pages[:count], space.block_tokens)
+        if count:
+            await self.put(worker, keys[:count], request, chain)
 
     async def put(
         self, worker: Endpoint, keys: np.ndarray, request: Request, chain: list[Hold] | None = None

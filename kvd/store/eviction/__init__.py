@@ -1,6 +1,6 @@
 """Chooses which block goes when the pool is full: the chain's end that promises the fewest hits.
 
-The rest of the store knows this module and none behind it.
+The rest of the store knows this module and `admission`, and none behind them.
 """
 
 import itertools
@@ -60,7 +60,7 @@ def unlearn(policy: Policy) -> None:
     """Forget what the traffic so far has shown."""
     for state in _opened(policy):
         state["reused"] = state["waited"] = state["leader"] = state["cost_of_care"] = 0
-        state["new_hits"] = state["hits"] = state["variance"] = 0
+        state["new_hits"] = state["hits"] = state["variance"] = state["worth"] = 0
 
 
 def evicted_ages(policy: Policy) -> tuple[list[tuple[str, int]], float]:
@@ -68,6 +68,11 @@ def evicted_ages(policy: Policy) -> tuple[list[tuple[str, int]], float]:
     bounds = [*(str(1 << i) for i in range(SECONDS_BINS - 1)), "+Inf"]
     counts = itertools.accumulate(_opened(policy)["evicted_ages"].sum(axis=0).tolist())
     return list(zip(bounds, counts, strict=True)), float(_opened(policy)["evicted_seconds"].sum())
+
+
+def declined(policy: Policy) -> int:
+    """How many blocks `admission` has declined."""
+    return int(_opened(policy)["declined"].sum())
 
 
 def _opened(policy: Policy) -> np.ndarray:
@@ -294,7 +299,8 @@ def forget(t: Tables, policy: Policy, block: int, evicted: bool) -> None:
     t.accounts[number].evictions += evicted
     if evicted:
         ghosts.fit(state, policy.ghosts, t.state[0].names)
-        ghosts.add(state, policy.ghosts, hash_table.hash_of(t, block), row, age)
+        hashed, count = hash_table.hash_of(t, block), max(i64(row.uses), 1)
+        ghosts.add(state, policy.ghosts, hashed, count, i64(row.trait), age)
         seconds = (state.now - row.touched) / 1e9
         state.evicted_ages[min(i64(math.log2(max(2 * seconds, 1.0))), SECONDS_BINS - 1)] += 1
         state.evicted_seconds += seconds

@@ -31,7 +31,7 @@ def fit(state: np.record, ghosts: np.ndarray, blocks: int) -> None:
 
 
 @compiled
-def add(state: np.record, ghosts: np.ndarray, hashed: int, row: np.record, age: int) -> None:
+def add(state: np.record, ghosts: np.ndarray, hashed: int, uses: int, trait: int, age: int) -> None:
     """Remember an evicted block, in place of the oldest ghost of its bucket."""
     bucket, way, oldest = _bucket(state, hashed), 0, -1
     for i in range(GHOST_WAYS):
@@ -39,8 +39,7 @@ def add(state: np.record, ghosts: np.ndarray, hashed: int, row: np.record, age: 
         other = (state.epoch - ghost) & _EPOCH_MASK if ghost else _EPOCH_MASK + 1
         if other > oldest:
             way, oldest = i, other
-    uses = max(i64(row.uses), 1)
-    history = _MANY + uses - FEW_USES if uses > FEW_USES else (uses - 1) * TRAITS + i64(row.trait)
+    history = _MANY + uses - FEW_USES if uses > FEW_USES else (uses - 1) * TRAITS + trait
     ghosts[bucket, way] = (
         _mark(hashed) << _HASH_SHIFT | history << _HISTORY_SHIFT | (state.epoch - age) & _EPOCH_MASK
     )

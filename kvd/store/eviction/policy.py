@@ -68,10 +68,12 @@ STATE = np.dtype(  # each account has its own clock, lessons and queues
         ("cost_of_care", "f8"),  # the hits that CAREFUL had fewer than the leader, of late
         ("leader", "i8"),
         ("density", "f8", (CLASSES, AGE_BINS)),  # the ranks that the pool follows
+        ("worth", "f8", (CLASSES, AGE_BINS)),  # the same, without the care of the newest
         ("held", "f8", (SHADOWS, AGE_BINS, CLASSES)),  # scratch, as is the next
         ("scratch", "f8", (7, AGE_BINS)),
         ("evicted_ages", "i8", SECONDS_BINS),
         ("evicted_seconds", "f8"),
+        ("declined", "i8"),  # blocks
         ("finished", "i8", (MAX_IDS, 2)),  # by space: how full the latest finished block was; when
         ("chained", "u1", MAX_IDS),  # by space: whether a block is useless without its parent
     ]

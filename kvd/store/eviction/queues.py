@@ -37,7 +37,7 @@ def add(state: np.record, rows: np.ndarray, block: int) -> None:
         # One block must not keep a whole prompt that is worth less.
         other, at = class_of(1, rows[parent].trait), BIN_OF[EPOCHS_PER_POOL // 2]
         kind = other if state.density[other, at] < state.density[kind, at] else kind
-    head = _head(state, kind, age_of(state, row))
+    head = head_of(state, kind, age_of(state, row))
     state.first[kind] = HORIZON
     place = head
     if rows[rows[head].older].touched > row.touched:
@@ -108,10 +108,13 @@ def first(state: np.record, rows: np.ndarray) -> int:
         age = state.first[kind]
         if age < 0 or (age < HORIZON and state.density[kind, BIN_OF[age]] > least):
             continue  # even if that age has no block left: the others rank no lower
-        if age == HORIZON or not _front(rows, _head(state, kind, age)):
+        if age == HORIZON or not _front(rows, head_of(state, kind, age)):
             age = state.first[kind] = _first_age(state, rows, kind)
         if age >= 0:
-            front, density = _front(rows, _head(state, kind, age)), state.density[kind, BIN_OF[age]]
+            front, density = (
+                _front(rows, head_of(state, kind, age)),
+                state.density[kind, BIN_OF[age]],
+            )
             if density < least or (density == least and rows[front].touched < rows[block].touched):
                 block, least = front, density
     return block or first_unfinished(state, rows) or _front(rows, state.heads + _PARENTS)
@@ -134,10 +137,10 @@ def first_spared(state: np.record, rows: np.ndarray) -> int:
 def merge_oldest(state: np.record, rows: np.ndarray) -> None:
     """Move the oldest queues' blocks to the second oldest: the next epoch takes those queues."""
     for kind in range(CLASSES):
-        oldest = _head(state, kind, HORIZON - 1)
+        oldest = head_of(state, kind, HORIZON - 1)
         front = _front(rows, oldest)
         if front:
-            head, back = _head(state, kind, HORIZON - 2), rows[oldest].older
+            head, back = head_of(state, kind, HORIZON - 2), rows[oldest].older
             rows[back].newer, rows[rows[head].newer].older = rows[head].newer, back
             rows[head].newer, rows[front].older = front, head
             rows[oldest].older = rows[oldest].newer = oldest
@@ -151,14 +154,14 @@ def _first_age(state: np.record, rows: np.ndarray, kind: int) -> int:
     for i in range(AGE_BINS - 1, -1, -1):
         age = _EDGES[i + 1] - 1
         while state.density[kind, i] < least and age >= _EDGES[i]:
-            if _front(rows, _head(state, kind, age)):
+            if _front(rows, head_of(state, kind, age)):
                 found, least = age, state.density[kind, i]
             age -= 1
     return found
 
 
 @compiled
-def _head(state: np.record, kind: int, age: int) -> int:
+def head_of(state: np.record, kind: int, age: int) -> int:
     return state.heads + _SPARED + 1 + kind * HORIZON + (state.epoch - age) % HORIZON
 
 

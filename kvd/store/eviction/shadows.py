@@ -93,6 +93,7 @@ def follow_leader(state: np.record, blocks: int, newest: int, must_keep: bool) -
     for kind in range(CLASSES):
         for i in range(AGE_BINS):
             ranks[CAREFUL, kind, i] = ranks[state.leader, kind, i]
+            state.worth[kind, i] = ranks[state.leader, kind, max(i, 1)]
             if _EDGES[i] <= newest:
                 for shadow in range(SHADOWS):
                     if must_keep or shadow == CAREFUL:

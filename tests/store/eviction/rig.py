@@ -68,6 +68,7 @@ class Rig:
         self.leases = Leases(self.store, blocks * BLOCK)
         self._transfers = Transfers(self.store, Writers(self.store), "HND")
         self._service = Service(SimpleNamespace(store=self.store), None)
+        self.tenant = ""  # whose puts and gets they are
         self._loop = asyncio.new_event_loop()
         self.run = self._loop.run_until_complete
 
@@ -94,6 +95,12 @@ class Rig:
         size = len(keys) * len(layers or group.layers) * group.head_dim * 2 // tp[1]
         self.run(self._inline(keys, model, tp, layers).put(bytes(size)))
 
+    def save(self, keys, model=MODEL, tp=(0, 1), layers=None):
+        """A put that may be declined."""
+        inline = self._inline(keys, model, tp, layers)
+        worker, request = inline._describe(np.zeros(inline.size, np.uint8), to_pool=True)
+        self.run(self._transfers.run(worker, pack_keys(keys), request, True, None, True))
+
     def get(self, keys, model=MODEL, tp=(0, 1)):
         return pb.GetReply.FromString(self.run(self._inline(keys, model, tp).get())).loaded
 
@@ -116,4 +123,4 @@ class Rig:
     def _inline(self, keys, model, tp, layers=None):
         shard = wire.shard_message(kvd.Shard(tp=tp, layers=layers))
         message = pb.Inline(model=wire.model_message(model), shard=shard)
-        return InlineBlocks(message, pack_keys(keys), self._transfers, _NoCopies())
+        return InlineBlocks(message, pack_keys(keys), self._transfers, _NoCopies(), self.tenant)

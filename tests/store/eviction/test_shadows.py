@@ -7,12 +7,12 @@ from tests.store.eviction.rig import Rig
 POOL = 1024
 
 
-def hits_of(requests, pool):
+def hits_of(requests, pool, put=Rig.put):
     rig, hits = Rig(pool), 0
     for request in requests:
         keys = [block.to_bytes(8, "little") for block in request]
         hits += rig.lookup(keys)
-        rig.put(keys)
+        put(rig, keys)
     return hits
 
 

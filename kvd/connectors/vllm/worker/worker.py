@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any
 
 import torch
@@ -184,7 +185,8 @@ class Worker:
                     if verb == "get" and copy.tail and self._zeroes:
                         _zero(pages, copy.blocks[-1])
                     numbers = kernel_pages(pages, copy, self._block_tokens)
-                    move = getattr(cache, verb)
+                    save = partial(cache.put, may_decline=copy.may_decline)
+                    move = save if verb == "put" else cache.get
                     futures.append(move(copy.keys, numbers, layers=share, tail=copy.tail))
                 except Exception as error:
                     futures.append(Future())
