@@ -10,10 +10,14 @@ _POOLS = (512, 1024, 2048, 4096)
 _REQUESTS = 4000
 
 
-def run(pools: Sequence[int] = (), requests: int = _REQUESTS) -> dict[str, list[trace.Row]]:
+def run(
+    pools: Sequence[int] = (), requests: int = _REQUESTS, seed: int = 0, plain_puts: bool = False
+) -> dict[str, list[trace.Row]]:
     pools = trace.checked(pools) or _POOLS
     return {
-        name: [trace.compare(generate(name, pool, requests), pool) for pool in pools]
+        name: [
+            trace.compare(generate(name, pool, requests, seed), pool, plain_puts) for pool in pools
+        ]
         for name in WORKLOADS
     }
 

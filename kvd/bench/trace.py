@@ -6,6 +6,7 @@ import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,19 +52,17 @@ class DiskRow(NamedTuple):
     one_pool: float
 
 
-def run(path: str, pools: Sequence[int] = ()) -> list[Row]:
+def run(path: str, pools: Sequence[int] = (), plain_puts: bool = False) -> list[Row]:
     """Without `pools`, five sizes double up to at most half of the trace's distinct blocks."""
     pools = checked(pools)
     trace = read(path)
-    return [compare(trace, pool) for pool in pools or _sizes(trace)]
+    return [compare(trace, pool, plain_puts) for pool in pools or _sizes(trace)]
 
 
-def compare(trace: Trace, pool: int) -> Row:
+def compare(trace: Trace, pool: int, plain_puts: bool = False) -> Row:
     print(f"replaying {len(trace)} requests in a pool of {pool} blocks ...", file=sys.stderr)
-    total, policies = (
-        sum(map(len, trace)),
-        (replay, lru_hits, optimal_hits, slru_hits, s3_fifo_hits),
-    )
+    total, own = sum(map(len, trace)), partial(replay, plain_puts=plain_puts)
+    policies = own, lru_hits, optimal_hits, slru_hits, s3_fifo_hits
     return Row(pool, *(hits(trace, pool) / total for hits in policies))
 
 
@@ -118,8 +117,13 @@ def read(path: str) -> Trace:
         raise InvalidRequest(f"cannot read the trace {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InvalidRequest(f"{path} is not text; unpack it, or save it as UTF-8") from None
+    if "\0" in text:
+        raise InvalidRequest(
+            f"{path} has zero bytes, as UTF-16 or an archive does; unpack it, or save it as UTF-8"
+        )
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-        if line.strip():
+        # Each of several files that were joined may begin with a byte order mark.
+        if line := line.lstrip("\ufeff").strip():
             ids = _ids_in(line, f"{path}, line {number},")
             trace.append([numbers.setdefault(one, len(numbers)) for one in ids])
     if not numbers:
@@ -127,9 +131,12 @@ def read(path: str) -> Trace:
     return trace
 
 
-def replay(trace: Trace, pool: int, disk: int = 0, folder: Path | None = None) -> int:
+def replay(
+    trace: Trace, pool: int, disk: int = 0, folder: Path | None = None, plain_puts: bool = False
+) -> int:
     """The blocks that hit in a new daemon, when each request looks its prompt up and puts it.
 
+    Unless they are `plain_puts`, the pool may decline them, as it may the connectors' saves.
     With a disk it pulls the prompt. Requests come at once here, so the drive gets time to catch up.
     """
     size = GRANULE * -(-_MIN_POOL // pool)
@@ -159,7 +166,7 @@ def replay(trace: Trace, pool: int, disk: int = 0, folder: Path | None = None) -
             else:
                 hits += client.lookup(model, keys)
             with suppress(PoolFull):  # a prompt longer than the pool keeps its beginning
-                cache.put(keys, [0] * len(keys)).result()
+                cache.put(keys, [0] * len(keys), may_decline=not plain_puts).result()
             if disk:
                 daemon.flush()
     return hits
@@ -168,7 +175,12 @@ def replay(trace: Trace, pool: int, disk: int = 0, folder: Path | None = None) -
 def _ids_in(line: str, where: str) -> list[int | str]:
     try:
         request = json.loads(line)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if getattr(error, "msg", "") == "Extra data" and line.startswith("{"):
+            raise InvalidRequest(
+                f"{where} goes on after its request, as if files were joined without a line "
+                f"break; {_FORMAT}"
+            ) from None
         raise InvalidRequest(f"{where} is not JSON; {_FORMAT}") from None
     ids = request.get("hash_ids") if isinstance(request, dict) else None
     if not isinstance(ids, list) or not all(type(one) in (int, str) for one in ids):

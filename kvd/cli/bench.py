@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import re
 import sys
 from collections.abc import Sequence
 
@@ -46,6 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the pool sizes for --trace and `eviction`, in blocks, as in 2048,4096",
     )
     parser.add_argument(
+        "--seed", metavar="N", type=int, help="for `eviction`, other workloads (default: 0)"
+    )
+    parser.add_argument(
+        "--plain-puts",
+        action="store_true",
+        help="for --trace and `eviction`, store each prompt whole; "
+        "else the pool may decline a tail, as of a connector's save",
+    )
+    parser.add_argument(
         "--disk-blocks", metavar="N", type=int, help="for --trace, add a disk of so many blocks"
     )
     parser.add_argument(
@@ -60,6 +70,13 @@ def run(arguments: argparse.Namespace) -> int:
     if "eviction" in arguments.parts:
         _replay_workloads(arguments)
         return 0
+    if arguments.seed is not None:
+        raise InvalidRequest("--seed chooses the workloads of `eviction`; give that part too")
+    is_replay = arguments.trace and not arguments.parts and arguments.disk_blocks is None
+    if arguments.plain_puts and not is_replay:
+        raise InvalidRequest(
+            "--plain-puts is for `eviction` or --trace; give no other part or disk"
+        )
     if arguments.trace is None and arguments.pool_blocks:
         raise InvalidRequest("--pool-blocks sizes the pools of a replay; give --trace too")
     if arguments.disk_blocks is not None:
@@ -73,7 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         from kvd.bench import trace
 
-        rows = trace.run(arguments.trace, arguments.pool_blocks or ())
+        rows = trace.run(arguments.trace, arguments.pool_blocks or (), arguments.plain_puts)
         as_json = json.dumps([row._asdict() for row in rows], indent=2)
         print(as_json if arguments.json else trace.table(rows))
     return 0
@@ -84,7 +101,8 @@ def _replay_workloads(arguments: argparse.Namespace) -> None:
         raise InvalidRequest("the part `eviction` runs by itself; give no other, trace or disk")
     from kvd.bench import eviction
 
-    results = eviction.run(arguments.pool_blocks or ())
+    pools, seed = arguments.pool_blocks or (), arguments.seed or 0
+    results = eviction.run(pools, seed=seed, plain_puts=arguments.plain_puts)
     rows = [{"workload": name, **row._asdict()} for name in results for row in results[name]]
     print(json.dumps(rows, indent=2) if arguments.json else eviction.table(results))
 
@@ -132,6 +150,12 @@ def _measure(parts: Sequence[str], as_json: bool, disk_path: str) -> None:
 
 def _sizes(text: str) -> list[int]:
     try:
-        return [int(size) for size in text.split(",")]
+        sizes = [int(size) for size in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError("give numbers of blocks, as in 2048,4096") from None
+    cure = "commas part the sizes, so write each without one, as in 2048,16384"
+    if re.search(r",0\d\d(?!\d)", text):
+        raise argparse.ArgumentTypeError(f"{text} has a comma inside a number; {cure}")
+    if re.search(r"(?<!\d)\d\d?,\d{3}(?!\d)", text):  # 16,384 may be meant either way
+        print(f"taking {text} as {len(sizes)} pools; {cure}", file=sys.stderr)
+    return sizes

@@ -89,6 +89,8 @@ def test_the_optimum_equals_a_search_of_all_choices(seed):
         (b'{"hash_ids": []}', "names no blocks"),
         (gzip.compress(b'{"hash_ids": [1]}', mtime=0), "unpack it"),
         (b'{"hash_ids": [1]}\n{"hash_ids": [1,', "line 2, is not JSON"),
+        *(('{"hash_ids": [1]}'.encode(f"utf-16-{end}"), "UTF-16.*UTF-8") for end in ("le", "be")),
+        (b'{"hash_ids": [1]}\xef\xbb\xbf{"hash_ids": [2]}', "line 1, .* without a line break"),
         (b"[1, 2]", "line 1, has no hash_ids"),
         (b'{"input_length": 7}', "line 1, has no hash_ids"),
         (b'{"hash_ids": [1, null]}', "line 1, has no hash_ids list of whole numbers"),
@@ -102,10 +104,10 @@ def test_a_bad_trace_is_explained(tmp_path, content, message):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_trace_saved_on_windows_reads_the_same(tmp_path, encoding):
+def test_traces_that_were_saved_on_windows_and_joined_read_the_same(tmp_path, encoding):
     text = '{"hash_ids": ["ö", 7]}\r\n{"hash_ids": ["ü", "ö"]}\r\n'
-    (tmp_path / "trace").write_bytes(text.encode(encoding))
-    assert trace.read(str(tmp_path / "trace")) == [[0, 1], [2, 0]]
+    (tmp_path / "trace").write_bytes(text.encode(encoding) * 2)
+    assert trace.read(str(tmp_path / "trace")) == [[0, 1], [2, 0]] * 2
 
 
 def test_a_bad_pool_size_is_explained():
