@@ -21,7 +21,7 @@ if [ "${1:-}" = --fetch ]; then
     # These are compiled, and the GPU's machine may have another Python than this one.
     for version in 3.10 3.11 3.12 3.13 3.14; do
         "$python" -m pip download -q --only-binary :all: --python-version $version \
-            --dest "$packages/wheels" pydantic xxhash
+            --dest "$packages/wheels" jh2 pydantic xxhash
     done
     exit
 fi
@@ -46,9 +46,9 @@ sed -n 's/^version = "\(.*\)"/Name: kvd\nVersion: \1/p' pyproject.toml \
 compiled=$packages/$("$python" -c 'import sys; print(sys.implementation.cache_tag)')
 export PYTHONPATH="$PWD:$packages:$compiled${PYTHONPATH:+:$PYTHONPATH}"
 unset PYTHONDONTWRITEBYTECODE # each part starts many processes
-if [ -d "$packages/wheels" ] && ! "$python" -c 'import pydantic, xxhash' 2>/dev/null; then
+if [ -d "$packages/wheels" ] && ! "$python" -c 'import jh2, pydantic, xxhash' 2>/dev/null; then
     "$python" -m pip install -q --no-index --find-links "$packages/wheels" --no-compile \
-        --target "$compiled" pydantic xxhash
+        --target "$compiled" jh2 pydantic xxhash
 fi
 "$python" -c 'import kvd.daemon.config.loading, kvd.daemon.server, pytest, pytest_timeout' || {
     echo "That module is missing. Install it, or run \`$0 --fetch\` where there is a network." >&2

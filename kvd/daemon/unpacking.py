@@ -24,7 +24,7 @@ _LONG_FIELDS = {"data": 1, "keys": limits.MAX_KEYS, "pages": 1, "blocks": 1}
 class Unpacked(Generic[_M]):
     """A request. Take its keys, pages and data from here: `message` may lack them."""
 
-    def __init__(self, kind: type[_M], serialized: bytes) -> None:
+    def __init__(self, kind: type[_M], serialized: bytes | memoryview) -> None:
         self._keys: tuple[np.ndarray, np.ndarray] | None = None  # bytes, and places in them
         self._pages: np.ndarray | None = None
         self._data: np.ndarray | None = None
@@ -83,7 +83,7 @@ class Unpacked(Generic[_M]):
         return message
 
 
-async def unpack(kind: type[_M], serialized: bytes) -> Unpacked[_M]:
+async def unpack(kind: type[_M], serialized: bytes | memoryview) -> Unpacked[_M]:
     """Raises InvalidRequest if it is no message of that kind."""
     if len(serialized) <= LOOP_BYTES:
         return Unpacked(kind, serialized)

@@ -34,7 +34,7 @@ def start() -> None:
     threading.excepthook = lambda failure: logging.error(
         "a thread failed", exc_info=failure.exc_value
     )
-    # gRPC logs a traceback whenever a worker hangs up on a call that is just ending.
+    # gRPC logs a traceback whenever a peer hangs up on a call that is just ending.
     logging.getLogger("grpc._cython.cygrpc").addFilter(
         lambda record: "ExecuteBatchError" not in record.getMessage()
     )

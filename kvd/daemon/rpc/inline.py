@@ -11,6 +11,7 @@ import numpy as np
 
 from kvd.copy import Mover
 from kvd.daemon.rpc.budget import Budget
+from kvd.daemon.rpc.http2.call import Call
 from kvd.daemon.rpc.inline_wire import blank_reply, shorter_reply
 from kvd.daemon.unpacking import Unpacked, unpack
 from kvd.daemon.workers.planning import is_intricate
@@ -37,11 +38,11 @@ class InlineCalls:
         self._transfers, self._mover, self._tenant = transfers, mover, tenant
         self._budget = Budget(_BUDGET_BYTES, _TURN_SECONDS)
         self._small_gets = Budget(_BUDGET_BYTES, _TURN_SECONDS)
-        # Replies that gRPC has yet to send. It keeps them for as long as their client lives.
+        # Replies that are yet to be sent. They are kept for as long as their client lives.
         self._unsent = {self._budget: 0, self._small_gets: 0}
 
-    async def put(self, _: Any, context: grpc.aio.ServicerContext) -> bytes:
-        # gRPC tells a message's size only once it has all of it.
+    async def put(self, _: Any, context: Call) -> bytes:
+        # Its size is known only once it is read.
         async with self._budget.take(wire.MAX_MESSAGE_BYTES) as lower:
             message = await context.read()
             if message is grpc.aio.EOF:
@@ -51,7 +52,7 @@ class InlineCalls:
             await (await self._blocks_of(request)).put(request.data())
         return pb.PutReply().SerializeToString()
 
-    async def get(self, message: bytes, context: grpc.aio.ServicerContext) -> None:
+    async def get(self, message: memoryview, context: Call) -> None:
         blocks = await self._blocks_of(await unpack(pb.GetRequest, message))
         if blocks.size > _MAX_DATA_BYTES:
             raise InvalidRequest(
@@ -115,7 +116,7 @@ class InlineBlocks:
             worker, request = await self._described(np.frombuffer(data, np.uint8), to_pool=True)
             await self._transfers.run(worker, self._keys, request, True, None)
 
-    async def get(self) -> bytes:
+    async def get(self) -> memoryview:
         """A serialized GetReply."""
         keys = len(self._keys)
         reply, data = blank_reply(keys, self.size)

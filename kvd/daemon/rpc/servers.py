@@ -3,24 +3,16 @@
 import asyncio
 from collections.abc import Mapping
 
-import grpc
 from grpc_health.v1 import health_pb2_grpc
 from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from kvd.daemon.node import Node
 from kvd.daemon.observe.health import SERVICE, Health
+from kvd.daemon.rpc.http2.server import Server
 from kvd.daemon.rpc.service import Service
 from kvd.daemon.rpc.sockets import SocketPath
 from kvd.daemon.workers.fd_socket import FdServer
-from kvd.protocol import wire
-
-_OPTIONS = [
-    *wire.CHANNEL_OPTIONS,
-    # What gRPC takes in of a call that is not read yet. By default it grows with the traffic.
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 1 << 20),
-]
 
 
 class Servers:
@@ -29,13 +21,14 @@ class Servers:
     def __init__(
         self, paths: Mapping[str, SocketPath], node: Node, fd_server: FdServer, health: Health
     ) -> None:
-        self._servers = {path: grpc.aio.server(options=_OPTIONS) for path in paths.values()}
+        self._servers = {path: Server() for path in paths.values()}
         for tenant, path in paths.items():
             server = self._servers[path]
             Service(node, fd_server, tenant).add_to(server)
             health_pb2_grpc.add_HealthServicer_to_server(health.servicer, server)
             services = [SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME]
-            reflection.enable_server_reflection(services, server)
+            reflector = reflection.aio.ReflectionServicer(services)
+            reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflector, server)
 
     async def publish(self) -> None:
         """The operator's socket comes last, so that it shows that all are there."""

@@ -15,6 +15,8 @@ from kvd.daemon.disk import FLUSH_SECONDS, flush_disk
 from kvd.daemon.node import Node
 from kvd.daemon.observe import metrics
 from kvd.daemon.observe.failures import reported
+from kvd.daemon.rpc.http2.call import Call
+from kvd.daemon.rpc.http2.server import Server
 from kvd.daemon.rpc.inline import InlineCalls
 from kvd.daemon.rpc.status import status_of
 from kvd.daemon.unpacking import Unpacked, unpack
@@ -51,7 +53,7 @@ def _keyed(kind: type) -> Callable[..., Any]:
     """As `_unary`, for a serialized request with keys. The method gets those packed."""
 
     def decorate(method: Callable[[Any, Any, np.ndarray], Awaitable[Any]]) -> Callable[..., Any]:
-        async def serve(self: Any, serialized: bytes, _: Any) -> Any:
+        async def serve(self: Any, serialized: memoryview, _: Any) -> Any:
             request: Unpacked[Any] = await unpack(kind, serialized)
             return await method(self, request.message, await request.keys())
 
@@ -82,7 +84,7 @@ class Service(KvdServicer):
         self._node = node
         self._fd_server = fd_server
 
-    def add_to(self, server: grpc.aio.Server) -> None:
+    def add_to(self, server: Server) -> None:
         """Register the service with a server.
 
         Put and Get are served as streams of one message, which look the same on the wire. So a
@@ -119,7 +121,7 @@ class Service(KvdServicer):
     async def GpuNeeds(self, request: pb.GpuNeedsRequest) -> pb.GpuNeedsReply:
         return await asyncio.to_thread(self._node.memories.gpu_needs, request.device)
 
-    async def Transfer(self, _: Any, context: grpc.aio.ServicerContext) -> None:
+    async def Transfer(self, _: Any, context: Call) -> None:
         writing = asyncio.Lock()
         replies: set[asyncio.Task[None]] = set()
 
@@ -197,7 +199,7 @@ class Service(KvdServicer):
         return pb.RemoveReply(blocks=blocks)
 
     @partial(_in_grpc_terms, "watch")
-    async def Watch(self, request: pb.WatchRequest, context: grpc.aio.ServicerContext) -> None:
+    async def Watch(self, request: pb.WatchRequest, context: Call) -> None:
         await self._node.watching.watch(request, context.write, self._tenant)
 
     @_keyed(pb.LocateRequest)

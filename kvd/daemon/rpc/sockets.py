@@ -8,12 +8,11 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import grpc
-
 from kvd.daemon.config.settings import Settings
+from kvd.daemon.rpc.http2.server import Server
 from kvd.errors import InvalidRequest, Unavailable
 from kvd.geometry.model import OPERATOR
-from kvd.protocol.address import FD_SOCKET_SUFFIX, checked_socket, grpc_target, short_name
+from kvd.protocol.address import FD_SOCKET_SUFFIX, checked_socket, short_name
 
 _MODE = 0o660  # whoever may open the socket shares its tenant's cache
 _FOLDER_MODE = 0o750
@@ -22,7 +21,7 @@ _FOLDER_MODE = 0o750
 class SocketPath:
     """The daemon's claim on the paths of its gRPC socket and its fd socket.
 
-    gRPC would silently take over a live path, so a lock beside it decides who owns it.
+    A socket outlives a daemon that is killed, so a lock beside it decides who owns the path.
     The sockets get `group`, and so does their folder if it has to be made.
     """
 
@@ -62,10 +61,11 @@ class SocketPath:
         listener.listen(1024)
         return listener
 
-    async def publish(self, server: grpc.aio.Server) -> None:
+    async def publish(self, server: Server) -> None:
         with self._explained(), short_name(self._names[2]) as name:
-            server.add_insecure_port(grpc_target(name))
-            await server.start()
+            listener = socket.socket(socket.AF_UNIX)
+            listener.bind(name)
+            await server.start(listener)
             self._give_group(name)
             os.chmod(name, _MODE)
             os.rename(name, self.path)
