@@ -164,8 +164,11 @@ class Retentions:
 
     async def end(self, model: Model, id: str) -> None:
         name = model, checked_id(id)
-        async with self._changing:
-            await self._end(name)
+        await self._changing.acquire()
+        # It goes on if the call is cancelled, and so must keep its turn.
+        ending = asyncio.create_task(self._end(name))
+        ending.add_done_callback(lambda _: self._changing.release())
+        await asyncio.shield(ending)
 
     async def clear(self, model_name: str | None, tenant: str | None = None) -> None:
         """End the retentions of a model and a tenant, where None is any."""

@@ -238,3 +238,23 @@ def test_a_long_hybrid_chain_is_cut_where_the_most_keys_fit(monkeypatch, seed):
     count = retain_in(rig, Retentions({"pool": rig.store}), model, keys, "a")
     assert count == max(count for count in range(61) if taken(count) <= 64)
     assert rig.store.retained.blocks == taken(count)
+
+
+def test_an_end_that_is_cancelled_is_over_before_the_next_retention_counts_its_room(monkeypatch):
+    monkeypatch.setattr(turns, "STEP", 4)
+    rig, shared = Rig(128 * BLOCK), keys_of("shared", 56)
+    old, new = keys_of("old", 8), keys_of("new", 8)
+    retentions = Retentions({"pool": rig.store})
+    retain_in(rig, retentions, MODEL, shared, "stays")
+
+    async def interrupt(delay):
+        assert await retentions.retain(MODEL, pack_keys(old + shared), "ends", 1.0) == 64
+        call = asyncio.create_task(retentions.end(MODEL, "ends"))
+        for _ in range(delay):
+            await asyncio.sleep(0)
+        call.cancel()
+        return await retentions.retain(MODEL, pack_keys(old + new), "next", 1.0)
+
+    for delay in range(1, 18):
+        assert (rig.run(interrupt(delay)), rig.store.retained.blocks) == (8, 64)
+        rig.run(retentions.end(MODEL, "next"))
