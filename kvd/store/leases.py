@@ -60,6 +60,9 @@ class Leases:
         self._promises: dict[Space, dict[int, set[Hold]]] = {}  # by granules a block
         self._timers: dict[bytes, asyncio.TimerHandle] = {}
         self.live: dict[bytes, Lease] = {}
+        # Those that hold blocks but are not live, since they are being granted or ended in steps.
+        self._coming: dict[Lease, turns.Steps[None]] = {}
+        self._going: dict[Lease, turns.Steps[None]] = {}
         self._counts: Counter[str] = Counter()  # by tenant
         # By a model's name and tenant: its live leases, and their blocks.
         self.by_model: dict[tuple[str, str], tuple[int, int]] = {}
@@ -83,11 +86,18 @@ class Leases:
 
     def fit_to_shares(self) -> None:
         """End the newest leases of each tenant whose cap has shrunk below what they hold."""
-        shares = self._store.shares
-        for lease in reversed(list(self.live.values())):
+
+        def is_over(lease: Lease) -> bool:
             tenant = tenant_of(lease.model)
-            if self.leased_by(tenant) > self._limit * shares.part(tenant):
-                self.release(lease.id)
+            return self.leased_by(tenant) > self._limit * self._store.shares.part(tenant)
+
+        for lease in filter(is_over, list(self._going)):
+            turns.at_once(self._going[lease])
+        for lease in filter(is_over, reversed(list(self._coming))):
+            self._coming[lease].close()
+            turns.at_once(self._ending(lease))
+        for lease in filter(is_over, reversed(list(self.live.values()))):
+            self.release(lease.id)
 
     async def grant(
         self,
@@ -110,8 +120,12 @@ class Leases:
         while True:
             lease = Lease(model, wants, 0, ttl, pending, {})
             steps = self._granting(lease, chain, Use.HANDOFF if pending else kind, partial)
+            self._coming[lease] = steps
             try:
                 await turns.in_turns(steps, chain.is_long)
+                if lease.ended.is_set():  # its share has shrunk
+                    raise _Changed
+                del self._coming[lease]
                 return lease
             except _Changed:
                 await self._abandon(lease)
@@ -140,7 +154,15 @@ class Leases:
             await self._abandon(lease)
 
     def _abandon(self, lease: Lease) -> Awaitable[None]:
-        return turns.to_the_end(self._ending(lease), lease.is_long)
+        def ending() -> turns.Steps[None]:
+            try:
+                yield from self._ending(lease)
+            finally:
+                del self._going[lease]
+
+        self._coming.pop(lease, None)
+        self._going[lease] = ending()
+        return turns.to_the_end(self._going[lease], lease.is_long)
 
     def _granting(
         self, lease: Lease, chain: prefix.Chain, kind: Use, partial: bool
@@ -250,6 +272,8 @@ class Leases:
 
     def _ending(self, lease: Lease) -> turns.Steps[None]:
         """End a lease, or a grant that has failed. The blocks that came last go first."""
+        if lease.ended.is_set():
+            return
         if self.live.pop(lease.id, None):
             self._timers.pop(lease.id).cancel()
             self._count(lease, -1)

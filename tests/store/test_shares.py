@@ -12,8 +12,10 @@ import pytest
 import kvd
 from kvd.geometry.model import space_of
 from kvd.geometry.piece import frames_of
+from kvd.geometry.shard import wants_of
 from kvd.store import EventKind, Pool, Store, Writers, pack_keys
 from kvd.store.pool_layout import usual_parts
+from kvd.system import turns
 from tests.store.rig import KIB, MIB, Rig, model_of, numbered, of_tenant
 
 POOL = 4 * MIB
@@ -130,6 +132,32 @@ def test_a_smaller_share_ends_the_newest_leases():
     rig.store.shares.set({"red": MIB, "blue": 3 * MIB})
     rig.leases.fit_to_shares()
     assert [lease.ended.is_set() for lease in leases] == [False, False, True, True]
+    assert rig.put(model("blue", 16), numbered(192)) == 192
+
+
+@pytest.mark.parametrize("meanwhile", ["release", "grant", "cancelled grant"])
+def test_a_smaller_share_ends_no_lease_for_one_that_is_coming_or_going(monkeypatch, meanwhile):
+    monkeypatch.setattr(turns, "STEP", 2)
+    rig, red = Shared(HALVES, lease_limit=1), model("red", 16)
+    rig.put(red, numbered(128))
+    kept = [rig.lease(red, numbered(32, start)) for start in (0, 32)]
+    wants, keys = wants_of(red, ()), pack_keys(numbered(64, 64))
+
+    async def shrink():
+        call = asyncio.create_task(rig.leases.grant(red, wants, keys))
+        if meanwhile == "release":
+            call = asyncio.create_task(rig.leases.release_in_turns((await call).id))
+        while rig.leases.leased_bytes != 3 * MIB // 2:
+            await asyncio.sleep(0)
+        rig.store.shares.set({"red": MIB, "blue": 3 * MIB})
+        rig.leases.fit_to_shares()
+        if meanwhile == "cancelled grant":
+            call.cancel()
+        return (await asyncio.gather(call, return_exceptions=True))[0]
+
+    outcomes = {"release": type(None), "grant": kvd.PoolFull}
+    assert type(rig.run(shrink())) is outcomes.get(meanwhile, asyncio.CancelledError)
+    assert list(rig.leases.live.values()) == kept and rig.leases.leased_bytes == MIB
     assert rig.put(model("blue", 16), numbered(192)) == 192
 
 
