@@ -5,6 +5,7 @@ import socket
 import socketserver
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -16,6 +17,9 @@ from kvd.daemon.config.settings import DEFAULT_METRICS_LISTEN, host_and_port
 from kvd.errors import Unavailable
 
 log = logging.getLogger(__name__)
+
+_MAX_THREADS = 32
+_PATIENCE_SECONDS = 0.5  # for one of them
 
 
 def start(listen: str, problem: Callable[[], str | None]) -> None:
@@ -41,6 +45,8 @@ class _Server(socketserver.ThreadingTCPServer):
 
     def __init__(self, host: str, port: int, problem: Callable[[], str | None]) -> None:
         self.problem = problem
+        self._served: set[socket.socket] = set()
+        self._room = threading.Condition()
         both = not host and socket.has_dualstack_ipv6()
         found = socket.getaddrinfo(host or ("::" if both else "0.0.0.0"), port)
         # A name such as localhost has both kinds of address, and IPv4 sorts first.
@@ -52,6 +58,26 @@ class _Server(socketserver.ThreadingTCPServer):
         if self.address_family == socket.AF_INET6:
             self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         super().server_bind()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        """Wait for a thread. If all stay taken, their clients are cut off, or probes would fail."""
+
+        def has_room() -> bool:
+            return len(self._served) < _MAX_THREADS
+
+        with self._room:
+            while not self._room.wait_for(has_room, _PATIENCE_SECONDS):
+                for stalled in self._served:
+                    with suppress(OSError):
+                        stalled.shutdown(socket.SHUT_RDWR)
+            self._served.add(request)
+        super().process_request(request, client_address)
+
+    def shutdown_request(self, request: Any) -> None:
+        with self._room:
+            self._served.discard(request)
+            self._room.notify()
+        super().shutdown_request(request)
 
     def handle_error(self, *_: Any) -> None:
         log.exception("a scrape failed")

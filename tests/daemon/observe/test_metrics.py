@@ -2,15 +2,17 @@
 
 import logging
 import socket
+import threading
 import urllib.request
+from contextlib import ExitStack
 
 import pytest
 
 import kvd
-from kvd.daemon.observe import logs
+from kvd.daemon.observe import exporter, logs
 from tests import oracle
 from tests.daemon.helpers import BLOCK_BYTES, is_served, kv_of, refusal, small_model, store
-from tests.daemons import Daemon
+from tests.daemons import Daemon, wait_until
 
 POOL_BLOCKS = 32
 
@@ -115,3 +117,20 @@ def test_a_metrics_port_that_was_asked_for_and_is_taken_is_an_error():
         status, error = refusal(metrics_listen=f"127.0.0.1:{taken.getsockname()[1]}")
     assert status == 1
     assert "choose another --metrics-listen" in error
+
+
+def test_idle_scrapers_take_few_threads_and_give_way(monkeypatch):
+    monkeypatch.setattr(exporter._Handler, "timeout", None)
+    monkeypatch.setattr(exporter, "_MAX_THREADS", 4)
+    before = set(threading.enumerate())
+    with exporter._Server("127.0.0.1", 0, lambda: None) as server, ExitStack() as clients:
+        *idle, probe = (
+            clients.enter_context(socket.create_connection(("127.0.0.1", server.port), 60))
+            for _ in range(7)
+        )
+        probe.sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
+        for _ in range(7):
+            server.handle_request()
+        assert probe.makefile("rb").read().endswith(b"ok\n")
+        assert [client.recv(1) for client in idle[:4]] == [b""] * 4
+        wait_until(lambda: len(set(threading.enumerate()) - before) == 2)
