@@ -9,8 +9,9 @@ import numpy as np
 
 from kvd.errors import InvalidRequest
 from kvd.geometry import limits
-from kvd.geometry.model import Model
-from kvd.geometry.request import check_key_sizes
+from kvd.geometry.layout import Layout
+from kvd.geometry.model import Model, layer_numbers
+from kvd.geometry.request import check_attached, check_key_sizes
 from kvd.geometry.shard import Shard
 from kvd.protocol import wire
 from kvd.v1 import kvd_pb2 as pb
@@ -42,7 +43,7 @@ def key_list(keys: Any) -> list[bytes]:
 
 def page_array(pages: Any) -> np.ndarray:
     try:
-        array = np.array(pages.tolist() if hasattr(pages, "tolist") else pages)
+        array = np.array(_plain(pages))
     except (TypeError, ValueError):
         array = np.array(None)
     if array.ndim != 1 or (array.size and array.dtype.kind != "i"):
@@ -59,16 +60,34 @@ class LastBlocks:
 
     def checked(self, keys: Any, pages: Any) -> tuple[list[bytes], np.ndarray]:
         last_keys, last_pages, array = self._last
-        pages = pages.tolist() if hasattr(pages, "tolist") else pages
+        if type(keys) is not list or type(pages) is not list:
+            keys, pages = _listed(keys), _listed(_plain(pages))
         try:
-            is_same = isinstance(keys, list | tuple) and isinstance(pages, list | tuple | range)
-            if is_same and list(keys) == last_keys and list(pages) == last_pages:
+            if type(keys) is type(pages) is list and keys == last_keys and pages == last_pages:
                 return last_keys, array
         except (ValueError, RuntimeError):  # an array among them, or a tensor
             pass
         keys, array = key_list(keys), page_array(pages)
         self._last = keys, array.tolist(), array
         return keys, array
+
+
+def _listed(items: Any) -> Any:
+    return list(items) if isinstance(items, tuple | range) else items
+
+
+def _plain(items: Any) -> Any:
+    return items.tolist() if hasattr(items, "tolist") else items
+
+
+def attached_layers(layout: Layout, layers: Any) -> tuple[int, ...]:
+    if type(layers) is list and len(layers) == 1:  # the usual case, sooner
+        (layer,) = layers
+        if type(layer) is int and layer in layout.views:
+            return (layer,)
+    numbers = layer_numbers("layers", layers)
+    check_attached(layout, numbers)
+    return numbers
 
 
 def model_message(model: Model) -> pb.Model:

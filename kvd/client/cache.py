@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from kvd.client.arguments import LastBlocks, key_list, page_array
+from kvd.client.arguments import LastBlocks, attached_layers, key_list, page_array
 from kvd.client.paths.direct import Path
 from kvd.client.transfer import Transfer
 from kvd.errors import Error, InvalidRequest
 from kvd.geometry.limits import whole_number
-from kvd.geometry.model import layer_numbers
-from kvd.geometry.request import check_attached
 from kvd.protocol.connection import running_future
 
 if TYPE_CHECKING:
@@ -118,8 +116,7 @@ class Cache:
             if layers is None:
                 keys, pages = key_list(keys), page_array(pages)
             else:
-                layers = layer_numbers("layers", layers)
-                check_attached(attached.layout, layers)
+                layers = attached_layers(attached.layout, layers)
                 keys, pages = self._last_blocks.checked(keys, pages)
             return path.submit(Transfer(to_pool, keys, pages, layers, tail, may_decline))
         except Error as error:
