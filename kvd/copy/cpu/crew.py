@@ -26,8 +26,8 @@ _LEAST_CLAIM_BYTES = 64 << 10
 
 # The words of the board that the threads share. A put's description stays as it is until all of
 # its steps are done, so a thread reads it after it has claimed some.
-_UNCLAIMED, _UNDONE, _LEAST_CLAIM, _THREADS, _BELL, _NEVER = range(6)
-_STEPS, _ROWS, _ROW_COUNT, _SLOTS, _KEYS, _PAGES, _PAGES_PER_KEY, _SEMAPHORE = range(8, 16)
+_UNCLAIMED, _UNDONE, _LEAST_CLAIM, _THREADS, _CALL, _BELL, _HEARD, _NEVER = range(8)
+_STEPS, _ROWS, _ROW_COUNT, _SLOTS, _KEYS, _PAGES, _PAGES_PER_KEY, _WORDS = range(8, 16)
 
 
 class Crew:
@@ -35,16 +35,19 @@ class Crew:
 
     def __init__(self, threads: int, on_start: Callable[[], None]) -> None:
         self._threads = threads
-        self._board = np.zeros(_SEMAPHORE + signals.SEMAPHORE_WORDS, np.int64)
+        self._board = np.zeros(_WORDS, np.int64)
+        # One write wakes them all. Else the first might take this core before the next is called.
+        call = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_SEMAPHORE)
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        weakref.finalize(self, os.close, self._bell)
+        for word, eventfd in (_CALL, call), (_BELL, self._bell):
+            self._board[word] = eventfd
+            weakref.finalize(self, os.close, eventfd).atexit = False
         self._is_heard = False
         self._waiting: deque[tuple[Move, Callable[[], None]]] = deque()  # the first is running
         self._waiting_bytes = 0
         self.busy_since: float | None = None
         # These calls also load the code, so that no put waits for that.
         nothing = np.zeros((1, 1), np.int64)
-        _set_up(self._board, self._bell)
         _publish(self._board, nothing, nothing[0, :0], nothing, 1, 1)
         _work(self._board, False)
         for index in range(threads):
@@ -97,12 +100,6 @@ def _at(board: np.ndarray, word: int) -> int:
 
 
 @compiled
-def _set_up(board: np.ndarray, bell: int) -> None:
-    board[_BELL] = bell
-    signals.new_semaphore(_at(board, _SEMAPHORE), 0)
-
-
-@compiled
 def _publish(
     board: np.ndarray, rows: np.ndarray, slots: np.ndarray, pages: np.ndarray, size: int, most: int
 ) -> None:
@@ -114,14 +111,13 @@ def _publish(
     board[_STEPS], board[_UNDONE], board[_THREADS] = steps, steps, threads
     board[_LEAST_CLAIM] = max(_LEAST_CLAIM_BYTES * len(rows) // size, 1)
     signals.swap(_at(board, _UNCLAIMED), steps)
-    for _ in range(threads):
-        signals.post(_at(board, _SEMAPHORE), 0)
+    signals.ring(board[_CALL], threads)
 
 
 @tuned
 def _work(board: np.ndarray, for_ever: bool) -> None:
     while for_ever:
-        signals.wait(_at(board, _SEMAPHORE), 0)
+        signals.listen(board[_CALL], _at(board, _HEARD))
         while _copy_some(board):
             pass
 

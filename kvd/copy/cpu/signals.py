@@ -1,4 +1,4 @@
-"""What compiled threads need to work together without the GIL. Each takes an address."""
+"""What compiled threads need to work together without the GIL."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,6 @@ from llvmlite import ir
 
 from kvd.system.native import intrinsic
 
-SEMAPHORE_WORDS = 8  # more than any sem_t
 _INT, _LONG = ir.IntType(32), ir.IntType(64)
 
 
@@ -47,19 +46,9 @@ def swap(builder: Any, address: Any, value: Any) -> Any:
 
 
 @_of_two_numbers
-def new_semaphore(builder: Any, address: Any, value: Any) -> Any:
-    return _call(builder, "sem_init", _word(builder, address), _INT(0), builder.trunc(value, _INT))
-
-
-@_of_two_numbers
-def post(builder: Any, address: Any, _: Any) -> Any:
-    return _call(builder, "sem_post", _word(builder, address))
-
-
-@_of_two_numbers
-def wait(builder: Any, address: Any, _: Any) -> Any:
-    """A signal may end it early."""
-    return _call(builder, "sem_wait", _word(builder, address))
+def listen(builder: Any, eventfd: Any, address: Any) -> Any:
+    """Waits for a `ring`, and leaves its value at the address. A signal may end it early."""
+    return _call(builder, "eventfd_read", builder.trunc(eventfd, _INT), _word(builder, address))
 
 
 @_of_two_numbers
