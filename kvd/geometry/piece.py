@@ -87,7 +87,6 @@ def frames_of(
 
 
 @lru_cache(4096)
-@lru_cache(4096)
 def layers_to_word(frame_layers: int, layers: int) -> int:
     return bits(positions(layers, frame_layers).tolist())
 
