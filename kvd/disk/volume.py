@@ -5,7 +5,8 @@ record's erasure is. So whenever the power fails, each record on the drive has i
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,10 +16,13 @@ from kvd.disk.holes import Holes
 from kvd.disk.roster import Roster
 from kvd.disk.shapes import Shapes
 from kvd.disk.write_limit import Budget
+from kvd.system import turns
+
+_T = TypeVar("_T")
 
 _PER_PAGE = PAGE // RECORD.itemsize
 _COMMIT_SECONDS = 1.0  # at the latest
-_STEP = 1 << 12  # records between two turns of the event loop
+_STEP = 4 * turns.STEP  # records that are written; four times as many are freed
 _MARK_STEP = 1 << 14  # a header is rewritten for so many more records
 _UNSAVED_BUDGET = 1 / 64  # of the write limit: what a crash may forget
 
@@ -141,14 +145,8 @@ class Volume:
             await asyncio.wrap_future(self.data.sync())
         if self._saved != self._header_state() or self.budget.is_unsaved(_UNSAVED_BUDGET):
             await self._write_header()
-        step: list[tuple[np.ndarray, np.ndarray | None]] = []
-        count = 0
-        for number, change in enumerate(changes, 1):
-            step.append(change)
-            count += len(change[0])
-            if count >= _STEP or number == len(changes):
-                await self._write_records(step)
-                step, count = [], 0
+        for step in _in_steps(changes, lambda change: len(change[0])):
+            await self._write_records(step)
         await asyncio.wrap_future(self.index.sync())
 
     async def _write_records(self, changes: list[tuple[np.ndarray, np.ndarray | None]]) -> None:
@@ -184,11 +182,19 @@ class Volume:
         self._saved = state
 
     async def _free(self, freed: list[np.ndarray]) -> None:
-        if freed:
-            ranges = np.concatenate(freed, axis=1)
-            for first in range(0, ranges.shape[1], 4 * _STEP):
-                starts, stops, slots = ranges[:, first : first + 4 * _STEP]
-                self.pages.add(starts, stops)
-                self.slots.add(slots, slots + 1)
-                self.freeing -= int((stops - starts).sum())
-                await asyncio.sleep(0)
+        for step in _in_steps(freed, lambda ranges: ranges.shape[1] // 4):
+            starts, stops, slots = np.concatenate(step, axis=1)
+            self.pages.add(starts, stops)
+            self.slots.add(slots, slots + 1)
+            self.freeing -= int((stops - starts).sum())
+            await asyncio.sleep(0)
+
+
+def _in_steps(items: list[_T], work: Callable[[_T], int]) -> Iterator[list[_T]]:
+    """The items in lists, each of which is about a step's work."""
+    start = done = 0
+    for stop, item in enumerate(items, 1):
+        done += work(item)
+        if done >= _STEP or stop == len(items):
+            yield items[start:stop]
+            start, done = stop, 0

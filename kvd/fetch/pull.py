@@ -150,6 +150,7 @@ class Pull:
             if outcome.stored < len(work.keys):
                 rounds.clear()
                 return int(work.positions[outcome.stored])
+            await turns.stand_back(len(rounds[0]) if rounds else 0)
         return count
 
     async def _settled(self) -> tuple[int, dict[Space, Availability]]:

@@ -6,14 +6,14 @@ the same step of the event loop.
 
 import mmap
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from kvd.system.mapping import HUGE_PAGE, MADV_POPULATE_WRITE, advise
+from kvd.system.threads import named_pool
 
 _AHEAD = 1 << 14  # rows
-_thread = ThreadPoolExecutor(1, "prefault")
+_thread = named_pool("prefault", 1)
 
 
 class Prefault:
