@@ -47,6 +47,8 @@ def distinct(values: np.ndarray) -> np.ndarray:
 
 def first_places(values: np.ndarray) -> np.ndarray:
     """For each value, whether no equal one stands before it."""
+    if (values[1:] > values[:-1]).all():
+        return np.ones(len(values), np.bool_)
     is_first = np.zeros(len(values), np.bool_)
     is_first[np.unique(values, return_index=True)[1]] = True
     return is_first
@@ -163,13 +165,14 @@ class Blocks:
         self.ranking.set_used(used)
         return charges
 
-    def evict(self, tenant: str, wanted: int, pages: int) -> bool:
-        """Drop up to so many pages, for a tenant with `wanted` to write. False if none may go."""
-        rows, former, orphaned = self.ranking.evict(tenant, wanted, self.charges(), pages)
+    def evict(self, tenant: str, wanted: int, pages: int) -> int:
+        """Drop some of so many pages, for a tenant with `wanted` to write. Returns how many."""
+        charges = self.charges()
+        rows, former, orphaned = self.ranking.evict(tenant, wanted, charges, pages)
         if orphaned:
             self.orphaned.set()
         self.counts["evicted"] += self._vacate(rows, former, EventKind.EVICTED)
-        return len(rows) > 0
+        return int(charges[former["shape"]].sum()) or len(rows)  # names alone have no pages
 
     async def lose(self, volume: Volume) -> None:
         """Keep only the names of a failed drive's blocks, so that their children can stay."""

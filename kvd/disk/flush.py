@@ -52,8 +52,7 @@ class Flush:
             self._backlog.catch_up()
             self._backlog.add(space, keys, partial=True)
             self._keep(space, keys)
-            await turns.stand_back(len(keys))
-            await asyncio.sleep(0)
+            await turns.stand_back()
         for space, keys, _ in self._listed:
             await self._wait_for(space, keys)
             await asyncio.sleep(0)

@@ -21,7 +21,7 @@ from kvd.system import turns
 
 log = logging.getLogger(__name__)
 
-_STEP = 2 * turns.STEP  # records; with fewer, a large index would load much more slowly
+_STEP = 4 * turns.STEP  # records; with half as many, an index loaded a tenth more slowly
 _READ_RECORDS = 1 << 15
 _MOVE_BYTES = 32 << 20
 _SHAPES_STEP = 64
@@ -121,7 +121,7 @@ class Loader:
             records = await self._read(start, min(start + _READ_RECORDS, mark))
             for first in range(0, len(records), _STEP):
                 self._take(start + first, records[first : first + _STEP])
-                await turns.stand_back()
+                await turns.stand_back(turns.STEP)
 
     def _take(self, start: int, records: np.ndarray) -> None:
         slots = start + np.arange(len(records))

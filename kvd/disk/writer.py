@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _FLIGHTS = 5  # on each drive: one is being hashed, and the others keep its threads busy
 _AHEAD_PAGES = (2 << 30) // PAGE  # on each drive: enough to write during a commit
 _AHEAD_SHARE = 8  # and at most this fraction of it
+_EVICTION_STEPS = 8  # for one commit
 _WINDOW_SHARE = 64  # of a drive: what is cleared when its holes are all too narrow
 
 
@@ -71,7 +72,7 @@ class Writer:
                 part = self._backlog.split(flight, places[: len(pages)])
                 self._tasks.start(self._write(part, volume, pages, slots))
                 if not used_again:
-                    self._evict_ahead(volumes, tenant, 0)
+                    await self._evict_ahead(volumes, tenant, 0)
             elif roomy or any(volume.freeing for volume in volumes):
                 self._commit_freed(volumes)
                 await self._changed.wait()
@@ -100,7 +101,7 @@ class Writer:
                 blocks.counts["evicted"] += blocks.drop(rows)
         return blocks.shapes.add(shape)
 
-    def _evict_ahead(self, volumes: list[Volume], tenant: str, taken: int) -> None:
+    async def _evict_ahead(self, volumes: list[Volume], tenant: str, taken: int) -> None:
         """Make room for what waits, since pages are free only a commit after their eviction.
 
         `taken` pages of the tenant's have left the backlog, and wait too.
@@ -111,8 +112,18 @@ class Writer:
         # Each commit costs two syncs, so it frees a large step.
         if room < min(wanted, most // 4):
             own = min(self._backlog.size_of(tenant) // PAGE + taken, most)
-            self._blocks.evict(tenant, own, min(max(wanted, most // 4), most) - room)
+            await self._evict(tenant, own, min(max(wanted, most // 4), most) - room)
             self._commit_freed(volumes)
+
+    async def _evict(self, tenant: str, wanted: int, pages: int) -> bool:
+        """Drop up to so many pages, in a few steps if blocks are small. False if none may go."""
+        left = pages
+        for _ in range(_EVICTION_STEPS):
+            dropped = self._blocks.evict(tenant, wanted, left)
+            if (left := left - dropped) <= 0 or not dropped:
+                break
+            await turns.stand_back()
+        return left < pages
 
     def _commit_freed(self, volumes: list[Volume]) -> None:
         for volume in volumes:
@@ -124,8 +135,8 @@ class Writer:
         step = max(volume.pages.size // _AHEAD_SHARE, width)
         if not volume.slots.free or volume.pages.free < step:
             pages = min(width * count, step)
-            if blocks.evict(tenant, pages, pages):
-                self._evict_ahead(volumes, tenant, width * count)
+            if await self._evict(tenant, pages, pages):
+                await self._evict_ahead(volumes, tenant, width * count)
                 await asyncio.sleep(0)
                 return True
             if not blocks.shares.is_shared:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -84,10 +85,10 @@ async def common_runs(
     inventories: Sequence[Inventory],
 ) -> AsyncIterator[tuple[slice, list[Holding]]]:
     """Runs of keys over which no inventory changes, with what each has there."""
-    kinds = np.stack([inventory.kinds for inventory in inventories])
-    changes = np.flatnonzero((kinds[:, 1:] != kinds[:, :-1]).any(axis=0)) + 1
+    differs = reduce(np.logical_or, (kinds[1:] != kinds[:-1] for _, kinds in inventories))
+    changes = np.flatnonzero(differs) + 1
     start = 0
-    for number, stop in enumerate([*changes.tolist(), kinds.shape[1]]):
+    for number, stop in enumerate([*changes.tolist(), len(inventories[0].kinds)]):
         if number % 16 == 15:
             await asyncio.sleep(0)
         if stop:

@@ -15,6 +15,7 @@ from kvd.store.index.keys import keys_in
 from kvd.store.index.tables import ACCOUNT, ACCOUNTS, MARKS, MAX_IDS
 from kvd.store.shares import Shares
 from kvd.system.prefault import Prefault
+from kvd.system.turns import STEP
 
 _STATE = np.dtype(
     [
@@ -33,7 +34,6 @@ _FIELDS = [
     ("retained", "u1"),
     ("account", "u1"),
 ]
-_MOST_VICTIMS = 1 << 13  # in one call, so that it takes about a millisecond
 
 
 class Ranking:
@@ -159,7 +159,7 @@ class Ranking:
         Returns the rows, what stood in those, and whether that leaves orphans.
         """
         self._accounts["retention_limit"] = self._accounts["names"] // 2
-        rows, former = np.empty(_MOST_VICTIMS, np.int64), np.empty(_MOST_VICTIMS, self.rows.dtype)
+        rows, former = np.empty(STEP, np.int64), np.empty(STEP, self.rows.dtype)
         claimant = self.shares.number(tenant)
         count, orphaned = ranked.evict(
             self._tables, self._policy, claimant, wanted, sizes, amount, rows, former

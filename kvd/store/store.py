@@ -1,6 +1,5 @@
 """The store as the rest of the daemon sees it: find blocks, hold them, and remove them."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
@@ -22,8 +21,7 @@ from kvd.store.pool import Pool
 from kvd.store.row_watch import RowWatch
 from kvd.system import turns
 
-_REMOVAL_ROWS = 1024  # between two turns of the event loop
-_REMOVAL_SPACES = 4  # and of so many spaces: listeners take in the events of each by themselves
+_REMOVAL_SPACES = 4  # in one step: listeners take in the events of each by themselves
 _MOST_EXPECTED = 1 << 14  # keys, for each of which the policy may search twice
 _QUESTIONS = Use.LOOKUP, Use.LEASE, Use.PULL
 
@@ -207,10 +205,10 @@ class Store:
         """Drop the blocks of these keys, even leased ones. Returns how many there were."""
         count = 0
         for space in spaces:
-            for start in range(0, len(keys), _REMOVAL_ROWS):
-                rows = self.find(space, keys[start : start + _REMOVAL_ROWS])
+            for start in range(0, len(keys), turns.STEP):
+                rows = self.find(space, keys[start : start + turns.STEP])
                 count += self._remove(rows, EventKind.REMOVED)
-                await asyncio.sleep(0)
+                await turns.stand_back()
         return count
 
     async def clear(self, model_name: str | None, tenant: str | None = None) -> int:
@@ -224,7 +222,7 @@ class Store:
             )
 
         while start < used:
-            numbers = tables.names["space"][start : min(start + _REMOVAL_ROWS, used)]
+            numbers = tables.names["space"][start : min(start + turns.STEP, used)]
             present = numbers[np.sort(np.unique(numbers, return_index=True)[1])].tolist()
             doomed = [number for number in present if is_doomed(catalog.spaces.get(number))]
             if len(doomed) > _REMOVAL_SPACES:
@@ -232,7 +230,7 @@ class Store:
             rows = start + np.flatnonzero(np.isin(numbers, doomed[:_REMOVAL_SPACES]))
             count += self._remove(rows, EventKind.CLEARED)
             start += len(numbers)
-            await asyncio.sleep(0)
+            await turns.stand_back()
         if model_name is None and tenant is None:
             eviction.unlearn(policy)
         return count

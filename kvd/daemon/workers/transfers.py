@@ -63,7 +63,7 @@ class Transfers:
                 length = full if span.stop < total else request.last_length
                 part = Request(request.want, request.pages[span], length)
                 await copy(worker, keys[span], part, held)
-                await asyncio.sleep(0)
+                await turns.stand_back()
         except Miss as miss:
             raise missing(start + miss.loaded, total) from None
         except PoolFull as error:
