@@ -109,7 +109,8 @@ class Pulls:
         """Fetch what is to be had. It stays pinned until `pins` closes."""
         await self._store.shares.give_way(tenant_of(model))
         disk = self._disk if self._disk and may_read_locally(self._store) else None
-        found = {space: await self._on_this_node(space, wants, keys, disk) for space in wants}
+        with Pins(self._store) as seen:
+            found = {s: await self._on_this_node(s, wants, keys, disk, seen) for s in wants}
         whole = {space: availability.whole for space, availability in found.items()}
         count = fits = resumable(whole, len(keys))
         shares_room = self._room.is_shared(tenant_of(model))
@@ -138,11 +139,10 @@ class Pulls:
         return _Attempt(bool(local), was_let_down, fits < count, shares_room, before)
 
     async def _on_this_node(
-        self, space: Space, wants: Wants, keys: np.ndarray, disk: LocalTier | None
+        self, space: Space, wants: Wants, keys: np.ndarray, disk: LocalTier | None, pins: Pins
     ) -> Availability:
-        with Pins(self._store) as pins:
-            hold = await pins.hold_found(space, keys)
-            in_pool = await take_inventory(self._store, space, hold.rows)
+        hold = await pins.hold_found(space, keys)
+        in_pool = await take_inventory(self._store, space, hold.rows)
         on_disk = [await inventory_in_steps(disk.inventory, space, keys)] if disk else []
         return await availability_of(space, joined(wants[space]), in_pool, on_disk)
 

@@ -57,11 +57,15 @@ class DiskSource(Source):
         self._catch_up()
         blocks, self._keys = self._blocks, query.keys
         look = partial(inventory, blocks)
-        offered = {s: await inventory_in_steps(look, s, query.keys) for s in query.spaces}
+        offered, is_long = {}, turns.is_long([len(query.keys)] * len(query.spaces))
+        for space in query.spaces:
+            offered[space] = await inventory_in_steps(look, space, query.keys)
+            if is_long:
+                await asyncio.sleep(0)
         count = resumable({s: found.begun for s, found in offered.items()}, len(query.keys))
         for space, found in offered.items():
             noting = self._noting(space, found.begun, kept(space, count))
-            await turns.in_turns(noting, turns.is_long([len(query.keys)]))
+            await turns.in_turns(noting, is_long)
         report(offered)
         await asyncio.Event().wait()
         raise AssertionError

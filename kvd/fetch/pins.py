@@ -9,6 +9,8 @@ from kvd.geometry.model import Space
 from kvd.store import Hold, Store
 from kvd.system import turns
 
+_GROUPS_STEP = 8  # of a model's, whose blocks a pull looks at in one step
+
 
 class Pins:
     """Holds that end together. Many blocks are let go in steps, which nobody waits for."""
@@ -30,7 +32,7 @@ class Pins:
         """Pin those of the blocks that are there, and whose rows `only` does not make 0."""
         hold = self.hold(space, np.zeros(len(keys), np.int64))
         for span in turns.spans(0, len(keys)):
-            if span.start:
+            if span.start or not len(self.holds) % _GROUPS_STEP:
                 await asyncio.sleep(0)
             hold.pin(span.start, only(self._store.find(space, keys[span])))
         return hold

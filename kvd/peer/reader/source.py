@@ -132,13 +132,14 @@ class PeerSource(Source):
             newest_version=messages.NEWEST_VERSION,
             timeout=self._timeout,
             ticket=self._ticket,
-            model=await wire.write_model(query.model),
             groups=[space.group_name for space in query.spaces],
             tenant=tenant,
             key_count=len(keys) if self._is_in_parts else 0,
         )
         message = pb.FromReader(open=request)
-        message.open.keys = keys[:step].tobytes()  # megabytes, which are not copied once more
+        # Either may have megabytes, which a constructor would copy slowly, and twice.
+        message.open.model.CopyFrom(await wire.write_model(query.model))
+        message.open.keys = keys[:step].tobytes()
         await self._stream.send(message)
         del message
         for start in range(step, len(keys), step):
