@@ -1,6 +1,4 @@
-"""How long another process's empty call waits at each end, during a pull of the most keys."""
-
-import statistics
+"""Pauses at each end of a pull of the most keys."""
 
 import torch
 
@@ -8,6 +6,7 @@ import kvd
 from kvd.bench.engines import fresh_keys
 from kvd.bench.latency import Watcher
 from kvd.bench.local_daemon import local_daemon
+from kvd.bench.pauses.limit import pause_result
 from kvd.bench.ports import free_address
 from kvd.bench.report import Result
 from kvd.geometry.limits import MAX_KEYS
@@ -15,7 +14,6 @@ from kvd.v1 import kvd_pb2 as pb
 
 _MODEL = kvd.Model("plain", block_tokens=1, layers=1, kv_heads=1, head_dim=64, dtype="uint8")
 _POOL_SIZE = 1 << 30
-_PAUSE_MS = 10
 _ROUNDS = 5
 
 
@@ -43,7 +41,6 @@ def run() -> list[Result]:
                 for _ in range(_ROUNDS):
                     reader.call("Clear", pb.ClearRequest())
                     pauses.append(watcher.longest_during(pull))
-            name = f"longest pause: pull of {MAX_KEYS:,} keys from another node, at the {end}"
-            took = statistics.median(pauses) * 1e3
-            results.append(Result(name, took, "the limit", _PAUSE_MS, "ms"))
+            name = f"pull of {MAX_KEYS:,} keys from another node, at the {end}"
+            results.append(pause_result(name, pauses))
     return results

@@ -1,6 +1,5 @@
-"""How long another process's empty call waits, at worst, during each of the largest requests."""
+"""Pauses during the requests with the most keys or bytes, on one node."""
 
-import statistics
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -12,6 +11,7 @@ import kvd
 from kvd.bench.engines import fresh_keys
 from kvd.bench.latency import Watcher
 from kvd.bench.local_daemon import LocalDaemon, local_daemon
+from kvd.bench.pauses.limit import pause_result
 from kvd.bench.ports import free_address
 from kvd.bench.report import Result
 from kvd.bench.scrape import scrape
@@ -23,7 +23,6 @@ from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
 _POOL_SIZE = 2 << 30
-_PAUSE_MS = 10
 _ROUNDS = 3
 _LEASES = 4096  # as many as are allowed would take a minute
 
@@ -147,7 +146,7 @@ def _of_the_node(
         for _ in range(_ROUNDS):
             prepare()
             pauses.append(watcher.longest_during(request))
-        return _result(name, pauses)
+        return pause_result(name, pauses)
 
     daemon.call("Clear", pb.ClearRequest())
     layers = list(kvd.shared_empty((MAX_TENSORS, 16, 2, 1, 64), dtype=torch.uint8))
@@ -175,12 +174,7 @@ def _nothing() -> None:
 
 
 def _pause(name: str, watcher: Watcher, request: _Request, rounds: list[list[bytes]]) -> Result:
-    return _result(name, [watcher.longest_during(partial(request, keys)) for keys in rounds])
-
-
-def _result(name: str, pauses: list[float]) -> Result:
-    took = statistics.median(pauses)
-    return Result(f"longest pause: {name}", took * 1e3, "the limit", _PAUSE_MS, "ms")
+    return pause_result(name, [watcher.longest_during(partial(request, keys)) for keys in rounds])
 
 
 def _attached(client: kvd.Client, model: kvd.Model) -> kvd.Cache:

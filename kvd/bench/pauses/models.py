@@ -1,6 +1,5 @@
-"""How long another process's empty call waits during the first requests for the largest models."""
+"""Pauses during the first requests for the largest models."""
 
-import statistics
 from collections.abc import Callable
 from functools import partial
 
@@ -9,10 +8,10 @@ import torch
 import kvd
 from kvd.bench.latency import Watcher
 from kvd.bench.local_daemon import local_daemon
+from kvd.bench.pauses.limit import pause_result
 from kvd.bench.report import Result
 from kvd.geometry.limits import MAX_BLOCK_TOKENS, MAX_GROUPS, MAX_LAYERS, MAX_SHARDS
 
-_PAUSE_MS = 10
 _ROUNDS = 3
 
 
@@ -34,10 +33,7 @@ def run() -> list[Result]:
         }
         for name, case in cases.items():
             pauses = [watcher.longest_during(partial(case, f"{name} {n}")) for n in range(_ROUNDS)]
-            took = statistics.median(pauses) * 1e3
-            results.append(
-                Result(f"longest pause: first {name}", took, "the limit", _PAUSE_MS, "ms")
-            )
+            results.append(pause_result(f"first {name}", pauses))
     return results
 
 
