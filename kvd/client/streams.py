@@ -18,6 +18,8 @@ from kvd.protocol.connection import Connection
 from kvd.v1 import kvd_pb2 as pb
 
 _PEEK = int(socket.MSG_PEEK | socket.MSG_DONTWAIT)
+# After one or two of these, the reader takes over from a waiter that a signal's handler holds up.
+_STALL_SECONDS = 0.5
 
 
 class Stream(Protocol):
@@ -79,8 +81,9 @@ class SocketStream:
         self._socket, self._takes_layers = fd_socket, takes_layers
         self._outbox = Outbox()
         self._last: Transfer | None = None  # what the daemon would repeat
-        self._awaited = 0  # the id of a request that is alone, until any reply has been read
-        self._reading = threading.Lock()
+        self._awaited = 0  # the id of a request that is alone, until a thread reads for it
+        self._waiter = self._seen_waiter = 0  # the id of one whose waiter reads for it
+        self._reading, self._waiting = threading.Lock(), threading.Lock()
         # To shut the socket down for reading would look like the daemon's close.
         self._cancelled = os.eventfd(0)
         self._reader_poll, self._waiter_poll = select.epoll(), select.poll()
@@ -107,25 +110,39 @@ class SocketStream:
         return True
 
     def read_done(self, request_id: int, take: Callable[[], bool]) -> None:
-        with self._reading:
-            if self._awaited != request_id:
-                return
-            done = wire.done_packet(request_id)
+        if self._awaited != request_id or self._waiting.locked():
+            return
+        with self._waiting:
             try:
-                self._reader_poll.modify(self._socket, 0)
+                with self._reading:
+                    if self._awaited != request_id:
+                        return
+                    self._awaited, self._waiter = 0, request_id
+                    self._reader_poll.modify(self._socket, 0)
+                done = wire.done_packet(request_id)
+                # Outside the lock, since a signal's handler that runs in here may need the reader.
                 self._waiter_poll.poll(READ_SECONDS * 1e3)
-                # It stays in the socket until it is taken, so that a signal's exception loses none.
-                if self._socket.recv(len(done) + 1, _PEEK) == done and take():
-                    self._socket.recv(1)
-            except OSError:
+                with self._reading:
+                    # It stays in the socket until it is taken, so that no exception loses it.
+                    if self._waiter and self._socket.recv(len(done) + 1, _PEEK) == done and take():
+                        self._socket.recv(1)
+            except (BlockingIOError, ConnectionResetError):  # an alarm's TimeoutError must pass
                 pass
             finally:
-                self._reader_poll.modify(self._socket, select.EPOLLIN)
+                with self._reading:
+                    if self._waiter:
+                        self._waiter = 0
+                        self._reader_poll.modify(self._socket, select.EPOLLIN)
 
     def replies(self) -> Iterator[pb.TransferReply]:
         with suppress(OSError):
-            while self._cancelled not in dict(self._reader_poll.poll(maxevents=2)):
+            while self._cancelled not in (ready := dict(self._reader_poll.poll(_STALL_SECONDS, 2))):
                 with self._reading:
+                    if not ready:
+                        self._take_over()
+                        continue
+                    if self._waiter and select.EPOLLIN in ready.values():
+                        continue  # the socket is the waiter's, unless it has been closed
                     try:
                         packet = self._socket.recv(wire.FD_SOCKET_PACKET_BYTES, socket.MSG_DONTWAIT)
                     except BlockingIOError:  # its waiter has read it
@@ -142,9 +159,16 @@ class SocketStream:
         self._outbox.close()
         self._sender.join()
         with self._reading:
-            self._awaited = 0
+            self._awaited = self._waiter = 0
             self._reader_poll.close()
             os.close(self._cancelled)
+
+    def _take_over(self) -> None:
+        """Watch the socket again, unless its waiter has come since the last call."""
+        if self._waiter in (0, self._seen_waiter):
+            self._waiter = 0
+            self._reader_poll.modify(self._socket, select.EPOLLIN)
+        self._seen_waiter = self._waiter
 
     def _send_queued(self) -> None:
         for message in self._outbox:
@@ -162,7 +186,9 @@ class SocketStream:
         try:
             for packet in packets:
                 self._socket.send(packet, socket.MSG_NOSIGNAL)
-        except OSError:
+        except OSError as error:
+            if error.errno is None:  # a signal's handler has raised it
+                raise
             # Nothing may follow half a request. The daemon's close will end the replies.
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvd
-from tests.daemons import Daemon
+from tests.daemons import Daemon, wait_until
 from tests.oracle import Worker, all_read, deployment, draw_deployment, keys_and_tail, whole_kv
 
 
@@ -149,4 +149,34 @@ def test_a_wait_that_a_signal_interrupts_loses_no_reply(client, name):
             assert future.exception(60) is None
     finally:
         signal.signal(signal.SIGPROF, earlier)
+    cache.close()
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_signal_handler_can_use_the_cache_and_raise(daemon, client, name, monkeypatch, closes):
+    monkeypatch.setattr("kvd.client.streams.READ_SECONDS", 60)
+    cache, ended = Worker(model_of(name)).attach(client), []
+    stream, main = cache._path._attachment._session.stream, threading.get_ident()
+
+    def interrupt():
+        wait_until(lambda: not stream._awaited and not stream._reading.locked())
+        signal.pthread_kill(main, signal.SIGPROF)
+
+    def handle(*_):
+        daemon.resume()
+        ended.append(future.exception(60))
+        ended.append(cache.close() if closes else cache.put([b"l"], [1]).result(60))
+        raise TimeoutError("the alarm")  # an OSError, but not the socket's
+
+    earlier = signal.signal(signal.SIGPROF, handle)
+    daemon.pause()
+    try:
+        future = cache.put([b"k"], [0])
+        with ThreadPoolExecutor(1) as other, pytest.raises(TimeoutError, match="the alarm"):
+            other.submit(interrupt)
+            future.result()
+    finally:
+        daemon.resume()
+        signal.signal(signal.SIGPROF, earlier)
+    assert ended == [None, None]
     cache.close()
