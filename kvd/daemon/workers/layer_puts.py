@@ -13,6 +13,7 @@ import numpy as np
 
 from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.observe import metrics
+from kvd.daemon.workers.planning import is_intricate
 from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.geometry import limits
 from kvd.geometry.layout import Layout
@@ -119,11 +120,13 @@ class LayerPuts:
 
 
 def _layers_of(layout: Layout, frames: tuple[Frame, ...], packed: bytes) -> _Layers | None:
-    """None unless they are attached, and lie in one frame."""
+    """None unless they are attached, lie in one frame, and are quick to plan."""
     numbers = wire.unpack_layers(packed)
     if len(numbers) > limits.MAX_LAYERS or not all(number in layout.views for number in numbers):
         return None
     region = layout.region._replace(layers=bits(numbers))
+    if is_intricate(region, layout.pages_per_key):
+        return None
     for frame in frames:
         if not region.layers & ~frame.region.layers:
             plan = plan_of(layout, frame, region, True)

@@ -137,3 +137,17 @@ def test_the_slots_are_not_evicted_during_the_copy_and_a_close_waits_for_it(run)
         await rig.pool.served(MODEL, range(10, 500))
 
     run(test)
+
+
+def test_an_intricate_layout_is_not_planned_on_the_event_loop(run, monkeypatch):
+    async def test(rig):
+        model = kvd.Model("deep", block_tokens=512, layers=2, kv_heads=1, head_dim=1, dtype="int64")
+        tensor = dense_tensor(4096, [512, 2, 2, 1, 1], 8)  # a page for each token
+        layout = layout_of(space_of(model, None), kvd.Shard(), "BLKND", [[tensor]])
+        mover, planned = rig.pool.mover, []
+        rig.puts = LayerPuts(rig.pool.transfers, Endpoint(layout, mover, "shared"), mover)
+        rig.puts.follow(keys_of([1]), request_of(layout, 1, np.arange(512), [0], None, True))
+        monkeypatch.setattr("kvd.daemon.workers.layer_puts.plan_of", lambda *a: planned.append(a))
+        assert rig.start(1) is None and not planned
+
+    run(test)
