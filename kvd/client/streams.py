@@ -83,7 +83,8 @@ class SocketStream:
         self._last: Transfer | None = None  # what the daemon would repeat
         self._awaited = 0  # the id of a request that is alone, until a thread reads for it
         self._waiter = self._seen_waiter = 0  # the id of one whose waiter reads for it
-        self._reading, self._waiting = threading.Lock(), threading.Lock()
+        self._is_polled = False  # by a waiter, even one that has lost its place
+        self._reading = threading.Lock()
         # To shut the socket down for reading would look like the daemon's close.
         self._cancelled = os.eventfd(0)
         self._reader_poll, self._waiter_poll = select.epoll(), select.poll()
@@ -110,29 +111,31 @@ class SocketStream:
         return True
 
     def read_done(self, request_id: int, take: Callable[[], bool]) -> None:
-        if self._awaited != request_id or self._waiting.locked():
-            return
-        with self._waiting:
-            try:
+        is_waiter = False
+        try:
+            with self._reading:
+                if self._awaited != request_id or self._is_polled:
+                    return
+                is_waiter = self._is_polled = True
+                self._awaited, self._waiter = 0, request_id
+                self._reader_poll.modify(self._socket, 0)
+            done = wire.done_packet(request_id)
+            # Outside the lock, since a signal's handler that runs in here may need the reader.
+            self._waiter_poll.poll(READ_SECONDS * 1e3)
+            with self._reading:
+                # It stays in the socket until it is taken, so that no exception loses it.
+                if self._waiter and self._socket.recv(len(done) + 1, _PEEK) == done and take():
+                    self._socket.recv(1)
+                    self._end_wait()
+        except (BlockingIOError, ConnectionResetError):  # an alarm's TimeoutError must pass
+            pass
+        finally:
+            if is_waiter:
+                self._is_polled = False
+            if is_waiter and self._waiter:
                 with self._reading:
-                    if self._awaited != request_id:
-                        return
-                    self._awaited, self._waiter = 0, request_id
-                    self._reader_poll.modify(self._socket, 0)
-                done = wire.done_packet(request_id)
-                # Outside the lock, since a signal's handler that runs in here may need the reader.
-                self._waiter_poll.poll(READ_SECONDS * 1e3)
-                with self._reading:
-                    # It stays in the socket until it is taken, so that no exception loses it.
-                    if self._waiter and self._socket.recv(len(done) + 1, _PEEK) == done and take():
-                        self._socket.recv(1)
-            except (BlockingIOError, ConnectionResetError):  # an alarm's TimeoutError must pass
-                pass
-            finally:
-                with self._reading:
-                    if self._waiter:
-                        self._waiter = 0
-                        self._reader_poll.modify(self._socket, select.EPOLLIN)
+                    if self._waiter == request_id:
+                        self._end_wait()
 
     def replies(self) -> Iterator[pb.TransferReply]:
         with suppress(OSError):
@@ -166,9 +169,12 @@ class SocketStream:
     def _take_over(self) -> None:
         """Watch the socket again, unless its waiter has come since the last call."""
         if self._waiter in (0, self._seen_waiter):
-            self._waiter = 0
-            self._reader_poll.modify(self._socket, select.EPOLLIN)
+            self._end_wait()
         self._seen_waiter = self._waiter
+
+    def _end_wait(self) -> None:
+        self._waiter = 0
+        self._reader_poll.modify(self._socket, select.EPOLLIN)
 
     def _send_queued(self) -> None:
         for message in self._outbox:
