@@ -310,8 +310,10 @@ class Backlog:
 
     def _pruning(self) -> turns.Steps[None]:
         """Forget the rows that no longer wait, or have been queued again for another block."""
-        seen, work = np.zeros(len(self._pins), np.bool_), 0
-        for line in list(self._lines.values()):
+        work = 0
+        for line in [line for line in self._lines.values() if line.size]:
+            # For each line anew: by now its tenant may have a row that waited in an earlier one.
+            seen = np.zeros(len(self._pins), np.bool_)
             for entry in reversed([*line.late, *line.queue]):
                 rows = self._of(entry.space, entry.rows[self._pins[entry.rows] == WAITING])
                 work += len(entry.rows) + _ENTRY_ROWS

@@ -5,10 +5,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from kvd.disk.backlog import Backlog
 from kvd.disk.format import PAGE
 from kvd.disk.write_limit import Budget
 from kvd.geometry.model import space_of
-from tests.disk.node import MIB, Prompt, in_loop, running
+from kvd.system import turns
+from tests.disk.node import MIB, Prompt, in_loop, running, until
 from tests.store.rig import of_tenant
 
 
@@ -131,3 +133,27 @@ async def test_a_tenants_flush_counts_only_its_own_blocks(tmp_path):
         await node.put(prompt("blue", "small", 2))
         counts = [await node.disk.flush(60, tenant) for tenant in ("blue", "", "red", None)]
         assert counts == [0, 0, 1, 1]
+
+
+@in_loop
+async def test_a_row_that_changes_tenant_during_a_pruning_is_still_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvd.disk.backlog._PRUNED_ROWS", 1)
+    red, blue, later = prompt("red", "r", 4), prompt("blue", "b", 4), prompt("blue", "later", 4)
+    async with running([tmp_path]) as node:
+        halve(node)
+        backlog = node.disk._backlog
+        with monkeypatch.context() as patch:
+            patch.setattr(Backlog, "has_queue", False)  # the writer is behind
+            for one in red, blue:
+                await node.put(one)
+                backlog.catch_up()
+            pruning = backlog._pruning()
+            next(pruning)
+            await node.remove(red)
+            await node.put(later)
+            backlog.catch_up()
+            turns.at_once(pruning)
+        node.disk._changed.set()
+        await until(lambda: not backlog.has_queue and not backlog.flights)
+        assert node.on_disk(later) == node.on_disk(blue) == [0, 1, 2, 3]
+        assert await node.disk.flush(60) == 0
