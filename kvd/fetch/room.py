@@ -32,8 +32,9 @@ class Room:
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by tenant
 
     def is_shared(self, tenant: str) -> bool:
-        """Whether leases or pulls hold any of a tenant's."""
-        return bool(self._claimed[tenant] or self._leases.leased_by(tenant))
+        """Whether leases or pulls hold any of a tenant's, or a pull is working out its claim."""
+        held = self._claimed[tenant] or self._leases.leased_by(tenant)
+        return bool(held) or self._turns[tenant].locked()
 
     @asynccontextmanager
     async def claim(
