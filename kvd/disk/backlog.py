@@ -79,6 +79,7 @@ class Backlog:
         self._lines: dict[str, _Line] = defaultdict(_Line)  # by tenant, in the order of their turns
         self._prune_at: float = store.pool.capacity
         self.flights: set[Flight] = set()
+        self._length = 0  # the rows that are WAITING or WRITING
         self._uses: list[tuple[Space, np.ndarray, Use | None]] = []
         self._used = 0  # keys in those
         self._growth = 0
@@ -90,7 +91,7 @@ class Backlog:
         self._listener = store.listen(self._wake)
         self.has_lost_events = False
         store.tap, blocks.on_leaving = self._note_use, self._note_leaving
-        blocks.on_evicted = self._note_evicted
+        blocks.on_evicted, blocks.on_loading = self._note_evicted, self._cancel
         store.wait_for_disk()
 
     def close(self) -> None:
@@ -100,11 +101,7 @@ class Backlog:
             self._timer.cancel()
 
     def __len__(self) -> int:
-        parts: list[_Entry | Flight] = [*self.flights]
-        for line in self._lines.values():
-            parts += *line.queue, *line.late
-        rows = np.concatenate([np.zeros(0, np.int64), *(part.rows for part in parts)])
-        return len(distinct(rows[self._pins[rows] >= WAITING]))
+        return self._length
 
     @property
     def has_queue(self) -> bool:
@@ -193,6 +190,7 @@ class Backlog:
                 self._pins[alike] = WRITING
                 flights.append(Flight(run.shape, alike, self._store.addresses(run.extents)))
             else:
+                self._count_out(alike)
                 self._pins[alike] = UNFINISHED
                 loop = asyncio.get_running_loop()
                 loop.call_later(_UNFINISHED_SECONDS, self._give_up_waiting, space, alike)
@@ -214,6 +212,7 @@ class Backlog:
 
     def release(self, rows: np.ndarray) -> None:
         if len(rows):
+            self._count_out(rows)
             self._blocks.ranking.release(rows)
             self.keep(rows)
             self._changed()
@@ -283,7 +282,13 @@ class Backlog:
     def _note_leaving(self, rows: np.ndarray) -> None:
         if self._pins[rows].any():
             self._cancel(rows)
+            self._count_out(rows)
             self._changed()
+
+    def _count_out(self, rows: np.ndarray) -> None:
+        """Call it before these rows stop being WAITING or WRITING."""
+        states = self._pins[rows]
+        self._length -= len(distinct(rows[(states == WAITING) | (states == WRITING)]))
 
     def _cancel(self, rows: np.ndarray) -> None:
         """Void the writes of these rows."""
@@ -299,6 +304,7 @@ class Backlog:
         wanted[list(states)] = True
         if len(rows := rows[(rows != 0) & wanted[self._pins[rows]]]) and self._is_open():
             self._pins[rows] = WAITING
+            self._length += len(distinct(rows))
             entry, line = _Entry(space, rows, partial), self._lines[space.tenant]
             line.size += entry.size
             is_urgent = self._blocks.rows["retained"][rows].any()

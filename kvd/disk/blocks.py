@@ -78,6 +78,7 @@ class Blocks:
         self.counts: Counter[str] = Counter()  # of blocks: corrupt, evicted, expired, skipped
         self.orphaned = asyncio.Event()  # some block may have lost its prefix
         self.on_leaving: Callable[[np.ndarray], None] = lambda rows: None
+        self.on_loading: Callable[[np.ndarray], None] = lambda rows: None  # a drive's copy
         self.on_evicted: Callable[[Space, np.ndarray], None] = lambda space, keys: None
         self._numbers: dict[Space, int] = {}
         self._unused = list(range(NUMBERS - 1, 0, -1))

@@ -172,7 +172,7 @@ class Loader:
         placed = first_places(rows) & (rows != 0)
         if not placed.all():
             rows, slots, records = rows[placed], slots[placed], records[placed]
-        blocks.on_leaving(rows)
+        blocks.on_loading(rows)
         blocks.place(rows, number, self._volume, slots, records)
         parents = blocks.admit(space, records["parent"])
         away = parents[(parents != 0) & (blocks.rows["drive"][parents] == 0)]

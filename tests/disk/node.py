@@ -12,6 +12,7 @@ import kvd
 from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.disk import Disk
+from kvd.disk.backlog import WAITING, WRITING
 from kvd.fetch.fetcher import Fetcher
 from kvd.fetch.pull import Pull
 from kvd.geometry.layout import dense_tensor, layout_of
@@ -112,6 +113,8 @@ async def running(paths, size=MIB, pool=2 * MIB, **options):
         await node.disk.start()
         await node.disk.loaded()
         yield node
+        pins = node.disk._blocks.rows["pins"][: node.disk.used_rows]
+        assert node.disk.stats().backlog_blocks == np.isin(pins, (WAITING, WRITING)).sum()
     finally:
         await node.disk.close()
 
