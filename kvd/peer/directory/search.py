@@ -75,7 +75,8 @@ def _sample(
         else:
             asked[space] = places[np.linspace(0, len(places) - 1, most).astype(np.int64)]
             given[space] = complete[space].copy()
-            given[space][np.setdiff1d(places, asked[space])] = True
+            given[space][places] = True
+            given[space][asked[space]] = False
     return asked, given, earlier
 
 
