@@ -66,7 +66,7 @@ async def serve(settings: Settings, load: Callable[[], Settings], hangup: asynci
     gc.freeze()
     sys.setswitchinterval(_GIL_SECONDS)
     await health.start(node.memories.stuck_for)
-    await servers.publish()
+    servers.publish()
     size = format_size(settings.pool_size)
     systemd.send("READY=1", f"STATUS=serving a pool of {size}")
     log.info("kvd %s is serving %s with a pool of %s", VERSION, paths[OPERATOR].path, size)

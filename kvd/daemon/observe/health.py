@@ -6,6 +6,8 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
 from grpc_health.v1 import health, health_pb2
 
@@ -25,11 +27,23 @@ def exit_in(seconds: float) -> None:
     faulthandler.dump_traceback_later(seconds, exit=True, file=2)
 
 
+class _Servicer(health.aio.HealthServicer):
+    async def Watch(self, request: Any, context: Any) -> None:
+        """grpcio's writes under a lock, so a client that did not read would stop the heartbeat."""
+        statuses: asyncio.Queue[Any] = asyncio.Queue()
+        watching = asyncio.create_task(super().Watch(request, SimpleNamespace(write=statuses.put)))
+        try:
+            while True:
+                await context.write(await statuses.get())
+        finally:
+            watching.cancel()
+
+
 class Health:
     """The daemon's health, kept up by a heartbeat on the event loop."""
 
     def __init__(self, stall_timeout: float) -> None:
-        self.servicer = health.aio.HealthServicer()
+        self.servicer = _Servicer()
         self._timeout = stall_timeout
         self._phase: str | None = "starting"
         self._last_beat = 0.0

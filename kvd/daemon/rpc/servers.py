@@ -30,10 +30,10 @@ class Servers:
             reflector = reflection.aio.ReflectionServicer(services)
             reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflector, server)
 
-    async def publish(self) -> None:
+    def publish(self) -> None:
         """The operator's socket comes last, so that it shows that all are there."""
         for path, server in reversed(self._servers.items()):
-            await path.publish(server)
+            path.publish(server)
 
     def withdraw(self) -> None:
         for path in self._servers:

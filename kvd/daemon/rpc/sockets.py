@@ -61,13 +61,13 @@ class SocketPath:
         listener.listen(1024)
         return listener
 
-    async def publish(self, server: Server) -> None:
+    def publish(self, server: Server) -> None:
         with self._explained(), short_name(self._names[2]) as name:
             listener = socket.socket(socket.AF_UNIX)
             listener.bind(name)
-            await server.start(listener)
             self._give_group(name)
             os.chmod(name, _MODE)
+            server.start(listener)  # no sooner, or the umask would decide who may connect
             os.rename(name, self.path)
 
     def withdraw(self) -> None:

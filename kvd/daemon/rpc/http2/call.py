@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import string
 import struct
 import zlib
 from collections.abc import AsyncIterator, Iterable
@@ -13,7 +14,6 @@ from urllib.parse import quote
 import grpc
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
-from jh2.errors import ErrorCodes
 
 from kvd.daemon.rpc.buffers import new_buffer
 from kvd.daemon.rpc.http2.stream import PIECE, Stream
@@ -28,6 +28,8 @@ _HEADERS = [(b":status", b"200"), (b"content-type", _GRPC)]
 _ENCODINGS = ("grpc-accept-encoding", "identity,deflate,gzip")
 _TIMEOUT = re.compile(rb"(\d{1,18})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+# What a status's text keeps as it is. Node's client would not decode punctuation.
+_PLAIN = " " + string.punctuation.replace("%", "")
 _TOO_LARGE = f"a message holds up to {MAX_MESSAGE_BYTES >> 20} MiB; send less in each"
 
 Metadata = Iterable[tuple[str, str]]
@@ -80,8 +82,8 @@ class Call:
             return
         trailers = [] if self._has_replied else [*_HEADERS]
         trailers.append((b"grpc-status", b"%d" % code.value[0]))
-        if details:
-            trailers.append((b"grpc-message", quote(details, errors="replace").encode()))
+        if text := quote(details, _PLAIN, errors="replace").strip():  # as any header must be
+            trailers.append((b"grpc-message", text.encode()))
         trailers += ((name.encode(), value.encode()) for name, value in metadata)
         self._stream.finish(trailers)
 
@@ -92,7 +94,7 @@ class Call:
 
     def _expire(self) -> None:
         if self._stream.outbox:  # no status can come in the middle of a message
-            self._stream.reset(ErrorCodes.CANCEL)
+            self._stream.cancel()
         self.end(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")
 
     async def _serve(self) -> None:
@@ -153,7 +155,7 @@ class Call:
             await self.abort(StatusCode.UNIMPLEMENTED, cure, [_ENCODINGS])
         trial, inflater, step = zlib.decompressobj(bits), zlib.decompressobj(bits), PIECE // 4
         piece = trial.decompress(message[:step], PIECE)
-        if trial.eof:  # most are small, and need no room for the largest
+        if trial.eof and not trial.unused_data and len(message) <= step:  # most are small
             return memoryview(piece)
         whole, filled, taken = new_buffer(MAX_MESSAGE_BYTES), 0, 0
         self._stream.hold(len(message))
@@ -168,5 +170,7 @@ class Call:
             filled, taken = filled + len(piece), taken + len(source) - len(inflater.unconsumed_tail)
             self._stream.hold(len(piece))
             await asyncio.sleep(0)
+        if inflater.unused_data or taken < len(message):
+            raise zlib.error("more follows its end")
         self._stream.hold(-filled - len(message))
         return whole[:filled].toreadonly()

@@ -6,16 +6,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from jh2 import events
+import jh2.events as events
 from jh2.config import H2Configuration
 from jh2.connection import H2Connection
 from jh2.errors import ErrorCodes
 from jh2.exceptions import FrameTooLargeError, ProtocolError
+from jh2.hyperframe.frame import GoAwayFrame
 from jh2.settings import SettingCodes, Settings
 
 from kvd.daemon.rpc.http2.stream import PIECE, WINDOW, Stream
 
 MAX_CALLS = 2048  # at once; a client keeps further ones waiting
+# What a call may send before it is read. Thousands of puts may wait their turn with that much.
+_FIRST_WINDOW = 128 << 10
 _HEADER_BYTES = 64 << 10
 _SHARED_WINDOW = 1 << 29  # the streams' own windows are what holds a client back
 _READ_SECONDS = 0.0005
@@ -26,7 +29,7 @@ _GRANT = struct.Struct(">5xII")  # a WINDOW_UPDATE, with its stream and bytes
 _SETTINGS = {
     SettingCodes.MAX_CONCURRENT_STREAMS: MAX_CALLS,
     SettingCodes.MAX_HEADER_LIST_SIZE: _HEADER_BYTES,
-    SettingCodes.INITIAL_WINDOW_SIZE: WINDOW,
+    SettingCodes.INITIAL_WINDOW_SIZE: _FIRST_WINDOW,
     SettingCodes.MAX_FRAME_SIZE: WINDOW,
 }
 # Headers go no further than the call, which checks those that it uses.
@@ -63,12 +66,16 @@ class Connection(asyncio.Protocol):
         self._kind, self._size, self._lacking = _DATA, 0, _PREFACE
         self._senders: dict[int, Stream] = {}  # in the order of their turns
         self._is_full = False
+        self._last_id: int | None = None  # of its calls, once it takes no more
         self._next_step: asyncio.Handle | None = None
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
         self._everyone.add(self)
         self.h2.initiate_connection()
+        # For a call too many, h2 would end all the others.
+        lenient = _SETTINGS | {SettingCodes.MAX_CONCURRENT_STREAMS: MAX_CALLS + 1}
+        self.h2.local_settings = Settings(client=False, initial_values=lenient)
         self.h2.increment_flow_control_window(_SHARED_WINDOW)
         self.flush()
 
@@ -107,8 +114,14 @@ class Connection(asyncio.Protocol):
         if (data := self.h2.data_to_send()) and not self._transport.is_closing():
             self._transport.write(data)
 
+    def dismiss(self) -> None:
+        """Tell the client to finish its calls and hang up. After h2's GOAWAY none could finish."""
+        self._last_id = self.h2.highest_inbound_stream_id
+        if not self._transport.is_closing():
+            self._transport.write(GoAwayFrame(last_stream_id=self._last_id).serialize())
+
     def close(self, code: ErrorCodes = ErrorCodes.NO_ERROR) -> None:
-        self.h2.close_connection(code)
+        self.h2.close_connection(code, last_stream_id=self._last_id)
         self.flush()
         self._transport.close()
         self.connection_lost(None)
@@ -180,6 +193,8 @@ class Connection(asyncio.Protocol):
     def _handle(self, event: Any) -> None:
         kind = type(event)
         if kind is events.RequestReceived:
+            if self._last_id is not None or len(self.streams) >= MAX_CALLS:
+                return self.h2.reset_stream(event.stream_id, ErrorCodes.REFUSED_STREAM)
             self.streams[event.stream_id] = Stream(self, event.stream_id, event.headers)
             self._serve(self.streams[event.stream_id])
         elif kind is events.RemoteSettingsChanged:  # which may widen every window

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 import grpc
@@ -43,26 +44,39 @@ class Server:
     def add_registered_method_handlers(self, *_: object) -> None:
         """Generated code gives the same handlers in both ways."""
 
-    async def start(self, listener: socket.socket) -> None:
-        self._listening = await asyncio.get_running_loop().create_unix_server(
-            lambda: Connection(self._serve, self._hold, self._connections),
-            sock=listener,
-            backlog=_BACKLOG,
-        )
+    def start(self, listener: socket.socket) -> None:
+        listener.listen(_BACKLOG)
+        listener.setblocking(False)
+        self._accepting = asyncio.create_task(self._accept(listener))
+        self._accepting.add_done_callback(lambda _: listener.close())
 
     async def stop(self, patience: float) -> None:
         """Refuse new calls, and cancel those that do not end in `patience` seconds."""
-        self._listening.close()
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        for connection in self._connections:
+            connection.dismiss()
         deadline = asyncio.get_running_loop().time() + patience
-        while self._held and asyncio.get_running_loop().time() < deadline:
+        # Only by hanging up does a client show that it has read its last reply.
+        while self._connections and asyncio.get_running_loop().time() < deadline:
             await asyncio.sleep(0.01)
         for connection in list(self._connections):
             connection.close()
         await asyncio.sleep(0)
 
+    async def _accept(self, listener: socket.socket) -> None:
+        """Out of descriptors, uvloop's own server would hang up on each client, and log nothing."""
+        loop = asyncio.get_running_loop()
+        new_connection = partial(Connection, self._serve, self._hold, self._connections)
+        while True:
+            try:
+                client, _ = await loop.sock_accept(listener)
+                await loop.connect_accepted_socket(new_connection, client)
+            except OSError as error:
+                log.error("cannot accept a client (%s); raise the limit on open files", error)
+                await asyncio.sleep(1)
+
     def _serve(self, stream: Stream) -> None:
-        if not self._listening.is_serving():
-            return stream.reset(ErrorCodes.REFUSED_STREAM)
         details = _Details(stream.headers.get(b":path", b"").decode(errors="replace"))
         handler = next(filter(None, (each.service(details) for each in self._handlers)), None)
         stream.task = asyncio.create_task(Call(stream, handler).run())

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Headers = list[tuple[bytes, bytes]]
 
 PIECE = 256 << 10  # what is sent in one turn
-WINDOW = 1 << 20  # what a client may send before it is read
+WINDOW = 1 << 20  # what a client may send ahead, once its call is being read
 _OWN_BYTES, _VIEW_BYTES = 8 << 10, 256  # about what the objects of a call and of a piece take
 _USED = {b":path", b"content-type", b"grpc-encoding", b"grpc-timeout"}
 
@@ -80,8 +80,8 @@ class Stream:
             self._send_trailers(trailers)
             self._connection.flush()
 
-    def reset(self, code: ErrorCodes) -> None:
-        self._h2.reset_stream(self.id, code)
+    def cancel(self) -> None:
+        self._h2.reset_stream(self.id, ErrorCodes.CANCEL)
         self._connection.flush()
         self.close()
 

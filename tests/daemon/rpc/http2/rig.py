@@ -24,6 +24,7 @@ class Rig:
         handlers = {
             "echo": grpc.unary_unary_rpc_method_handler(self._echo),
             "wait": grpc.unary_unary_rpc_method_handler(self._wait),
+            "late": grpc.stream_unary_rpc_method_handler(self._late),
             "fail": grpc.unary_unary_rpc_method_handler(self._fail),
             "chat": grpc.stream_stream_rpc_method_handler(self._chat),
             "hasty": grpc.unary_stream_rpc_method_handler(self._hasty),
@@ -34,13 +35,14 @@ class Rig:
         self._thread.start()
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(self.path)
-        self.run(self.server.start(listener)).result()
+        self.run(self._start(listener)).result()
 
     def run(self, work):
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     def channel(self):
         options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
+        options += [("grpc.initial_reconnect_backoff_ms", 100)]
         return grpc.insecure_channel(f"unix:{self.path}", options)
 
     def close(self):
@@ -48,6 +50,9 @@ class Rig:
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
+
+    async def _start(self, listener):
+        self.server.start(listener)
 
     async def _echo(self, request, _):
         return bytes(request)
@@ -60,6 +65,11 @@ class Rig:
             self.cancelled.set()
             raise
         return bytes(request)
+
+    async def _late(self, _, call):
+        """Waits before it reads, as a put does for its turn."""
+        await self.go_on.wait()
+        return b"%d" % len(await call.read())
 
     async def _fail(self, request, call):
         await call.abort(grpc.StatusCode.NOT_FOUND, bytes(request).decode(), [("more", "1")])

@@ -1,6 +1,7 @@
 """The gRPC server, against grpcio's client and against one that stalls or garbles."""
 
 import gzip
+import os
 import random
 import struct
 import tempfile
@@ -76,6 +77,36 @@ def test_statuses_keep_their_text_and_trailers(rig):
         assert channel.unary_unary("/t/echo")(b"on", metadata=[("a-bin", bytes(5000))]) == b"on"
 
 
+def test_a_status_escapes_only_what_it_must(rig):
+    with RawClient(rig.path) as client:
+        client.send(call(1, "fail", message(" a; b, c: $/#?&=+@ 5% \xe9\n ".encode())))
+        assert client.outcome()[1]["grpc-message"] == "a; b, c: $/#?&=+@ 5%25 %C3%A9%0A"
+
+
+@pytest.mark.parametrize("rig", [{"most_bytes": 64 * (512 * MIB // MAX_CALLS)}], indirect=True)
+def test_a_connection_full_of_waiting_calls_takes_under_half_of_the_limit(rig):
+    with rig.channel() as channel:
+        late, data = channel.unary_unary("/t/late"), bytes(MIB)
+        calls = [late.future(data) for _ in range(64)]
+        wait_until(lambda: len(rig.server._tasks) == 64 or calls[0].done())
+        for _ in range(20):  # meanwhile the client sends all that it may
+            channel.unary_unary("/t/echo")(b"")
+        assert not any(each.done() for each in calls)
+        for each in calls[1:]:
+            each.cancel()
+        wait_until(lambda: len(rig.server._tasks) == 1)
+        rig.loop.call_soon_threadsafe(rig.go_on.set)
+        assert int(calls[0].result()) == MIB
+
+
+def test_a_call_too_many_is_refused_alone(rig):
+    with RawClient(rig.path) as client:
+        client.send(b"".join(begin(2 * n + 1, "echo") for n in range(MAX_CALLS + 2)))
+        assert client.next(RESET) == client.next(RESET) == struct.pack(">I", 7)
+        client.send(frame(DATA, 1, message(b"kept"), END_STREAM))
+        assert client.outcome() == (message(b"kept"), OK)
+
+
 def test_calls_past_the_limit_wait_their_turn(rig):
     with rig.channel() as channel:
         wait = channel.unary_unary("/t/wait")
@@ -141,20 +172,25 @@ def test_bad_messages_fail_only_their_call(rig):
     packer = zlib.compressobj(9, wbits=-15)
     bomb = start + 256 * (packer.compress(bytes(MIB)) + packer.flush(zlib.Z_FULL_FLUSH))
     cases = [
-        (b"", "", "3", "no%20message"),
+        (b"", "", "3", "no message"),
         (b"\0\0", "", "13", "middle"),
         (message(b"whole")[:-1], "", "13", "middle"),
-        (struct.pack(">?I", False, 256 * MIB + 1), "", "8", "256%20MiB"),
+        (struct.pack(">?I", False, 256 * MIB + 1), "", "8", "256 MiB"),
         (message(b"x", True), "snappy", "12", "gzip"),
         (message(b"garbled", True), "gzip", "13", "decompress"),
-        (message(gzip.compress(b"whole")[:-1], True), "gzip", "13", "cut%20short"),
-        (message(bomb, True), "deflate", "8", "256%20MiB"),
+        (message(gzip.compress(b"whole")[:-1], True), "gzip", "13", "cut short"),
+        (message(gzip.compress(b"half") * 2, True), "gzip", "13", "more follows"),
     ]
     with RawClient(rig.path) as client:
         for number, (body, encoding, status, words) in enumerate(cases):
             client.send(call(2 * number + 1, "echo", body, {"grpc-encoding": encoding}))
             _, trailers = client.outcome()
             assert trailers["grpc-status"] == status and words in trailers["grpc-message"]
+        client.send(begin(95, "echo", {"grpc-encoding": "deflate"}))
+        client.send(frame(DATA, 95, message(bomb, True)[:5]))
+        client.next(GRANT)
+        client.send(frame(DATA, 95, bomb, END_STREAM))
+        assert client.outcome()[1]["grpc-status"] == "8"
         client.send(call(97, "echo", b"", {"content-type": "text/plain"}))
         assert client.outcome() == (b"", {":status": "415"})
         client.send(call(99, "echo", message(b"fine")))
@@ -166,7 +202,7 @@ def test_bad_messages_fail_only_their_call(rig):
 def test_a_client_that_holds_too_much_is_cut_off_alone(rig, stalls, caplog):
     count, each = {
         "in requests": (5, lambda n: begin(n, "echo") + frame(DATA, n, message(bytes(MIB))[:9])),
-        "in replies": (9, lambda n: call(n, "echo", message(bytes(MIB // 2)))),
+        "in replies": (50, lambda n: call(n, "echo", message(bytes(MIB // 10)))),
         "in headers": (600, lambda n: begin(n, "echo")),
     }[stalls]
     with rig.channel() as channel, RawClient(rig.path, window=0) as client:
@@ -226,16 +262,37 @@ def test_garbled_frames_end_at_most_their_connection(rig):
         assert channel.unary_unary("/t/echo")(b"served") == b"served"
 
 
-def test_a_stop_waits_for_calls_and_refuses_new_ones(rig):
+def test_a_stop_waits_for_calls_and_sends_new_ones_to_the_next_server(rig):
     with rig.channel() as channel:
         under_way = channel.unary_unary("/t/wait").future(b"done")
         assert rig.waiting.wait(60)
+        states = []
+        channel.subscribe(states.append)
+        wait_until(lambda: grpc.ChannelConnectivity.READY in states)
         stopping = rig.run(rig.server.stop(200))
-        wait_until(lambda: not rig.server._listening.is_serving())
-        assert channel.unary_unary("/t/echo").future(b"").code() == grpc.StatusCode.UNAVAILABLE
+        wait_until(lambda: states[-1] != grpc.ChannelConnectivity.READY)
+        echo = channel.unary_unary("/t/echo")
+        assert echo.future(b"").code() == grpc.StatusCode.UNAVAILABLE
+        patient = echo.future(b"next", wait_for_ready=True)
         rig.loop.call_soon_threadsafe(rig.go_on.set)
         assert under_way.result() == b"done"
-        stopping.result(60)
+        os.unlink(rig.path)
+        with closing(Rig(rig.path)):
+            assert patient.result() == b"next"
+    stopping.result(60)
+
+
+def test_a_stop_waits_until_the_last_reply_is_read(rig):
+    with RawClient(rig.path) as client:
+        client.send(call(1, "echo", message(b"last")))
+        client.next(HEADERS)
+        stopping = rig.run(rig.server.stop(200))
+        assert client.outcome() == (message(b"last"), OK)
+        assert client.next(GOAWAY) == struct.pack(">II", 1, 0)
+        client.send(call(3, "echo", message(b"too late")))
+        assert client.next(RESET) == struct.pack(">I", 7)
+        assert not stopping.done()
+    stopping.result(60)
 
 
 def test_a_stop_cancels_calls_that_do_not_end(rig):
