@@ -44,13 +44,12 @@ class _Section(Generic[T]):
         self.text += b"," * bool(self.text) + self.texts[number]
         return number
 
-    def retain(self, numbers: Iterable[int]) -> None:
-        """Drop all the others, and put these in this order."""
+    def retain(self, numbers: Iterable[int]) -> list[T]:
+        """Put these in this order. Returns all the others, which it drops."""
         self.texts = {number: self.texts[number] for number in numbers}
         self.text = bytearray(b",").join(self.texts.values())
-        for number in self.entries.keys() - self.texts.keys():
-            del self.entries[number]
         self._unused = itertools.filterfalse(self.entries.__contains__, itertools.count(1))
+        return [self.entries.pop(number) for number in self.entries.keys() - self.texts.keys()]
 
 
 class Catalog:
@@ -154,26 +153,29 @@ class Catalog:
         kept = {self.find(space), *map(self.find, self._kept)}
         used = np.flatnonzero(self._tables.state["frame_slots"][0]).tolist()
         members = self._members_among(kept, {*used, *frames})
-        is_full = _fullness(more + self._load(members)) > _EVICT_ABOVE
-        own, part = self._by_tenant(members)[space.tenant], self._part_of(space.tenant)
-        if _fullness(more + self._load(own)) > part * _EVICT_ABOVE:
+        loads = self._tenants_loads(members)
+        is_full = _fullness(sum(loads.values(), more)) > _EVICT_ABOVE
+        part = self._part_of(space.tenant)
+        if _fullness(more + loads.get(space.tenant, 0)) > part * _EVICT_ABOVE:
             members = self._evict_oldest(members, space.tenant, kept, frames, more)
         # Others are over their parts only after a change of the tenants.
         for tenant, own in self._by_tenant(members).items() if is_full else ():
             if _fullness(self._load(own)) > self._part_of(tenant):
                 members = self._evict_oldest(members, tenant, kept, frames, 0 * more)
-        if _fullness(more + self._load(members)) > 1:
+        loads = self._tenants_loads(members)
+        if _fullness(needed := sum(loads.values(), more)) > 1:
             raise _full(len(members))
         if retired := {n: space for n, space in self.spaces.items() if n not in members}:
             self.on_retire(retired)
-        self._spaces.retain(members)
-        self._frames.retain(itertools.chain(*members.values()))
+        staying = itertools.chain(*members.values())
+        gone: list[Space | Frame] = [*self._spaces.retain(members), *self._frames.retain(staying)]
+        for entry in gone:
+            self._ids.pop(entry, None)
         self._members, self._summed = members, None
         self._loads.clear()
-        self._loads.update({t: self._load(own) for t, own in self._by_tenant(members).items()})
-        self._ids = {e: n for table in (self.spaces, self.frames) for n, e in table.items()}
+        self._loads.update(loads)
         # Waiting for twice the size spreads a sweep's cost over many additions.
-        self._sweep_at = min(max(2 * _fullness(more + self._load(members)), _FIRST_SWEEP), 1)
+        self._sweep_at = min(max(2 * _fullness(needed), _FIRST_SWEEP), 1)
 
     def _evict_oldest(
         self, members: _Members, tenant: str, kept: set[int], frames: list[int], more: np.ndarray
@@ -212,6 +214,9 @@ class Catalog:
         for space, own in members.items():
             found[self.spaces[space].tenant][space] = own
         return found
+
+    def _tenants_loads(self, members: _Members) -> dict[str, np.ndarray]:
+        return {tenant: self._load(own) for tenant, own in self._by_tenant(members).items()}
 
     def _members_among(self, spaces: set[int], frames: set[int]) -> _Members:
         """These spaces, and these frames with theirs."""
