@@ -127,6 +127,20 @@ def test_a_newer_reader_is_served_in_the_version_that_both_have(trio, between):
     assert reader.fetches(*between)
 
 
+@pytest.mark.parametrize("parts", [[1], [2, 2]], ids=["too few", "too many"])
+def test_parts_must_add_up_to_the_keys_that_were_announced(trio, between, parts):
+    _, relay, reader = trio
+    said = []
+    relay.edits["open"] = lambda message: said.append(message.SerializeToString())
+    assert reader.fetches(*between)
+    first = pb.FromReader.FromString(said[0])
+    key = first.open.keys[:40]
+    first.open.keys, first.open.key_count = key, 4
+    messages = [first, *(pb.FromReader(more_keys=key * count) for count in parts)]
+    (reply,) = relay.source.Read(iter(messages), timeout=60)
+    assert "number of keys" in reply.failure
+
+
 def test_corrupt_agent_metadata_never_reaches_nixl(trio, between):
     _, relay, reader = trio
     rng = random.Random(0)
