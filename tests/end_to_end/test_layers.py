@@ -154,7 +154,7 @@ def test_a_wait_that_a_signal_interrupts_loses_no_reply(client, name):
 
 @pytest.mark.parametrize("closes", [False, True])
 def test_a_signal_handler_can_use_the_cache_and_raise(daemon, client, name, monkeypatch, closes):
-    monkeypatch.setattr("kvd.client.streams.READ_SECONDS", 60)
+    monkeypatch.setattr("kvd.client.inbox.READ_SECONDS", 60)
     cache, ended = Worker(model_of(name)).attach(client), []
     stream, main = cache._path._attachment._session.stream, threading.get_ident()
 

@@ -15,9 +15,8 @@ from kvd.copy.cpu.mover import CpuMover
 from kvd.daemon.observe import metrics
 from kvd.daemon.workers.planning import is_intricate
 from kvd.daemon.workers.transfers import Endpoint, Transfers
-from kvd.geometry import limits
 from kvd.geometry.layout import Layout
-from kvd.geometry.piece import Frame, layers_to_word
+from kvd.geometry.piece import PIECE_LAYERS, Frame, layers_to_word
 from kvd.geometry.plan import Move, Plan, plan_of
 from kvd.geometry.region import Region, bits
 from kvd.geometry.request import Request
@@ -64,7 +63,7 @@ class LayerPuts:
 
     def start(self, packed_layers: bytes, done: Callable[[bool], None]) -> bool:
         """Put these layers, or return False. `done` is told whether they were stored."""
-        if not self._blocks or self._running:
+        if not self._blocks or self._running or len(packed_layers) > 4 * PIECE_LAYERS:
             return False
         layers, (keys, pages) = self._layers_of(packed_layers), self._blocks
         if not layers or not self._mover.suits_crew(layers.plan.size * len(keys)):
@@ -122,7 +121,7 @@ class LayerPuts:
 def _layers_of(layout: Layout, frames: tuple[Frame, ...], packed: bytes) -> _Layers | None:
     """None unless they are attached, lie in one frame, and are quick to plan."""
     numbers = wire.unpack_layers(packed)
-    if len(numbers) > limits.MAX_LAYERS or not all(number in layout.views for number in numbers):
+    if not all(number in layout.views for number in numbers):
         return None
     region = layout.region._replace(layers=bits(numbers))
     if is_intricate(region, layout.pages_per_key):
