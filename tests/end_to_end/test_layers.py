@@ -156,10 +156,10 @@ def test_a_wait_that_a_signal_interrupts_loses_no_reply(client, name):
 def test_a_signal_handler_can_use_the_cache_and_raise(daemon, client, name, monkeypatch, closes):
     monkeypatch.setattr("kvd.client.inbox.READ_SECONDS", 60)
     cache, ended = Worker(model_of(name)).attach(client), []
-    stream, main = cache._path._attachment._session.stream, threading.get_ident()
+    inbox, main = cache._path._attachment._session.stream._inbox, threading.get_ident()
 
     def interrupt():
-        wait_until(lambda: not stream._awaited and not stream._reading.locked())
+        wait_until(lambda: not inbox.awaited and not inbox._reading.locked())
         signal.pthread_kill(main, signal.SIGPROF)
 
     def handle(*_):
