@@ -8,6 +8,7 @@ pool has evicted them must be given each removal and clear directly as well.
 """
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Mapping
 from enum import IntEnum
 
@@ -17,7 +18,7 @@ from kvd.geometry.model import Space
 from kvd.geometry.shard import Want
 from kvd.store.index import blocks, event_ring, prefix
 from kvd.store.index.index import Index
-from kvd.store.index.tables import EVENT
+from kvd.store.index.tables import EVENT, MAX_IDS
 
 _READ_EVENTS = 1 << 14  # so that a read takes about a millisecond
 
@@ -111,8 +112,9 @@ class EventStream:
         self._last_read: tuple[int, int, list[Batch]] = (0, 0, [])
         # Spaces that have left the catalog, under numbers that sort before the catalog's own.
         self._retired: dict[int, Space] = {}
-        self._aliases = itertools.count(-(1 << 62))
-        index.catalog.on_retire = self._retire
+        self._retirements: deque[tuple[int, list[int]]] = deque()  # `end` then, and the aliases
+        self._first_alias = -(1 << 62)
+        index.catalog.on_retire, index.catalog.on_evict = self._retire, self.announce
 
     @property
     def end(self) -> int:
@@ -177,12 +179,17 @@ class EventStream:
     def _retire(self, spaces: Mapping[int, Space]) -> None:
         """Renumber the ring's events of spaces whose numbers the catalog is about to use again."""
         numbers = self._ring["space"][: self.end]
-        present, places = np.unique(numbers, return_inverse=True)
-        retired = {}
-        for place, number in enumerate(present.tolist()):
-            if number in spaces:
-                present[place] = alias = next(self._aliases)
-                retired[alias] = spaces[number]
-            elif number < 0:
-                retired[number] = self._retired[number]
-        numbers[:], self._retired = present[places], retired
+        is_retiring = np.zeros(MAX_IDS, np.bool_)
+        is_retiring[list(spaces)] = True
+        places = np.flatnonzero(is_retiring.take(numbers, mode="clip"))  # an alias counts as 0
+        if len(places):
+            present = np.flatnonzero(np.bincount(numbers[places])).tolist()
+            numbers[places] += self._first_alias
+            retired = {self._first_alias + number: spaces[number] for number in present}
+            self._first_alias += MAX_IDS
+            self._retired |= retired
+            self._retirements.append((self.end, list(retired)))
+        for _ in range(2):  # more than were added
+            if self._retirements and self._retirements[0][0] <= self.oldest:
+                for alias in self._retirements.popleft()[1]:
+                    del self._retired[alias]

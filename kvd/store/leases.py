@@ -29,6 +29,10 @@ class _Changed(Exception):
     """During a grant, a block has gone, or others have taken the room."""
 
 
+class _Unnamed(Exception):
+    """A pending lease has a space that the catalog lacks."""
+
+
 @dataclass(eq=False)
 class Lease:
     """A hold on the first `count` blocks of a chain; if `pending`, on those to come as well."""
@@ -127,6 +131,10 @@ class Leases:
                     raise _Changed
                 del self._coming[lease]
                 return lease
+            except _Unnamed:
+                await self._abandon(lease)
+                async with self._index.catalog.naming(list(wants)):
+                    return await self.grant(model, wants, keys, ttl, pending, kind, partial)
             except _Changed:
                 await self._abandon(lease)
                 chain.is_long = False  # at once, since it could lose each race
@@ -177,6 +185,8 @@ class Leases:
             raise self._full(tenant, total)
         if self._counts[tenant] >= self._most_leases(tenant):
             raise self._full(tenant, total)
+        if lease.pending and not all(map(self._index.catalog.find, lease.wants)):
+            raise _Unnamed
         growth = store.expect(lease.wants, chain.keys, found)
         for space in lease.wants:
             if not (yield from self._holding(lease, space, chain)):

@@ -21,6 +21,7 @@ from kvd.system import turns
 
 _MOST_POLLS = 2500  # for which a write waits for room that other tenants' copies have pinned
 _FEW_KEYS = 256  # whose books take a few tenths of a millisecond
+_UNNAMED = -1  # beside the reasons in `reservation`: the catalog needs a sweep first
 _NO_ROWS = np.zeros(0, np.int64)
 
 
@@ -91,7 +92,10 @@ class Write:
         size, shares = sum(granules(frame.size) for frame in frames), index.shares
 
         def attempt(patient: bool) -> tuple[int, int]:
-            index.catalog.add(self.hold.space, frames)
+            if not all(map(index.catalog.find, frames)):
+                if index.catalog.must_wait(self.hold.space, frames):
+                    return 0, _UNNAMED
+                index.catalog.add(self.hold.space, frames)
             index.expect_rows(extents[done - start :].size)
             sizes = np.array([(index.catalog.find(f), granules(f.size)) for f in frames])
             rows, out = self.hold.rows[done:stop], extents[done - start :]
@@ -118,6 +122,9 @@ class Write:
                         if more or reason != reservation.PAUSED:
                             break
                         await turns.stand_back()
+            if reason == _UNNAMED:
+                await index.catalog.make_room(self.hold.space, frames)
+                continue
             done += more
             if not fits or reason == reservation.CAPPED:
                 self._shorten(done)
@@ -248,6 +255,8 @@ class Writers:
         slots, and commit straight after `wait_for_puts`.
         """
         await self._store.shares.give_way(space.tenant)
+        if (catalog := self._store._index.catalog).must_wait(space):
+            await catalog.make_room(space)
         with self._store.hold_or_create(space, keys) as hold:
             while rival := self.rival(hold, regions, slow):
                 await rival.ended.wait()

@@ -1,11 +1,14 @@
 """The small numbers by which the index names spaces and frames, kept in the pool."""
 
+import asyncio
 import itertools
 import json
 import struct
 import zlib
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -17,9 +20,9 @@ from kvd.geometry.region import Region
 from kvd.geometry.shard import Packing
 from kvd.store.index.tables import MAX_IDS, Tables
 from kvd.store.pool import CATALOG_BYTES, IndexMemory
+from kvd.system import turns
 
 T = TypeVar("T")
-_Members = OrderedDict[int, list[int]]  # the frames of each space, the least recently used first
 
 _PREFIX = struct.Struct("<II")  # the size and CRC-32 of the JSON that follows
 _OPEN, _MIDDLE, _CLOSE = b'{"spaces":{', b'},"frames":{', b"}}"
@@ -27,29 +30,36 @@ _CAPACITY = CATALOG_BYTES - _PREFIX.size - len(_OPEN + _MIDDLE + _CLOSE)
 _NUMBERS_BYTES = len('"65535":[65535,],')  # the most that an entry takes beside its fields
 # As shares of a full catalog. Entries go in batches, since each batch rewrites all the others.
 _FIRST_SWEEP, _EVICT_ABOVE, _EVICT_DOWN_TO = 1 / 64, 31 / 32, 15 / 16
+_STEP_ENTRIES, _STEP_EXTENTS = 256, 1 << 14
+_MOST_SWEEPS = 3  # for one addition: a sweep spares what is pinned or written while it runs
 
 
 class _Section(Generic[T]):
     """The spaces or the frames, by number, with their JSON."""
 
-    def __init__(self) -> None:
+    def __init__(self, texts: dict[int, bytes]) -> None:
         self.entries: dict[int, T] = {}
-        self.texts: dict[int, bytes] = {}
-        self.text = bytearray()
+        self.texts = texts
+        self.sizes = np.zeros(MAX_IDS, np.int32)  # of each text with its comma, or 0
         self._unused = itertools.filterfalse(self.entries.__contains__, itertools.count(1))
+
+    @cached_property
+    def text(self) -> bytearray:
+        return bytearray(b",").join(self.texts.values())
 
     def add(self, entry: T, value: str, number: int = 0) -> int:
-        number = number or next(self._unused)
-        self.entries[number], self.texts[number] = entry, f'"{number}":{value}'.encode()
-        self.text += b"," * bool(self.text) + self.texts[number]
+        number, whole = number or next(self._unused), self.text
+        text = f'"{number}":{value}'.encode()
+        self.entries[number], self.texts[number], self.sizes[number] = entry, text, len(text) + 1
+        whole += b"," * bool(whole) + text
         return number
 
-    def retain(self, numbers: Iterable[int]) -> list[T]:
-        """Put these in this order. Returns all the others, which it drops."""
-        self.texts = {number: self.texts[number] for number in numbers}
-        self.text = bytearray(b",").join(self.texts.values())
+    def drop(self, number: int) -> T:
+        del self.texts[number]
+        self.sizes[number] = 0
+        vars(self).pop("text", None)
         self._unused = itertools.filterfalse(self.entries.__contains__, itertools.count(1))
-        return [self.entries.pop(number) for number in self.entries.keys() - self.texts.keys()]
+        return self.entries.pop(number)
 
 
 class Catalog:
@@ -58,6 +68,9 @@ class Catalog:
     A number is good only while a slot has that frame, or while `keep` counts its user.
     `evict` drops the blocks in some rows. A tenant has the fraction `part_of` it, and no more:
     a pinned block's entries cannot go, so borrowed ones might never come back.
+
+    Only a sweep frees numbers. One runs at a time, in steps, and each step checks anew that what
+    it drops is unused. The pool's copy keeps dropped entries until an `add` reuses a number.
     """
 
     def __init__(
@@ -74,12 +87,17 @@ class Catalog:
         self._evict = evict
         # It is given the spaces that are about to lose their numbers.
         self.on_retire: Callable[[Mapping[int, Space]], None] = lambda _: None
+        self.on_evict: Callable[[], None] = lambda: None
         self._kept: dict[Space, int] = {}
-        self._spaces: _Section[Space] = _Section()
-        self._frames: _Section[Frame] = _Section()
+        self._by_use: OrderedDict[int, bytes] = OrderedDict()  # the least recently used first
+        self._spaces: _Section[Space] = _Section(self._by_use)
+        self._frames: _Section[Frame] = _Section({})
         self.spaces, self.frames = self._spaces.entries, self._frames.entries
         self._ids: dict[Space | Frame, int] = {}
-        self._members: _Members = OrderedDict()
+        self._space_of = np.zeros(MAX_IDS, np.uint16)  # by frame
+        self._frames_in = np.zeros(MAX_IDS, np.int32)  # by space
+        self._tenant_of = np.zeros(MAX_IDS, object)  # by space
+        self._sweeping = asyncio.Lock()
         self._sweep_at = _FIRST_SWEEP
         self._summed: tuple[int, int] | None = None  # a place in the last copy, and its CRC so far
 
@@ -95,19 +113,49 @@ class Catalog:
 
     def touch(self, space: int) -> None:
         """Make a space the most recently used."""
-        self._members.move_to_end(space)
+        self._by_use.move_to_end(space)
+
+    def must_wait(self, space: Space, frames: Sequence[Frame] = ()) -> bool:
+        """Whether `make_room` has to come before `add`."""
+        if not (new := self._new(space, frames)):
+            return False
+        return self._sweeping.locked() or not self._fits(space, _load(new), self._sweep_at)
+
+    async def make_room(self, space: Space, frames: Sequence[Frame] = ()) -> None:
+        """Sweep if it is time, and then `add`. It may raise PoolFull."""
+        self.keep(space, 1)
+        try:
+            async with self._sweeping:
+                more, limit = _load(self._new(space, frames)), self._sweep_at
+                for _ in range(_MOST_SWEEPS):
+                    if not more.any() or self._fits(space, more, limit):
+                        break
+                    await turns.in_turns(self._sweep(space, [*map(self.find, frames)], more))
+                    limit = 1
+                self.add(space, frames)
+        finally:
+            self.keep(space, -1)
+
+    @asynccontextmanager
+    async def naming(self, spaces: Sequence[Space]) -> AsyncIterator[None]:
+        """Give numbers to spaces, one in a step, and keep them meanwhile. It may raise PoolFull."""
+        for space in spaces:
+            self.keep(space, 1)
+        try:
+            for space in spaces:
+                await self.make_room(space)
+                await asyncio.sleep(0)
+            yield
+        finally:
+            for space in spaces:
+                self.keep(space, -1)
 
     def add(self, space: Space, frames: Sequence[Frame] = ()) -> None:
         """Give numbers to a space and to frames of it, or raise PoolFull and change nothing."""
-        wanted: list[Space | Frame] = [space, *frames]
-        new = {entry: json.dumps(_fields(entry)) for entry in wanted if entry not in self._ids}
-        if not new:
+        if not (new := self._new(space, frames)):
             return
-        load = len(self._spaces.text) + len(self._frames.text), len(self.spaces) + len(self.frames)
-        more = np.array([sum(len(text) + _NUMBERS_BYTES for text in new.values()), len(new)])
-        is_over = _fullness(more + self._loads[space.tenant]) > self._part_of(space.tenant)
-        if is_over or _fullness(more + load) > self._sweep_at:
-            self._sweep(space, [self.find(frame) for frame in frames], more)
+        if not self._fits(space, _load(new), 1):
+            raise _full(len(self.spaces))
         for entry, text in new.items():
             self._enter(entry, text)
         self._save()
@@ -134,100 +182,130 @@ class Catalog:
         for number, entry in entries:
             self._enter(entry, json.dumps(_fields(entry)), number)
 
+    def _new(self, space: Space, frames: Sequence[Frame]) -> dict[Space | Frame, str]:
+        wanted: list[Space | Frame] = [space, *frames]
+        return {entry: json.dumps(_fields(entry)) for entry in wanted if entry not in self._ids}
+
+    def _fits(self, space: Space, more: np.ndarray, limit: float) -> bool:
+        """Whether `more` leaves a tenant within its part, and the catalog no fuller than this."""
+        own, total = more + self._loads[space.tenant], sum(self._loads.values(), more)
+        return bool(_fullness(own) <= self._part_of(space.tenant) and _fullness(total) <= limit)
+
     def _enter(self, entry: Space | Frame, text: str, number: int = 0) -> None:
         if isinstance(entry, Space):
             number = self._spaces.add(entry, text, number)
-            self._members[number], self._summed = [], None
-            self._loads[entry.tenant] += len(self._spaces.texts[number]) + 1, 1
+            self._tenant_of[number], self._summed = entry.tenant, None
+            self._loads[entry.tenant] += self._spaces.sizes[number], 1
         else:
             space = self._ids[entry.space]
             number = self._frames.add(entry, f"[{space},{text}]", number)
-            self._members[space].append(number)
+            self._space_of[number] = space
+            self._frames_in[space] += 1
             layer = entry.region._replace(layers=1)
             self._tables.state["layer_parts"][0, number] = layer.cells / entry.space.whole.cells
-            self._loads[entry.space.tenant] += len(self._frames.texts[number]) + 1, 1
+            self._loads[entry.space.tenant] += self._frames.sizes[number], 1
         self._ids[entry] = number
 
-    def _sweep(self, space: Space, frames: list[int], more: np.ndarray) -> None:
+    def _drop(self, section: _Section[Any], number: int, tenant: str) -> None:
+        self._loads[tenant] -= section.sizes[number], 1
+        self._ids.pop(section.drop(number), None)
+        self._summed = None
+
+    def _sweep(self, space: Space, frames: list[int], more: np.ndarray) -> turns.Steps[None]:
         """Drop unused entries, and old ones if need be, for `more` bytes and entries of a space."""
-        kept = {self.find(space), *map(self.find, self._kept)}
-        used = np.flatnonzero(self._tables.state["frame_slots"][0]).tolist()
-        members = self._members_among(kept, {*used, *frames})
-        loads = self._tenants_loads(members)
-        is_full = _fullness(sum(loads.values(), more)) > _EVICT_ABOVE
-        part = self._part_of(space.tenant)
-        if _fullness(more + loads.get(space.tenant, 0)) > part * _EVICT_ABOVE:
-            members = self._evict_oldest(members, space.tenant, kept, frames, more)
+        yield from self._drop_unused(frames)
+        is_full = _fullness(sum(self._loads.values(), more)) > _EVICT_ABOVE
+        if _fullness(more + self._loads[space.tenant]) > self._part_of(space.tenant) * _EVICT_ABOVE:
+            yield from self._evict_oldest(space.tenant, frames, more)
         # Others are over their parts only after a change of the tenants.
-        for tenant, own in self._by_tenant(members).items() if is_full else ():
-            if _fullness(self._load(own)) > self._part_of(tenant):
-                members = self._evict_oldest(members, tenant, kept, frames, 0 * more)
-        loads = self._tenants_loads(members)
-        if _fullness(needed := sum(loads.values(), more)) > 1:
-            raise _full(len(members))
-        if retired := {n: space for n, space in self.spaces.items() if n not in members}:
-            self.on_retire(retired)
-        staying = itertools.chain(*members.values())
-        gone: list[Space | Frame] = [*self._spaces.retain(members), *self._frames.retain(staying)]
-        for entry in gone:
-            self._ids.pop(entry, None)
-        self._members, self._summed = members, None
-        self._loads.clear()
-        self._loads.update(loads)
+        for tenant in list(self._loads) if is_full else ():
+            if _fullness(self._loads[tenant]) > self._part_of(tenant):
+                yield from self._evict_oldest(tenant, frames, 0 * more)
         # Waiting for twice the size spreads a sweep's cost over many additions.
-        self._sweep_at = min(max(2 * _fullness(needed), _FIRST_SWEEP), 1)
+        self._sweep_at = min(max(2 * _fullness(sum(self._loads.values(), more)), _FIRST_SWEEP), 1)
+        for section in self._spaces, self._frames:
+            _ = section.text
+            yield
 
-    def _evict_oldest(
-        self, members: _Members, tenant: str, kept: set[int], frames: list[int], more: np.ndarray
-    ) -> _Members:
-        """Evict the blocks of a tenant's least recently used spaces. Returns what is left."""
-        left, members, part = (
-            members.copy(),
-            self._by_tenant(members)[tenant],
-            self._part_of(tenant),
-        )
-        slots = self._tables.extents[: self._tables.marks[0]["extents"]]
-        owners, numbers = slots["block"][slots["frame"] != 0], slots["frame"][slots["frame"] != 0]
-        pinned = (owners == 0) | (self._tables.blocks["pins"][owners] != 0)
-        staying = self._members_among(kept, {*np.unique(numbers[pinned]).tolist(), *frames})
-        staying = self._by_tenant(staying)[tenant]
-        if more.any() and _fullness(more + self._load(staying)) > part:
-            raise _full(len(staying))
-        load = more + self._load(members)
-        loads = {space: self._load({space: own}) for space, own in members.items()}
+    def _drop_unused(self, wanted: list[int]) -> turns.Steps[None]:
+        """Drop the frames that have no slot but for the `wanted`, then the spaces without users."""
+        slots = self._tables.state["frame_slots"][0]
+        unused = (self._frames.sizes != 0) & (slots == 0)
+        unused[wanted] = False
+        for numbers in _batches(np.flatnonzero(unused)):
+            for number in numbers[slots[numbers] == 0].tolist():
+                self._frames_in[self._space_of[number]] -= 1
+                self._drop(self._frames, number, self.frames[number].space.tenant)
+            yield
+        for numbers in _batches(np.flatnonzero((self._spaces.sizes != 0) & (self._frames_in == 0))):
+            empty = numbers[self._frames_in[numbers] == 0].tolist()
+            if retired := {n: self.spaces[n] for n in empty if self.spaces[n] not in self._kept}:
+                self.on_retire(retired)
+            for number, space in retired.items():
+                self._drop(self._spaces, number, space.tenant)
+            yield
+
+    def _evict_oldest(self, tenant: str, wanted: list[int], more: np.ndarray) -> turns.Steps[None]:
+        """Drop a tenant's least recently used spaces with their blocks, but for what is pinned."""
+        staying, kept = np.zeros((2, MAX_IDS), np.bool_)  # frames, and spaces
+        staying[wanted] = True
+        for start in range(0, self._tables.marks[0]["extents"], _STEP_EXTENTS):
+            slots = self._slots_from(start)
+            places = np.flatnonzero(slots["frame"])
+            staying[slots["frame"][places[self._are_pinned(slots["block"][places])]]] = True
+            yield
+        users = list(self._kept)
+        for start in range(0, len(users), turns.STEP):
+            kept[[*map(self.find, users[start : start + turns.STEP])]] = True
+            yield
+        spaces = np.fromiter(self._by_use, np.int64)
+        spaces = spaces[self._tenant_of[spaces] == tenant]
+        yield
+        part, least = self._part_of(tenant), self._loads_of(spaces, staying, kept)
+        if more.any() and _fullness(more + least.sum(1)) > part:
+            raise _full(int(np.count_nonzero(least[1])))
+        yield
+        loads = self._loads_of(spaces, self._frames.sizes != 0, self._spaces.sizes != 0)
         # A space that has most of the catalog to itself must not drive out all the others first.
-        for space in sorted(members, key=lambda space: _fullness(loads[space]) < part / 2):
-            if _fullness(load) <= part * _EVICT_DOWN_TO:
-                break
-            load -= loads[space]
-            if space in staying:
-                left[space] = staying[space]
-                load += self._load({space: staying[space]})
-            else:
-                del left[space]
-        gone = ~np.isin(numbers, list(itertools.chain(*left.values())))
-        self._evict(owners[gone].astype(np.int64))
-        return left
+        order = np.argsort(_fullness(loads) < part / 2, kind="stable")
+        gains = (loads - least)[:, order]
+        before = (more + loads.sum(1))[:, None] - gains.cumsum(1) + gains
+        victims = spaces[order][_fullness(before) > part * _EVICT_DOWN_TO]
+        yield
+        doomed = np.isin(self._space_of, victims) & (self._frames.sizes != 0) & ~staying
+        yield from self._evict_frames(doomed)
+        yield from self._drop_unused(wanted)
 
-    def _by_tenant(self, members: _Members) -> dict[str, _Members]:
-        found: dict[str, _Members] = defaultdict(OrderedDict)
-        for space, own in members.items():
-            found[self.spaces[space].tenant][space] = own
-        return found
+    def _evict_frames(self, doomed: np.ndarray) -> turns.Steps[None]:
+        """Evict the blocks that have a slot of a `doomed` frame, unless they are pinned by now."""
+        start = 0
+        while len(slots := self._slots_from(start)):
+            places = np.flatnonzero(doomed[slots["frame"]])
+            if len(places) > _STEP_ENTRIES:
+                slots, places = slots[: places[_STEP_ENTRIES]], places[:_STEP_ENTRIES]
+            owners = slots["block"][places]
+            self._evict(owners[~self._are_pinned(owners)].astype(np.int64))
+            self.on_evict()
+            start += len(slots)
+            yield
 
-    def _tenants_loads(self, members: _Members) -> dict[str, np.ndarray]:
-        return {tenant: self._load(own) for tenant, own in self._by_tenant(members).items()}
+    def _slots_from(self, start: int) -> np.ndarray:
+        """A step's extents."""
+        return self._tables.extents[: self._tables.marks[0]["extents"]][start:][:_STEP_EXTENTS]
 
-    def _members_among(self, spaces: set[int], frames: set[int]) -> _Members:
-        """These spaces, and these frames with theirs."""
-        members = ((s, [f for f in own if f in frames]) for s, own in self._members.items())
-        return OrderedDict((s, own) for s, own in members if own or s in spaces)
+    def _are_pinned(self, owners: np.ndarray) -> np.ndarray:
+        """For the blocks of some slots. A private slot has none."""
+        return (owners == 0) | (self._tables.blocks["pins"][owners] != 0)
 
-    def _load(self, members: Mapping[int, list[int]]) -> np.ndarray:
-        """The bytes that these take, and the number of entries."""
-        texts = [self._spaces.texts[space] for space in members]
-        texts += [self._frames.texts[frame] for own in members.values() for frame in own]
-        return np.array([sum(map(len, texts)) + len(texts), len(texts)])
+    def _loads_of(self, spaces: np.ndarray, frames: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """[bytes or entries, space] with only the marked frames. An empty one counts if `kept`."""
+        numbers = np.flatnonzero(frames & (self._frames.sizes != 0))
+        owners = self._space_of[numbers]
+        sizes = np.bincount(owners, self._frames.sizes[numbers], MAX_IDS)[spaces]
+        counts = np.bincount(owners, minlength=MAX_IDS)[spaces]
+        return np.array([sizes + self._spaces.sizes[spaces], counts + 1]) * (
+            kept[spaces] | (counts != 0)
+        )
 
     def _save(self) -> None:
         # The other copy is written whole before it becomes current, so a crash leaves one good.
@@ -252,9 +330,18 @@ def _full(spaces: int) -> PoolFull:
     )
 
 
-def _fullness(load: np.ndarray) -> float:
+def _load(new: Mapping[Any, str]) -> np.ndarray:
+    """The most bytes that new entries take, and their number."""
+    return np.array([sum(len(text) + _NUMBERS_BYTES for text in new.values()), len(new)])
+
+
+def _fullness(load: np.ndarray) -> Any:
     """The share of the catalog that so many bytes and entries take."""
-    return max(load[0] / _CAPACITY, load[1] / (MAX_IDS - 1))
+    return np.maximum(load[0] / _CAPACITY, load[1] / (MAX_IDS - 1))
+
+
+def _batches(numbers: np.ndarray) -> list[np.ndarray]:
+    return [numbers[n : n + _STEP_ENTRIES] for n in range(0, len(numbers), _STEP_ENTRIES)]
 
 
 def _fields(entry: Any) -> list[Any]:

@@ -1,11 +1,13 @@
 """A full catalog gives up the names that are least used."""
 
+import asyncio
 import os
 import random
 
 import pytest
 
 import kvd
+from kvd.geometry.model import space_of
 from kvd.store.index import catalog
 from kvd.store.pool_layout import usual_parts
 from tests.store.rig import KIB, MIB, Rig, model_of, numbered
@@ -62,3 +64,51 @@ def test_a_model_with_endless_kinds_of_shard_loses_only_its_own(small_catalog):
     for key in numbered(1500):
         assert rig.put(hog, [key], layers=choose.sample(range(64), 9)) == 1
     assert rig.store.evictions and rig.lookup(named(0), [b"k"]) == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_sweep_spares_what_is_leased_between_its_steps_and_may_stop_at_any(monkeypatch, seed):
+    for name, value in {"_CAPACITY": 8 * KIB, "_STEP_ENTRIES": 1, "_STEP_EXTENTS": 8}.items():
+        monkeypatch.setattr(catalog, name, value)
+    monkeypatch.setattr(catalog, "_EVICT_DOWN_TO", 3 / 4)
+    fd, choose = os.memfd_create("pool"), random.Random(seed)
+    os.ftruncate(fd, usual_parts(MIB).end)
+    rig, models = Rig(MIB, fd=fd), [model_of(8, f"{n:02}") for n in range(99)]
+    names = rig.store._index.catalog
+
+    def there(rig):
+        return [model for model in models if rig.lookup(model, [model.name.encode()])]
+
+    while not names.must_wait(new := space_of(models[len(names.spaces)], None)) or (
+        names._sweep_at < 1
+    ):
+        model = models[len(names.spaces)]
+        rig.put(model, [model.name.encode()])
+    before, leased = there(rig), []
+    sweep = rig._loop.create_task(names.make_room(new))
+    for step in range(choose.randrange(12, 30) if seed % 2 else 1000):
+        rig._loop.call_soon(rig._loop.stop)
+        rig._loop.run_forever()
+        if sweep.done():
+            break
+        if step % 4 == 3 and len(leased) < 3:
+            model = choose.choice(before[:6])
+            leased += [model] * rig.lease(model, [model.name.encode()]).count
+    sweep.cancel()
+    rig.run(asyncio.wait([sweep]))
+    for model in models[-3:]:
+        assert rig.put(model, [model.name.encode()]) == 1
+    left = there(rig)
+    assert leased and all(model in left for model in [*leased, *before[-5:], *models[-3:]])
+    assert rig.store.evictions == len(before) + 3 - len(left) > 0
+    assert there(Rig(MIB, fd=fd)) == left
+    os.close(fd)
+
+
+def test_a_pending_lease_makes_room_for_all_its_groups(small_catalog):
+    rig, group = Rig(64 * MIB), kvd.Group(layers=1, kv_heads=1, head_dim=1, dtype="uint8")
+    for number in range(12):
+        model = kvd.Model(f"{number}", block_tokens=1, groups={f"{n}": group for n in range(60)})
+        lease = rig.lease(model, [b"k"], pending=True)
+        assert [len(hold.rows) for hold in lease.holds.values()] == [1] * 60
+        rig.leases.release(lease.id)
