@@ -19,7 +19,7 @@ from kvd.daemon.rpc.http2.stream import PIECE, WINDOW, Stream
 MAX_CALLS = 2048  # at once; a client keeps further ones waiting
 # What a call may send before it is read. Thousands of puts may wait their turn with that much.
 _FIRST_WINDOW = 128 << 10
-_HEADER_BYTES = 64 << 10
+_HEADER_BYTES = 16 << 10  # as in grpcio's server. A block of them is decoded in one step.
 _SHARED_WINDOW = 1 << 29  # the streams' own windows are what holds a client back
 _READ_SECONDS = 0.0005
 _FRAME_BYTES = 16 << 10  # a smaller frame takes about as long to send
@@ -61,6 +61,7 @@ class Connection(asyncio.Protocol):
         self.h2 = _Http2(_CONFIG)
         self.h2.local_settings = Settings(client=False, initial_values=_SETTINGS)
         self.h2.max_inbound_frame_size = WINDOW
+        self.h2.decoder.max_header_list_size = _HEADER_BYTES
         self._unread = memoryview(b"")
         # The frame that is arriving, with the size of those that it continues.
         self._kind, self._size, self._lacking = _DATA, 0, _PREFACE

@@ -16,6 +16,7 @@ from kvd.daemon.rpc.http2.connection import MAX_CALLS
 from tests.daemon.rpc.http2.rig import (
     CONTINUATION,
     DATA,
+    END_HEADERS,
     END_STREAM,
     GOAWAY,
     GRANT,
@@ -235,6 +236,18 @@ def test_a_frame_that_is_too_large_is_not_waited_for(rig, start):
     with RawClient(rig.path) as client:
         client.send(start[:65_000])
         assert client.next(GOAWAY)[4:] == struct.pack(">I", 6)
+
+
+def test_metadata_has_the_limit_of_grpcio(rig):
+    with rig.channel() as channel:
+        most = [("text", "~" * 8000), ("bytes-bin", b"\xff" * 5000)]
+        assert channel.unary_unary("/t/echo")(b"kept", metadata=most) == b"kept"
+    # Empty fields that are too long as they come, and indexed ones that are when decoded.
+    for block, code in (bytes(3 * 5462), 6), (b"\x82" * 2000, 11):
+        with RawClient(rig.path) as client:
+            with suppress(ConnectionError):
+                client.send(frame(HEADERS, 1, block, END_HEADERS))
+            assert client.next(GOAWAY)[4:] == struct.pack(">I", code)
 
 
 def test_garbled_frames_end_at_most_their_connection(rig):
