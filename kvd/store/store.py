@@ -22,7 +22,6 @@ from kvd.store.row_watch import RowWatch
 from kvd.system import turns
 
 _REMOVAL_SPACES = 4  # in one step: listeners take in the events of each by themselves
-_MOST_EXPECTED = 1 << 14  # keys, for each of which the policy may search twice
 _QUESTIONS = Use.LOOKUP, Use.LEASE, Use.PULL
 
 
@@ -129,9 +128,9 @@ class Store:
         if count == len(keys) and not self.tap:
             return 0
         index, space = self._index, max(spaces, key=lambda space: len(space.needed(len(keys))))
-        if len(keys) > _MOST_EXPECTED:
+        if len(keys) >= eviction.MOST_KEYS:
             start = max(count - 1, 0)
-            keys, count = keys[start : start + _MOST_EXPECTED], count - start
+            keys, count = keys[start : start + eviction.MOST_KEYS], count - start
         if self.tap:
             self.tap(space, keys, None)
         if count == len(keys):

@@ -8,6 +8,7 @@ import torch
 import kvd
 from kvd.connectors.common.description import Description
 from kvd.connectors.common.reporter import Reporter
+from tests import oracle
 from tests.blocks import model_of
 from tests.compat.programs import PROGRAMS, read_samples, write_samples
 from tests.daemons import wait_until
@@ -44,6 +45,19 @@ def test_new_calls_tell_at_once_that_the_released_daemon_is_too_old(old, name):
             with pytest.raises(kvd.Unavailable, match="run a kvd at least as new"):
                 call(model, *arguments)
         assert client.lookup(model, keys) == 0
+
+
+@pytest.mark.parametrize("memory", ["shared", "cpu"])
+def test_the_released_daemon_stores_a_put_that_may_be_declined(old, name, memory):
+    model = kvd.Model(name, block_tokens=4, layers=2, kv_heads=2, head_dim=8, dtype=torch.uint8)
+    kv, (keys, _) = oracle.whole_kv(2, 8, 2, 8, torch.uint8), oracle.keys_and_tail(model, 8)
+    worker = oracle.Worker(model, memory=memory)
+    worker.fill(kv, [0, 1])
+    with kvd.connect(old.socket, timeout=60) as client:
+        cache = worker.attach(client)
+        for layer in 0, 1:
+            cache.put(keys, [0, 1], layers=[layer], may_decline=True).result(60)
+        assert oracle.all_read(client, [oracle.Worker(model)], kv)
 
 
 def test_the_released_daemon_takes_no_reports_and_yet_counts_as_up(old, name):

@@ -19,6 +19,7 @@ from kvd.store.eviction.classes import (
     growth_of,
     trait_of,
 )
+from kvd.store.eviction.expected import MOST_KEYS
 from kvd.store.eviction.expected import note as expect
 from kvd.store.eviction.policy import (
     HORIZON,
@@ -33,7 +34,7 @@ from kvd.store.index import hash_table
 from kvd.store.index.tables import Tables
 from kvd.system.native import compiled, i64
 
-__all__ = ["Policy", "Use", "expect", "new_policy", "open_account"]
+__all__ = ["MOST_KEYS", "Policy", "Use", "expect", "new_policy", "open_account"]
 
 UNKNOWN = -1  # a request's growth, where `expect` has not told it
 GONE = -1  # in place of a parent that has been dropped

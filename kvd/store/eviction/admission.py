@@ -8,7 +8,15 @@ import numpy as np
 
 from kvd.store.eviction import advance, expected, ghosts, queues, victim_for
 from kvd.store.eviction.classes import CLASSES, class_of
-from kvd.store.eviction.expected import DECIDED, DECLINED, GROWTH, NOTE, SPACE_SHIFT, UNPROVEN
+from kvd.store.eviction.expected import (
+    BEYOND,
+    DECIDED,
+    DECLINED,
+    GROWTH,
+    NOTE,
+    SPACE_SHIFT,
+    UNPROVEN,
+)
 from kvd.store.eviction.policy import BIN_OF, EXPECTED_KEYS, HORIZON, Policy, age_of
 from kvd.store.index import hash_table
 from kvd.store.index.tables import Tables
@@ -39,6 +47,9 @@ def admitted(t: Tables, policy: Policy, space: int, keys: np.ndarray, least: int
             count = i + 1
             break
     for i in range(count, len(keys)):
+        place = expected.place_of(policy, number, keys[i], i64(keys[i, 4]), place)
+        if place >= 0 and _note(policy, place) & BEYOND:
+            break
         hashed = expected.hash_of(space, keys[i])
         if not ghosts.find(state, policy.ghosts, hashed, False)[0]:  # else another rank was first
             # As if it had come and gone, so that what is learnt does not depend on this choice.
@@ -65,10 +76,15 @@ def _decide(t: Tables, policy: Policy, number: int, place: int) -> None:
             there += hash_table.find(t, space, policy.expected[(place + i) % EXPECTED_KEYS]) != 0
         growth = _note(policy, place) & GROWTH
         fitting = there + _cheap_room(t, policy, number, growth, (length - there) * size) // size
+    # A put would end where the pool does. What lies beyond must not age it, or crowd out ghosts.
+    most = max(t.accounts[number].share, t.accounts[number].used) // max(size, 1)
     for i in range(length):
         at = (place + i) % EXPECTED_KEYS
         is_declined = i >= fitting and (_note(policy, at) & UNPROVEN) != 0
-        policy.expected[at, NOTE] = _note(policy, at) | DECIDED | DECLINED * is_declined
+        is_beyond = is_declined and i >= most
+        policy.state[number].declined += is_beyond
+        flags = DECIDED | DECLINED * is_declined | BEYOND * is_beyond
+        policy.expected[at, NOTE] = _note(policy, at) | flags
 
 
 @compiled

@@ -10,9 +10,10 @@ from kvd.store.index.tables import Tables
 from kvd.system.native import compiled, i64
 
 # A key's note has its growth, flags, account and space. An UNPROVEN key was never seen,
-# and stands after a sixteenth of a pool of such keys. DECIDED and DECLINED are for `admission`.
+# and stands after a sixteenth of a pool of such keys. The flags after it are for `admission`.
 NOTE, GROWTH, _ACCOUNT_SHIFT, SPACE_SHIFT = 5, 7, 8, 16
-_FOLLOWS, UNPROVEN, DECIDED, DECLINED = 8, 16, 32, 64
+_FOLLOWS, UNPROVEN, DECIDED, DECLINED, BEYOND = 8, 16, 32, 64, 128
+MOST_KEYS = 1 << 14  # of one request. For each, `note` may search twice
 _LOST_GHOSTS = 4  # a full bucket drops ghosts early, so a known chain may lack a few in a row
 
 
@@ -28,6 +29,8 @@ def note(t: Tables, policy: Policy, account: int, space: int, keys: np.ndarray, 
             known = i + 1
     growth, start = growth_of(len(keys) - known), max(count - 1, 0)
     unproven = known + t.accounts[account].names // EPOCHS_PER_POOL
+    if len(keys) >= MOST_KEYS:  # its end may be cut off, and would be stored without its middle
+        unproven = len(keys)
     owner = account << _ACCOUNT_SHIFT | space << SPACE_SHIFT
     for i in range(start, min(len(keys), start + EXPECTED_KEYS)):
         place = state.expected % EXPECTED_KEYS

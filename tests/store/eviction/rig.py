@@ -95,9 +95,9 @@ class Rig:
         size = len(keys) * len(layers or group.layers) * group.head_dim * 2 // tp[1]
         self.run(self._inline(keys, model, tp, layers).put(bytes(size)))
 
-    def save(self, keys, model=MODEL, tp=(0, 1), layers=None):
+    def save(self, keys, model=MODEL, tp=(0, 1), layers=None, group=""):
         """A put that may be declined."""
-        inline = self._inline(keys, model, tp, layers)
+        inline = self._inline(keys, model, tp, layers, group)
         worker, request = inline._describe(np.zeros(inline.size, np.uint8), to_pool=True)
         self.run(self._transfers.run(worker, pack_keys(keys), request, True, None, True))
 
@@ -120,7 +120,7 @@ class Rig:
         (space,) = wants_of(model, ())
         return np.not_equal(self.store.find(space, pack_keys(keys)), 0).tolist()
 
-    def _inline(self, keys, model, tp, layers=None):
+    def _inline(self, keys, model, tp, layers=None, group=""):
         shard = wire.shard_message(kvd.Shard(tp=tp, layers=layers))
-        message = pb.Inline(model=wire.model_message(model), shard=shard)
+        message = pb.Inline(model=wire.model_message(model), shard=shard, group=group)
         return InlineBlocks(message, pack_keys(keys), self._transfers, _NoCopies(), self.tenant)

@@ -10,7 +10,7 @@ from kvd.geometry.model import space_of
 from kvd.geometry.shard import wants_of
 from kvd.protocol import wire
 from kvd.store import pack_keys
-from tests import oracle
+from tests import blocks, oracle
 from tests.daemons import Daemon
 from tests.store.eviction.rig import BLOCK, MODEL, Rig, chain, model_of
 from tests.store.eviction.test_shadows import hits_of
@@ -34,8 +34,8 @@ def taught(model=MODEL):
     return rig, teach(lambda keys: rig.lookup(keys, model), lambda keys: rig.save(keys, model))
 
 
-def missed(rig, model=MODEL):
-    keys = chain(LONG)
+def missed(rig, model=MODEL, length=LONG):
+    keys = chain(length)
     assert rig.lookup(keys, model) == 0
     return keys
 
@@ -61,6 +61,43 @@ def test_ranks_layers_and_chunks_in_any_order_store_the_same_blocks():
             rig.save(keys[start : start + 25], model, (rank, 2), [layer])
     assert sum(rig.there(keys, model)) == rig.get(keys, model) == FIRST
     assert rig.store.declined - before == LONG - FIRST
+
+
+def test_a_prompt_of_many_pools_counts_once_and_leaves_the_popular_blocks_their_worth():
+    rig, popular = taught()
+    keys, before = missed(rig, length=30 * POOL), rig.store.declined
+    for _ in range(4):  # replicas
+        rig.save(keys)
+    # A few new blocks may pass for ghosts.
+    assert rig.store.declined - before == pytest.approx(len(keys) - FIRST, abs=8)
+    rig.save(missed(rig))
+    assert sum(sum(rig.there(one)) for one in popular) >= POOL - 2 * FIRST
+
+
+def test_a_prompt_too_long_to_be_noted_gets_no_hole():
+    rig, _ = taught()
+    keys = missed(rig, length=20000)
+    with pytest.raises(kvd.PoolFull) as full:
+        rig.save(keys)
+    assert rig.get(keys) == full.value.stored == POOL
+
+
+@pytest.mark.parametrize("other", [{"window": 8}, {"state": True}])
+def test_a_window_or_a_state_follows_the_full_group(other):
+    model = blocks.model_of("m", full=blocks.group_of(0), other=blocks.group_of(1, **other))
+    rig, _ = taught()
+
+    def request(keys):
+        assert rig.lookup(keys, model) == 0
+        rig.save(keys, model, group="full")
+        rig.save(keys[model.needed(len(keys), "other").start :], model, group="other")
+
+    request(chain(1))  # so that the pool knows the size of its blocks
+    keys = chain(LONG)
+    request(keys)
+    assert not rig.store.find(space_of(model, "other"), pack_keys(keys)).any()
+    request(keys)
+    assert rig.lookup(keys, model) == LONG
 
 
 @pytest.mark.parametrize("why", ["plain", "awaited", "retained", "disk", "unasked", "room"])
