@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.connectors.crowds import crowd
 from tests.connectors.vllm.models import greedy
 from tests.daemons import Daemon, wait_until
 
@@ -147,6 +148,18 @@ def test_a_paused_daemon_fails_no_update_of_weights(engine, own_daemon, weights,
     finally:
         own_daemon.resume()
     saved(engine, prompt)
+
+
+def test_a_declined_tail_is_saved_when_its_prompt_comes_again(engine, own_daemon, prompt):
+    own_daemon.clear()
+    crowd(own_daemon)
+    try:
+        saved(engine, prompt, 200)  # so that the pool knows the size of the engine's blocks
+        before = own_daemon.metric("kvd_declined_blocks_total")
+        saved(engine, prompt, 1400)
+        assert own_daemon.metric("kvd_declined_blocks_total") > before
+    finally:
+        own_daemon.clear()
 
 
 def test_a_small_pool_with_retractions(start_engine, prompt):

@@ -25,8 +25,9 @@ class HandoffRole:
     """Which side of a hand-off this engine takes. It reports each one that it cannot serve."""
 
     def __init__(self, role: str, alone: bool, model: str, counts: Counter) -> None:
-        self._role, self._model, self._counts = role, model, counts
+        self._model, self._counts = model, counts
         self.defers = role == "kv_both" and not alone  # to a sibling under MultiConnector
+        self.produces = role == "kv_producer"
         self._gives = role != "kv_consumer" and not self.defers
         self._said: set[str] = set()
 
@@ -43,7 +44,7 @@ class HandoffRole:
                 self._note_sibling()
                 return None
             why = "it brings no ticket. Prefill needs KvdConnector, and its log may say more"
-        elif self._role == "kv_producer":
+        elif self.produces:
             why = 'this engine is a "kv_producer". Give decode the role "kv_consumer" or "kv_both"'
         elif handoff is None:
             why = 'its "kvd" parameter is malformed. Pass on what prefill returned, unchanged'

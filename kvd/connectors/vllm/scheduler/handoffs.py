@@ -67,6 +67,10 @@ class Handoffs:
             handoff.began = time.time()
             handoff.promise = self._fanout.ask("promise", handoff.promised_keys)
 
+    def is_awaited(self, state: RequestState) -> bool:
+        """Whether decode counts on the request's blocks. It finds a producer's without a ticket."""
+        return bool(state.handoff.promise) or self.role.produces
+
     def finish(self, state: RequestState) -> dict[str, Any] | None:
         """Decode's parameters, with a ticket if the saves of all the promised blocks have begun."""
         request, handoff, offered = state.request, state.handoff, None

@@ -264,7 +264,7 @@ class Scheduler:
                 scheduled = output.num_scheduled_tokens.get(request_id, 0)
                 snapshots = offers.get(request_id, [])
                 if copies := self._saves.plan(state, scheduled, snapshots, self._blocks_of):
-                    if not (state.handoff.promise or state in self._hints):
+                    if not (self._handoffs.is_awaited(state) or state in self._hints):
                         copies = [copy._replace(may_decline=True) for copy in copies]
                     step.saves[self._saves.start(state, copies)] = copies
                 if not state.save.borrows_kv:

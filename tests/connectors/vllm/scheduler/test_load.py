@@ -267,6 +267,16 @@ def test_kv_both_hands_off_when_it_is_alone(run):
     assert run("small", decode, prompt, *run("roomy", Server.store, prompt)) == 199
 
 
+@pytest.mark.parametrize(("name", "may_decline"), [("producer", False), ("roomy", True)])
+def test_a_producer_saves_whole_for_a_decode_that_gets_no_ticket(run, name, may_decline):
+    def flags(server, prompt):
+        with mock.patch.object(kvd.Cache, "put", autospec=True, side_effect=kvd.Cache.put) as put:
+            cached(server, prompt)
+        return {call.kwargs["may_decline"] for call in put.call_args_list}
+
+    assert run(name, flags, text(200, random.Random(name))) == {may_decline}
+
+
 def test_a_role_that_cannot_hand_off_says_so(run, engines):
     def ask(server, params):
         outputs = server.finish(*(server.add(text(200), 1, params) for _ in range(2)))
