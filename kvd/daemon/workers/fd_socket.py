@@ -92,6 +92,10 @@ class FdServer:
             too_many = flags & socket.MSG_CTRUNC or (fds and self._has_too_many_fds(attachment))
             # A worker that sent its own end of this socket would never be seen to die.
             files = all(stat.S_IFMT(os.fstat(fd).st_mode) in _MEMORY_KINDS for fd in fds)
+            if flags & socket.MSG_TRUNC:
+                requests.refuse(f"a packet has over {_RECEIVING[0]} bytes; send it in parts")
+            elif not files:
+                requests.refuse("a descriptor is of no memory; send memfds or VMM allocations")
             if too_many or not files or flags & socket.MSG_TRUNC:
                 self._detach(attachment_id)
             elif data != wire.FD_SOCKET_FDS or not fds:  # empty ones could go on for ever

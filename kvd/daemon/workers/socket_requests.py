@@ -1,6 +1,7 @@
 """Puts and gets that come on an attachment's fd socket."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -15,9 +16,12 @@ from kvd.errors import InvalidRequest, Unavailable
 from kvd.protocol import wire
 from kvd.v1 import kvd_pb2 as pb
 
+log = logging.getLogger(__name__)
+
 # The largest legal request has 262,144 keys of 64 bytes, and two million page numbers.
 _MAX_REQUEST_BYTES = 40 << 20
 _PART_OVERHEAD = 40
+_GARBLED = "its request is no TransferRequest; see kvd.proto"
 
 
 class SocketRequests:
@@ -44,19 +48,32 @@ class SocketRequests:
         self._last = self._parts[0] if len(self._parts) == 1 else None
         if self._attachment.layer_puts:
             self._attachment.layer_puts.forget()
-        if not self._attachment.endpoint or self._size > _MAX_REQUEST_BYTES:
+        if not packet:  # the worker has left
             return False
-        if kind != wire.FD_SOCKET_REQUEST:
-            return kind == wire.FD_SOCKET_PART
+        if kind not in (wire.FD_SOCKET_REQUEST, wire.FD_SOCKET_PART):
+            return self.refuse(f"a packet begins with {kind!r}; send T, P, L, or F and descriptors")
+        if not self._attachment.endpoint:
+            return self.refuse("it has no tensors; wait for Attach's reply before a request")
+        if self._size > _MAX_REQUEST_BYTES:
+            return self.refuse(f"a request has over {_MAX_REQUEST_BYTES >> 20} MiB; send less")
+        if kind == wire.FD_SOCKET_PART:
+            return True
         self._start(self._serve(self._parts, self._size, self._last))
         self._parts, self._size = [], 0
         return True
 
+    def refuse(self, why: str) -> bool:
+        """Log why the attachment ends, since no reply can say it. Returns False, for `take`."""
+        log.warning("worker %d is cut off: %s", self._attachment.status.pid, why)
+        return False
+
     def _repeat(self, packet: bytes) -> bool:
         head, layer_puts = wire.LAYERS_HEAD, self._attachment.layer_puts
         layers = packet[head.size :]
-        if not self._last or self._parts or not layers or len(layers) % 4:
-            return False
+        if not self._last or self._parts:
+            return self.refuse("an L packet follows no request of one packet; send a whole request")
+        if not layers or len(layers) % 4:
+            return self.refuse("an L packet is cut short; send an id of 8 bytes, and layers of 4")
         _, request_id = head.unpack_from(packet)
         if layer_puts and layer_puts.start(layers, self._end_layers):
             self._layers_id, self._layers_done = request_id, wire.done_packet(request_id)
@@ -90,6 +107,7 @@ class SocketRequests:
         try:
             message = pb.TransferRequest.FromString(last)
         except DecodeError:
+            self.refuse(_GARBLED)
             return self._hang_up()
         message.id, message.layers[:] = request_id, wire.unpack_layers(layers)
         await self._serve([message.SerializeToString()], 0, last)
@@ -100,6 +118,7 @@ class SocketRequests:
         try:
             request = await unpack(pb.TransferRequest, data)
         except InvalidRequest:
+            self.refuse(_GARBLED)
             return self._hang_up()
         reply = await self._attachment.answer(request, lambda: self._is_last(origin))
         await self._send(_packet(reply))

@@ -87,10 +87,22 @@ def test_a_worker_that_reads_no_replies_is_made_to_wait_and_loses_none(worker):
     assert sorted(reply_to(worker).id for _ in range(3000)) == list(range(3000))
 
 
-@pytest.mark.parametrize("packet", [b"X", again(1, 0), b"F", b"T\xff", b"R", b"P" * 40000], ids=len)
-def test_any_other_packet_ends_the_attachment(worker, packet):
-    worker.fd_socket.send(packet)
+BAD_PACKETS = {
+    "a packet begins with b'X'": b"X",
+    "a packet begins with b'F'": b"F",
+    "a packet begins with b'R'": b"R",
+    "an L packet follows no request": again(1, 0),
+    "its request is no TransferRequest": b"T\xff",
+    "a packet has over 32768 bytes": b"P" * 40000,
+}
+
+
+@pytest.mark.parametrize("cause", BAD_PACKETS)
+def test_any_other_packet_ends_the_attachment_and_the_log_says_why(daemon, worker, cause):
+    before = len(daemon.log)
+    worker.fd_socket.send(BAD_PACKETS[cause])
     assert worker.fd_socket.recv(1) == b""
+    wait_until(lambda: f"is cut off: {cause}" in daemon.log[before:])
 
 
 def test_a_request_without_an_end_is_cut_off(worker):
