@@ -1,5 +1,6 @@
 """Replays each generated workload through a daemon, beside other eviction policies."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -14,12 +15,13 @@ def run(
     pools: Sequence[int] = (), requests: int = _REQUESTS, seed: int = 0, plain_puts: bool = False
 ) -> dict[str, list[trace.Row]]:
     pools = trace.checked(pools) or _POOLS
-    return {
-        name: [
+    results = {}
+    for number, name in enumerate(WORKLOADS, 1):
+        print(f"workload {number} of {len(WORKLOADS)}: {name}", file=sys.stderr)
+        results[name] = [
             trace.compare(generate(name, pool, requests, seed), pool, plain_puts) for pool in pools
         ]
-        for name in WORKLOADS
-    }
+    return results
 
 
 def table(results: Mapping[str, Sequence[trace.Row]]) -> str:

@@ -173,6 +173,10 @@ def replay(
 
 
 def _ids_in(line: str, where: str) -> list[int | str]:
+    if line == "{":
+        raise InvalidRequest(f"{where} begins indented JSON; convert it with `jq -c .`")
+    if re.match(r"\[\s*(\{|$)", line):
+        raise InvalidRequest(f"{where} begins a JSON array; convert it with `jq -c '.[]'`")
     try:
         request = json.loads(line)
     except (ValueError, RecursionError) as error:

@@ -49,5 +49,6 @@ def _causes(status: Any, timed_out: bool) -> Iterator[str]:
         doing = "an index was still being read" if status.disk_loading else "the time ran out"
         yield f"{doing}, so flush again, or raise --timeout"
     else:
-        yield "disk_write_limit is used up, or disk_size has no room for them, so raise that one"
+        yield "disk_write_limit is used up (by default disk_size a day), so wait or raise it"
+        yield "or disk_size has no room for them, so raise that"
         yield "or new puts pushed them out of the pool meanwhile, so flush again"

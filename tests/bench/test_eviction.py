@@ -40,12 +40,13 @@ def test_the_table_has_each_workload_and_pool_and_the_means():
     ]
 
 
-def test_the_seed_and_the_kind_of_put_reach_the_replay(monkeypatch):
+def test_the_seed_and_the_kind_of_put_reach_the_replay(monkeypatch, capsys):
     calls = []
     monkeypatch.setattr(trace, "compare", lambda *it: calls.append(it) or trace.Row(8, 0, 0, 0))
     monkeypatch.setattr(eviction, "WORKLOADS", ["recent"])
     bench.run(command("eviction", "--pool-blocks", "8", "--seed", "7", "--plain-puts"))
     assert calls == [(generate("recent", 8, 4000, seed=7), 8, True)]
+    assert capsys.readouterr().err == "workload 1 of 1: recent\n"
 
 
 @pytest.mark.parametrize("words", [["--seed", "1"], ["--plain-puts"], ["fleet", "--plain-puts"]])
