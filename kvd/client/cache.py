@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from kvd.client.arguments import LastBlocks, attached_layers, key_list, page_array
+from kvd.client.arguments import LastBlocks, attached_layers, checked, key_list, page_array
 from kvd.client.paths.direct import Path
 from kvd.client.transfer import Transfer
 from kvd.errors import Error, InvalidRequest
@@ -61,7 +61,7 @@ class Cache:
 
         With `may_decline`, a full pool may leave out the tail of a long new prompt, without error.
         """
-        return self._submit(True, keys, pages, layers, tail, bool(may_decline))
+        return self._submit(True, keys, pages, layers, tail, may_decline)
 
     def get(
         self,
@@ -111,6 +111,7 @@ class Cache:
         try:
             if not path or not attached or self._is_abandoned:
                 raise InvalidRequest("the cache is closed; attach again")
+            checked(may_decline, bool, "may_decline")
             if tail is not None:
                 tail = whole_number("tail", tail, 1, attached.space.block_tokens)
             if layers is None:

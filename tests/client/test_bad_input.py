@@ -47,6 +47,12 @@ def test_put_and_get(client, name, memory, keys, pages, more, cause):
     assert worker.is_blank()
 
 
+def test_may_decline_is_no_text(client, name):
+    cache = Worker(Model(name, **SHAPE)).attach(client)
+    with pytest.raises(InvalidRequest, match="may_decline must be of type bool, not str"):
+        cache.put([b"a"], [0], may_decline="no").result()
+
+
 @pytest.mark.parametrize("memory", ["shared", "cpu"])
 def test_a_get_must_not_overwrite_itself(client, name, memory):
     worker = Worker(Model(name, **SHAPE), memory=memory)
