@@ -160,10 +160,8 @@ class Blocks:
         """By shape, the pages that a block counts against its share. It updates the accounts."""
         if not self.shares.is_shared:
             return self.shapes.pages
-        charges, used = np.maximum(self.shapes.pages, self._least_pages), Counter[str]()
-        for number, entry in self.shapes.entries.items():
-            used[entry.tenant] += int(self.shapes.blocks[number] * charges[number])
-        self.ranking.set_used(used)
+        charges = np.maximum(self.shapes.pages, self._least_pages)
+        self.ranking.set_used(self.shapes.totals(charges))
         return charges
 
     def evict(self, tenant: str, wanted: int, pages: int) -> int:

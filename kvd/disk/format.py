@@ -79,8 +79,9 @@ class Header(NamedTuple):
         fields = {name: value for name, value in self._asdict().items() if name != "shapes"}
         parts = [json.dumps(fields).encode(), *self.shapes]
         body = b"".join(_LENGTH.pack(len(part)) + part for part in parts)
-        sealed = _PREFIX.pack(_MAGIC, 0, VERSION, len(body))[_SEALED_FROM:] + body
-        return _MAGIC + checksum(sealed).to_bytes(8, "little") + sealed
+        # Unlike `+`, `join` copies megabytes without the GIL.
+        sealed = b"".join([_PREFIX.pack(_MAGIC, 0, VERSION, len(body))[_SEALED_FROM:], body])
+        return b"".join([_MAGIC, checksum(sealed).to_bytes(8, "little"), sealed])
 
     @staticmethod
     def decode(data: bytes) -> "Header | None":

@@ -172,9 +172,8 @@ class Volume:
         state, self.sequence = self._header_state(), self.sequence + 1
         shapes = [entry.deflated for entry in self._shapes.entries.values()]
         budget = self.budget.save()
-        data = Header(
-            self.id, self.sequence, self.mark, *self._roster.lists, budget, shapes
-        ).encode()
+        header = Header(self.id, self.sequence, self.mark, *self._roster.lists, budget, shapes)
+        data = await asyncio.to_thread(header.encode)  # it may have 65,535 shapes
         for file in self.headers:
             self.budget.spend(len(data) + -len(data) % PAGE)
             await asyncio.wrap_future(file.write_bytes(0, data))

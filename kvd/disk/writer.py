@@ -96,7 +96,8 @@ class Writer:
         blocks = self._blocks
         if not blocks.shapes.add(shape):
             doomed = np.zeros(NUMBERS, np.bool_)
-            doomed[blocks.shapes.in_the_way_of(shape, blocks.shares.equal_part)] = True
+            finding = blocks.shapes.in_the_way_of(shape, blocks.shares.equal_part)
+            doomed[await turns.in_turns(finding)] = True
             async for rows in blocks.scan(lambda rows: doomed[rows["shape"]]):
                 blocks.counts["evicted"] += blocks.drop(rows)
         return blocks.shapes.add(shape)
