@@ -33,13 +33,10 @@ class Strides(NamedTuple):
     dim: int
 
 
-class View(NamedTuple):
-    """Some planes of one layer."""
-
-    address: int
-    first_plane: int
-    planes: int
-    strides: Strides
+# Some planes of one layer: the address, the first plane, the planes, and the fields of `Strides`.
+# The garbage collector stops visiting flat tuples of numbers, but never named ones, and cached
+# layouts have so many views that a full collection would be a long pause.
+View = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,12 +66,12 @@ class Layout:
         """Whether elements plainly share memory, as in an expanded or a repeated tensor."""
         views = [view for layer in self.views.values() for view in layer]
         heads, dim = self.region.heads.bit_count(), self.space.group.head_dim
-        return len({view.address for view in views}) < len(views) or any(
+        return len({view[0] for view in views}) < len(views) or any(
             size > 1 and stride == 0
-            for view in views
+            for _, _, planes, *strides in views
             for size, stride in zip(
-                (self.page_count, view.planes, heads, self.page_tokens, dim),
-                view.strides,
+                (self.page_count, planes, heads, self.page_tokens, dim),
+                strides,
                 strict=True,
             )
         )
@@ -106,10 +103,10 @@ def layout_of(
     for index, entry in enumerate(tensors):
         for plane, tensor in enumerate(entry):
             stride = dict(zip(letters, tensor.strides, strict=True))
-            strides = Strides(*(stride.get(letter, 0) for letter in "BKHND"))
+            strides = tuple(stride.get(letter, 0) for letter in "BKHND")
             for offset, layer in enumerate(layers if "L" in letters else [layers[index]]):
                 address = tensor.address + offset * stride.get("L", 0)
-                views[layer].append(View(address, plane, sizes["K"], strides))
+                views[layer].append((address, plane, sizes["K"], *strides))
     if want.packing:
         want = Want(want.region, want.packing._replace(page_tokens=sizes["N"]))
     return Layout(space, want, sizes["B"], sizes["N"], {n: tuple(v) for n, v in views.items()})
@@ -134,9 +131,9 @@ def slot_layout(frame: Frame) -> Layout:
     letters = PLAIN_ORDERS.get(frame.order, frame.order)
     tensor = dense_tensor(0, [sizes[letter] for letter in letters], frame.space.item_size)
     stride = dict(zip(letters, tensor.strides, strict=True))
-    strides = Strides(*(stride[letter] for letter in "BKHND"))
+    strides = tuple(stride[letter] for letter in "BKHND")
     views: dict[int, tuple[View, ...]] = {
-        layer: (View(index * stride["L"], 0, group.planes, strides),)
+        layer: ((index * stride["L"], 0, group.planes, *strides),)
         for index, layer in enumerate(members(frame.region.layers).tolist())
     }
     return Layout(frame.space, Want(frame.region, frame.packing), sizes["B"], page_tokens, views)

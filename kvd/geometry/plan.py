@@ -92,20 +92,20 @@ def _new_plan(
     heads = _stretches(part.heads, layout.region.heads, frame.region.heads)
     page_sizes = layout.page_tokens, slot.page_tokens
     tokens = _stretches(part.tokens, layout.region.tokens, frame.region.tokens, *page_sizes)
-    templates: dict[tuple[int, int, Strides], np.ndarray] = {}
+    templates: dict[tuple[int, ...], np.ndarray] = {}
     tables = []
     for layer in members(part.layers).tolist():
         (home,) = slot.views[layer]
         for view in layout.views[layer]:
             # Layers mostly differ in their addresses alone.
             if view[1:] not in templates:
-                rows = _rows(layout, view, home.strides, heads, tokens, to_pool, by_slot)
+                rows = _rows(layout, view, Strides(*home[3:]), heads, tokens, to_pool, by_slot)
                 templates[view[1:]] = np.fromiter(chain.from_iterable(rows), np.int64).reshape(
                     -1, COLUMNS
                 )
             table = templates[view[1:]].copy()
-            table[:, WORKER] += view.address
-            table[:, SLOT] += home.address
+            table[:, WORKER] += view[0]
+            table[:, SLOT] += home[0]
             tables.append(table)
     return Plan(np.concatenate(tables), frame.space.bytes_of(part))
 
@@ -193,11 +193,12 @@ def _rows(
     to_pool: bool,
     by_slot: bool,
 ) -> Iterator[list[int]]:
-    worker = view.strides
+    _, first_plane, planes, *strides = view
+    worker = Strides(*strides)
     # K and V that interleave are copied together, so that each cache line is visited once.
     sides = (worker, slot) if by_slot else (worker,)
-    together = view.planes if any(s.plane < max(s.head, s.token) for s in sides) else 1
-    for plane in range(0, view.planes, together):
+    together = planes if any(s.plane < max(s.head, s.token) for s in sides) else 1
+    for plane in range(0, planes, together):
         for t in tokens:
             for h in heads:
                 loops = [
@@ -210,7 +211,7 @@ def _rows(
                     plane * worker.plane + h.worker * worker.head + t.worker * worker.token,
                     worker.page,
                     t.page,
-                    (view.first_plane + plane) * slot.plane
+                    (first_plane + plane) * slot.plane
                     + t.slot_page * slot.page
                     + h.slot * slot.head
                     + t.slot * slot.token,

@@ -6,7 +6,7 @@ of another geometry pays for one.
 
 from functools import lru_cache
 
-from kvd.geometry.layout import Layout
+from kvd.geometry.layout import Layout, Strides
 from kvd.geometry.piece import PLAIN_ORDERS, Frame, frames_of
 
 
@@ -68,12 +68,12 @@ def _sizes(layout: Layout) -> dict[str, int]:
 def _strides(layout: Layout) -> dict[str, int]:
     """Those of the first layer. Tensors that are apart count as further apart than any stride."""
     (first, *others), *later = (layout.views[layer] for layer in sorted(layout.views))
-    apart = 1 << 62
-    layers = later[0][0].address - first.address if later else apart
+    apart, strides = 1 << 62, Strides(*first[3:])
+    layers = later[0][0][0] - first[0] if later else apart
     return {
         "L": layers if layers > 0 else apart,
-        "K": apart if others else first.strides.plane,
-        "H": first.strides.head,
-        "N": first.strides.token,
-        "D": first.strides.dim,
+        "K": apart if others else strides.plane,
+        "H": strides.head,
+        "N": strides.token,
+        "D": strides.dim,
     }

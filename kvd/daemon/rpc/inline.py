@@ -19,6 +19,7 @@ from kvd.daemon.workers.transfers import Endpoint, Transfers
 from kvd.errors import InvalidRequest, Miss, Unavailable
 from kvd.geometry.layout import dense_tensor, layout_of
 from kvd.geometry.model import OPERATOR, space_of
+from kvd.geometry.plan import forget_plans
 from kvd.geometry.request import Request, request_of
 from kvd.geometry.shard import want_of
 from kvd.protocol import wire
@@ -113,25 +114,27 @@ class InlineBlocks:
                 f"layout {self._letters!r}"
             )
         if len(self._keys):
-            worker, request = await self._described(np.frombuffer(data, np.uint8), to_pool=True)
-            await self._transfers.run(worker, self._keys, request, True, None)
+            await self._copy(np.frombuffer(data, np.uint8), to_pool=True)
 
     async def get(self) -> memoryview:
         """A serialized GetReply."""
         keys = len(self._keys)
         reply, data = blank_reply(keys, self.size)
         if keys:
-            worker, request = await self._described(data, to_pool=False)
             try:
-                await self._transfers.run(worker, self._keys, request, False, None)
+                await self._copy(data, to_pool=False)
             except Miss as miss:
                 part = data[: self.size // keys * miss.loaded]
                 return await asyncio.to_thread(shorter_reply, miss.loaded, part)
         return reply
 
-    async def _described(self, data: np.ndarray, to_pool: bool) -> tuple[Endpoint, Request]:
+    async def _copy(self, data: np.ndarray, to_pool: bool) -> None:
         describe = partial(self._describe, data, to_pool)
-        return await asyncio.to_thread(describe) if self._is_intricate else describe()
+        worker, request = await asyncio.to_thread(describe) if self._is_intricate else describe()
+        try:
+            await self._transfers.run(worker, self._keys, request, to_pool, None)
+        finally:
+            forget_plans(worker.layout)  # no other call has this layout
 
     def _describe(self, data: np.ndarray, to_pool: bool) -> tuple[Endpoint, Request]:
         tensor = dense_tensor(data.ctypes.data, self._shape, self._space.item_size)

@@ -70,7 +70,7 @@ class Catalog:
     a pinned block's entries cannot go, so borrowed ones might never come back.
 
     Only a sweep frees numbers. One runs at a time, in steps, and each step checks anew that what
-    it drops is unused. The pool's copy keeps dropped entries until an `add` reuses a number.
+    it drops is unused. The pool's copy keeps dropped entries until the next `add`.
     """
 
     def __init__(

@@ -222,7 +222,7 @@ def test_the_benchmarks_pages_are_the_engines(on_cuda, geometry):
     real = Pages(model, None, real.part.shard, real.layout, real.tensors).layout
     made = geometry._replace(layers=4).pages(0, BLOCKS, lambda n: torch.empty(n, dtype=torch.uint8))
     assert (made.space.group, made.layout.region) == (real.space.group, real.region)
-    assert made.layout.views[0][0].strides == real.views[0][0].strides
+    assert made.layout.views[0][0][3:] == real.views[0][0][3:]
 
 
 def test_kvd_leaves_the_layout_to_its_sibling(on_cuda):
