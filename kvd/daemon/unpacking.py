@@ -19,6 +19,9 @@ LOOP_BYTES = 1 << 20  # more is read on a thread
 _KEYS_AT_ONCE = 4096
 # The fields that protobuf would copy, the longest first, and how often each may stand.
 _LONG_FIELDS = {"data": 1, "keys": limits.MAX_KEYS, "pages": 1, "blocks": 1}
+# The messages within a request that list layers.
+_LONG_PARTS, _MOST_PARTS = {"model", "groups", "shards"}, max(limits.MAX_GROUPS, limits.MAX_SHARDS)
+_BYTES_AT_ONCE = 64 << 10
 
 
 class Unpacked(Generic[_M]):
@@ -29,9 +32,8 @@ class Unpacked(Generic[_M]):
         self._pages: np.ndarray | None = None
         self._data: np.ndarray | None = None
         try:
-            is_plain = len(serialized) <= _PLAIN_BYTES
-            message = None if is_plain else self._lifted(kind, np.frombuffer(serialized, np.uint8))
-            if message is None:
+            message, is_plain = kind(), len(serialized) <= _PLAIN_BYTES
+            if is_plain or not self._lift(message, np.frombuffer(serialized, np.uint8)):
                 self._keys = self._pages = self._data = None
                 message = kind.FromString(serialized)  # type: ignore[attr-defined]
         except DecodeError:
@@ -54,14 +56,14 @@ class Unpacked(Generic[_M]):
     def data(self) -> np.ndarray:
         return np.frombuffer(self._plain.data, np.uint8) if self._data is None else self._data
 
-    def _lifted(self, kind: Any, data: np.ndarray) -> Any:
-        """The message without its long fields, which are noted. None if its form is unusual."""
-        fields, blocks = kind.DESCRIPTOR.fields_by_name, None
+    def _lift(self, message: Any, data: np.ndarray) -> bool:
+        """Fill a message, and note its long fields apart. False if its form is unusual."""
+        fields, blocks = message.DESCRIPTOR.fields_by_name, None
         for name, most in _LONG_FIELDS.items():
             if name not in fields:
                 continue
             if (found := lift(data, fields[name].number, most)) is None:
-                return None
+                return False
             places, rest = found
             value = data[places[0, 0] : places[0, 1]] if len(places) else data[:0]
             if name == "keys":
@@ -73,14 +75,22 @@ class Unpacked(Generic[_M]):
             elif (pages := numbers_in(value, limits.MAX_PAGES)) is not None:
                 self._pages = pages
             else:
-                return None
+                return False
             data = rest
-        message = kind.FromString(data.tobytes())
-        if blocks is not None:
-            if (inner := self._lifted(type(message.blocks), blocks)) is None:
-                return None
-            message.blocks.CopyFrom(inner)
-        return message
+        _merge(message, data)
+        return blocks is None or self._lift(message.blocks, blocks)
+
+
+def _merge(message: Any, data: np.ndarray) -> None:
+    """Parse into a message. Protobuf keeps the GIL, so a long one goes part by part."""
+    for field in message.DESCRIPTOR.fields if len(data) > _BYTES_AT_ONCE else ():
+        is_long = field.name in _LONG_PARTS and field.message_type
+        if is_long and (found := lift(data, field.number, _MOST_PARTS)):
+            (places, rest), own = found, getattr(message, field.name)
+            for start, stop in places.tolist():
+                _merge(own.add() if hasattr(own, "add") else own, data[start:stop])
+            data = rest
+    message.MergeFromString(data.tobytes())
 
 
 async def unpack(kind: type[_M], serialized: bytes | memoryview) -> Unpacked[_M]:

@@ -1,5 +1,6 @@
 """What a model's KV cache is, and the names of its blocks."""
 
+import gc
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ OPERATOR = ""  # the tenant of the main socket
 
 # All models and shards share these ints: to free a million of their own would be a long pause.
 _LAYERS = tuple(range(limits.MAX_LAYERS))
+_MANY_LAYERS = 512
 
 ITEM_SIZES = {
     "float64": 8,
@@ -55,9 +57,17 @@ def _text(name: str, value: Any) -> str:
     raise InvalidRequest(f"{name} must be a string of at most {limits.MAX_NAME} bytes of UTF-8")
 
 
+def _kept(layers: list[int]) -> tuple[int, ...]:
+    """A collection looks through each tuple of ints once. Hundreds of long ones would add up."""
+    numbers = tuple(layers)
+    if len(numbers) > _MANY_LAYERS:
+        gc.collect(0)
+    return numbers
+
+
 def layer_numbers(name: str, layers: Any) -> tuple[int, ...]:
     try:
-        numbers = tuple([_LAYERS[whole_number("a layer", n, 0, len(_LAYERS) - 1)] for n in layers])
+        numbers = _kept([_LAYERS[whole_number("a layer", n, 0, len(_LAYERS) - 1)] for n in layers])
     except TypeError:
         raise InvalidRequest(f"{name} is {layers!r}; give a list of layer numbers") from None
     if not numbers or len(set(numbers)) < len(numbers):
@@ -163,7 +173,10 @@ class Model:
 
     def _identify(self, key_scheme: int, tenant: str = OPERATOR) -> None:
         self._key_scheme, self._tenant = key_scheme, tenant
-        groups = {name: group._fields() for name, group in self.groups.items()}
+        groups = {
+            name: group._fields() | {"layers": _kept(sorted(group.layers))}
+            for name, group in self.groups.items()
+        }
         fields = [key_scheme, self.name, self.block_tokens, groups]
         is_long = sum(len(group.layers) for group in self.groups.values()) > limits.MAX_LAYERS
         # A tenant is an item of its own, so no choice of the other fields can imitate one.

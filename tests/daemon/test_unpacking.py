@@ -100,3 +100,22 @@ def test_any_order_repeat_or_damage_gives_what_protobuf_makes_of_it(kind, monkey
 
     monkeypatch.setattr(unpacking, "_PLAIN_BYTES", 0)
     asyncio.run(check())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_long_model_and_its_shards_are_what_protobuf_makes_of_them(seed):
+    dice = random.Random(seed)
+
+    def blocks():
+        groups = [{"name": str(n), "layers": range(dice.randrange(4096))} for n in range(30)]
+        shards = [{"layers": range(dice.choice([0, 4096]))} for _ in range(dice.randrange(30))]
+        model = {"name": str(dice.random()), "groups": groups}
+        return pb.Blocks(model=model, shards=shards).SerializeToString()
+
+    # A message that stands twice is merged.
+    data = b"".join(dice.sample([blocks(), blocks(), *LATER[:4]], 6))
+    assert unpacking.Unpacked(pb.Blocks, data).message == pb.Blocks.FromString(data)
+    lease = pb.LeaseRequest(blocks=pb.Blocks.FromString(data), ttl=3)
+    assert unpacking.Unpacked(pb.LeaseRequest, lease.SerializeToString()).message == lease
+    with pytest.raises(kvd.InvalidRequest, match="the message is no"):
+        unpacking.Unpacked(pb.Blocks, data + b"\x0a\x02\x1a\x05")

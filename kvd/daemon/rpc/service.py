@@ -49,6 +49,18 @@ def _unary(method: Callable[[Any, Any], Awaitable[Any]]) -> Callable[..., Any]:
     return _in_grpc_terms(method.__name__.lower(), lambda self, request, _: method(self, request))
 
 
+def _of_a_model(kind: type) -> Callable[..., Any]:
+    """As `_unary`, for a serialized request with a model, which may be slow to parse."""
+
+    def decorate(method: Callable[[Any, Any], Awaitable[Any]]) -> Callable[..., Any]:
+        async def serve(self: Any, serialized: memoryview, _: Any) -> Any:
+            return await method(self, (await unpack(kind, serialized)).message)
+
+        return _in_grpc_terms(method.__name__.lower(), serve)
+
+    return decorate
+
+
 def _keyed(kind: type) -> Callable[..., Any]:
     """As `_unary`, for a serialized request with keys. The method gets those packed."""
 
@@ -95,8 +107,10 @@ class Service(KvdServicer):
             "Put": grpc.stream_unary_rpc_method_handler(_in_grpc_terms("put", calls.put)),
             "Get": grpc.unary_stream_rpc_method_handler(_in_grpc_terms("get", calls.get)),
             "Transfer": grpc.stream_stream_rpc_method_handler(self.Transfer, None, _serialized),
+            "Watch": grpc.unary_stream_rpc_method_handler(self.Watch, None, _serialized),
         }
-        for method in "Lookup", "Lease", "Pull", "Remove", "Locate", "Retain":
+        keyed = "Lookup", "Lease", "Pull", "Remove", "Locate", "Retain"
+        for method in *keyed, "Attach", "Unretain", "Describe", "Report":
             serve = getattr(self, method)
             handlers[method] = grpc.unary_unary_rpc_method_handler(serve, None, _serialized)
         name = pb.DESCRIPTOR.services_by_name["Kvd"].full_name
@@ -104,7 +118,7 @@ class Service(KvdServicer):
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
         add_KvdServicer_to_server(self, server)
 
-    @_unary
+    @_of_a_model(pb.AttachRequest)
     async def Attach(self, request: pb.AttachRequest) -> pb.AttachReply:
         self._fd_server.receive(request.attachment)
         attachment = self._fd_server.find(request.attachment, self._tenant)
@@ -199,7 +213,8 @@ class Service(KvdServicer):
         return pb.RemoveReply(blocks=blocks)
 
     @partial(_in_grpc_terms, "watch")
-    async def Watch(self, request: pb.WatchRequest, context: Call) -> None:
+    async def Watch(self, serialized: memoryview, context: Call) -> None:
+        request = (await unpack(pb.WatchRequest, serialized)).message
         await self._node.watching.watch(request, context.write, self._tenant)
 
     @_keyed(pb.LocateRequest)
@@ -213,18 +228,18 @@ class Service(KvdServicer):
         count = await self._node.retentions.retain(model, keys, request.id, ttl)
         return pb.RetainReply(count=count)
 
-    @_unary
+    @_of_a_model(pb.UnretainRequest)
     async def Unretain(self, request: pb.UnretainRequest) -> pb.UnretainReply:
         await self._node.retentions.end(
             await wire.read_model(request.model, self._tenant), request.id
         )
         return pb.UnretainReply()
 
-    @_unary
+    @_of_a_model(pb.DescribeRequest)
     async def Describe(self, request: pb.DescribeRequest) -> pb.DescribeReply:
         return self._node.hits.describe(await wire.read_model(request.model, self._tenant), request)
 
-    @_unary
+    @_of_a_model(pb.ReportRequest)
     async def Report(self, request: pb.ReportRequest) -> pb.ReportReply:
         return self._node.hits.report(await wire.read_model(request.model, self._tenant), request)
 
