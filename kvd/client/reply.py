@@ -1,9 +1,10 @@
 """The future of a request, whose waiter may read the reply itself."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-READ_SECONDS = 0.005  # after so long, a hand-over between threads no longer matters
+READ_SECONDS = 0.1  # after so long, a hand-over between threads no longer matters
 
 
 class Reply(Future[None]):
@@ -19,8 +20,12 @@ class Reply(Future[None]):
 
     def result(self, timeout: float | None = None) -> None:
         read, self.read = self.read, None
-        if read and (timeout is None or timeout > READ_SECONDS):
+        if read and timeout is None:
             read(self)
+        elif read and timeout and timeout > READ_SECONDS:
+            deadline = time.monotonic() + timeout
+            read(self)
+            timeout = deadline - time.monotonic()
         return super().result(timeout)
 
     def end_here(self) -> bool:
