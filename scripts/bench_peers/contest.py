@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from kvd.bench.report import Result
 from scripts.bench_peers.errors import BenchFailed
 
-_ROUNDS = 5
+_ROUNDS = 15
 
 
 def speeds(timers: Mapping[str, Callable[[], float]], size: int) -> dict[str, float]:
