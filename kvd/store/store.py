@@ -19,6 +19,7 @@ from kvd.store.index.keys import keys_in
 from kvd.store.index.tables import GRANULE
 from kvd.store.pool import Pool
 from kvd.store.row_watch import RowWatch
+from kvd.store.short_gets import ShortGets
 from kvd.system import turns
 
 _REMOVAL_SPACES = 4  # in one step: listeners take in the events of each by themselves
@@ -47,6 +48,7 @@ class Store:
         self.capacity = pool.capacity
         self._index = Index(pool)
         self.shares = self._index.shares
+        self.short_gets = ShortGets()
         self._events = EventStream(self._index)
         self.watching = RowWatch(self._events).watching
         # It is told the packed keys of each `use`, and with None those of each `expect`. That is

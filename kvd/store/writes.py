@@ -17,7 +17,6 @@ from kvd.store.index.index import Index
 from kvd.store.index.tables import GRANULE, granules
 from kvd.store.shares import POLL_SECONDS
 from kvd.store.store import Store
-from kvd.system import turns
 
 _MOST_POLLS = 2500  # for which a write waits for room that other tenants' copies have pinned
 _FEW_KEYS = 256  # whose books take a few tenths of a millisecond
@@ -51,6 +50,7 @@ class Write:
     ) -> None:
         self._pool, self._index, self._events = store.pool, store._index, store._events
         self._active, self._evicting = active, evicting
+        self._stand_back = store.short_gets.stand_back
         self._tenant = hold.space.tenant
         self._placing = _NO_ROWS
         self._polls, self._is_recalling = 0, False
@@ -121,7 +121,7 @@ class Write:
                         more, reason = attempt(patient)
                         if more or reason != reservation.PAUSED:
                             break
-                        await turns.stand_back()
+                        await self._stand_back()
             if reason == _UNNAMED:
                 await index.catalog.make_room(self.hold.space, frames)
                 continue
@@ -131,7 +131,7 @@ class Write:
             elif reason == reservation.FULL:
                 await self._make_way(done, patient)
             if done < min(stop, self.count):
-                await turns.stand_back()
+                await self._stand_back()
         self._stop_reserving()
         return [part._replace(extents=part.extents[: max(done - start, 0)]) for part in slots]
 
@@ -285,7 +285,7 @@ class Writers:
         """
         async with self._turns[write.hold.space.tenant]:
             if write.count > _FEW_KEYS:
-                await turns.stand_back()
+                await self._store.short_gets.stand_back()
             yield
         write.copying = True
 

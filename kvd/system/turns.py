@@ -11,6 +11,7 @@ from typing import TypeVar
 _T = TypeVar("_T")
 Steps = Generator[None, None, _T]
 
+SHORT_GET_BYTES = 4 << 20  # long work takes care not to delay a get of up to so many
 STEP = 1024  # blocks
 _GROUP_BLOCKS = 256  # take as long as it does to begin on another group
 _BLOCKS_FOR_A_TURN = 128

@@ -53,3 +53,13 @@ def test_offers_pause_while_others_have_the_cores_more_than_puts(monkeypatch, ch
     now[0] += 0.2
     assert shared.steps_between_offers(GIB, PLAN) == 16
     assert not shared.steps_between_offers(1 << 20, PLAN)
+
+
+@pytest.mark.parametrize(("size", "steps"), [(2 << 20, 6), (GIB, 16)])
+def test_offers_come_more_often_for_a_while_after_a_short_get(monkeypatch, size, steps):
+    now, shared = [100.0], cores.Cores(1)
+    monkeypatch.setattr(cores, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    shared.note_get(size)
+    assert shared.steps_between_offers(GIB, PLAN) == steps
+    now[0] += 0.2
+    assert shared.steps_between_offers(GIB, PLAN) == 16

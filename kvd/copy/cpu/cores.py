@@ -10,9 +10,12 @@ import time
 from contextlib import suppress
 
 from kvd.geometry.plan import Plan
+from kvd.system.turns import SHORT_GET_BYTES
 
 _LARGE_PUT = 64 << 20  # a smaller one ends too soon to be in anybody's way
 _OFFER_BYTES = 512 << 10
+# For a while after a short get, offers come more often: each such get has four threads to wake.
+_ALERT_SECONDS, _ALERT_OFFER_BYTES = 0.1, 192 << 10
 # Offers pause once other threads have had the cores so much longer than the puts. One long turn
 # is not enough for that.
 _MOST_OWED_SECONDS, _LONGEST_TURN_SECONDS = 0.006, 0.004
@@ -26,7 +29,7 @@ class Cores:
 
     def __init__(self, threads: int) -> None:
         self._taken: list[int | None] = [None] * threads
-        self._owed = self._no_offers_until = 0.0
+        self._owed = self._no_offers_until = self._alert_until = 0.0
 
     def take(self, thread: int) -> None:
         """Move the calling thread to a core without a copy, if its own has one. It stays free."""
@@ -41,11 +44,16 @@ class Cores:
     def leave(self, thread: int) -> None:
         self._taken[thread] = None
 
+    def note_get(self, size: int) -> None:
+        if size <= SHORT_GET_BYTES:
+            self._alert_until = time.monotonic() + _ALERT_SECONDS
+
     def steps_between_offers(self, put_size: int, plan: Plan) -> int:
         """How often a put offers its core to threads that wait for it. 0 is never."""
-        if put_size < _LARGE_PUT or time.monotonic() < self._no_offers_until:
+        if put_size < _LARGE_PUT or (now := time.monotonic()) < self._no_offers_until:
             return 0
-        return max(_OFFER_BYTES * len(plan.rows) // plan.size, 1)
+        size = _ALERT_OFFER_BYTES if now < self._alert_until else _OFFER_BYTES
+        return max(size * len(plan.rows) // plan.size, 1)
 
     def note_offers(self, lent: float, copied: float) -> None:
         """Count the seconds of a chunk with offers. Else busy threads would starve puts."""

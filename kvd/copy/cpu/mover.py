@@ -104,6 +104,8 @@ class CpuMover:
         if not moves:
             done(None)
             return job
+        if not to_pool:
+            self._cores.note_get(job.size)
         with self._work:
             line = self._turns.line_of(tenant)
             for move in moves:

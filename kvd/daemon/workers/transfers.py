@@ -131,7 +131,8 @@ class Transfers:
                 store.use(hold.rows, Use.GET)
             else:
                 await self._add_to_chain(chain, hold, False)
-            await worker.mover.run(moves, False, layout.space.tenant)
+            with store.short_gets.copying(sum(move.size for move in moves)):
+                await worker.mover.run(moves, False, layout.space.tenant)
         _record("get", worker, moves, started)
         if loaded < len(keys):
             raise missing(loaded, len(keys))
