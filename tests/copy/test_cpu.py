@@ -11,6 +11,7 @@ from kvd.copy.cpu.kernel import copy_rows
 from kvd.copy.cpu.mover import CpuMover
 from kvd.geometry.plan import COLUMNS, LOOPS, PAGE_STRIDE, RUN, SLOT, WORKER, Move, Plan
 from kvd.geometry.plan import PAGE as PAGE_COLUMN
+from tests.daemons import wait_until
 
 PAGE = 4096
 
@@ -168,3 +169,13 @@ def test_a_copy_whose_cancel_is_taken_back_does_not_pass_for_done():
         return task.cancelled()
 
     assert asyncio.run(scenario()) and not pool.any()
+
+
+def test_each_copy_thread_takes_one_turn_on_the_numa_nodes():
+    def crew():
+        return {thread for thread in threading.enumerate() if thread.name.startswith("layer-")}
+
+    earlier, placed = crew(), []
+    CpuMover(3, on_start=lambda: placed.append(threading.current_thread().name))
+    wait_until(lambda: len(crew() - earlier) >= 3 and len(placed) >= 3)
+    assert sorted(placed) == ["copy-0", "copy-1", "copy-2"]

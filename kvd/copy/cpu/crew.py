@@ -31,9 +31,9 @@ _STEPS, _ROWS, _ROW_COUNT, _SLOTS, _KEYS, _PAGES, _PAGES_PER_KEY, _WORDS = range
 
 
 class Crew:
-    """Runs one put at a time, in order. Only one event loop calls it."""
+    """Runs one put at a time, in order. Only one event loop gives it any."""
 
-    def __init__(self, threads: int, on_start: Callable[[], None]) -> None:
+    def __init__(self, threads: int) -> None:
         self._threads = threads
         self._board = np.zeros(_WORDS, np.int64)
         # One write wakes them all. Else the first might take this core before the next is called.
@@ -50,10 +50,11 @@ class Crew:
         nothing = np.zeros((1, 1), np.int64)
         _publish(self._board, nothing, nothing[0, :0], nothing, 1, 1)
         _work(self._board, False)
-        for index in range(threads):
-            threading.Thread(
-                target=self._serve, args=(index, on_start), name=f"layer-{index}", daemon=True
-            ).start()
+
+    def start_thread(self, index: int) -> None:
+        """Call it for each index. The new thread keeps to the caller's cores."""
+        name = f"layer-{index}"
+        threading.Thread(target=self._serve, args=(index,), name=name, daemon=True).start()
 
     def has_room(self, size: int) -> bool:
         return self._waiting_bytes + size <= _MOST_WAITING_BYTES
@@ -85,8 +86,7 @@ class Crew:
             self._start(self._waiting[0][0])
         done()
 
-    def _serve(self, index: int, on_start: Callable[[], None]) -> None:
-        on_start()
+    def _serve(self, index: int) -> None:
         # Threads that wake together may be given one core, and this put ends before Linux notices.
         if own := sorted(os.sched_getaffinity(0))[index :: self._threads]:
             with suppress(OSError):  # the cpuset may have just changed

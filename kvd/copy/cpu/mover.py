@@ -51,7 +51,7 @@ class CpuMover:
         self._turns = Turns(_Line)
         self._busy_since: list[float | None] = [None] * threads
         self._cores = Cores(threads)
-        self.crew = Crew(threads, on_start)
+        self.crew = Crew(threads)
         for index in range(threads):
             threading.Thread(
                 target=self._serve, args=(index, on_start), name=f"copy-{index}", daemon=True
@@ -117,6 +117,7 @@ class CpuMover:
 
     def _serve(self, index: int, on_start: Callable[[], None]) -> None:
         on_start()
+        self.crew.start_thread(index)
         while True:
             line, to_pool, chunk = self._next()
             self._busy_since[index] = time.monotonic()
