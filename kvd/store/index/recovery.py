@@ -127,6 +127,7 @@ def _link_slots(t: Tables, frames: np.ndarray, places: np.ndarray, kept: np.ndar
     for extent in range(len(kept) - 1, 0, -1):
         if not kept[extent]:
             checksums.empty(t, extent)
+            t.extents[extent].frame = 0  # else the catalog's sweep takes it for a slot
             t.extents[extent].next = state.unused_extent
             state.unused_extent = extent
     last, end = i64(0), i64(0)

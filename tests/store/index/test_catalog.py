@@ -45,6 +45,25 @@ def test_the_least_used_names_go_with_their_blocks(small_catalog):
     os.close(fd)
 
 
+@pytest.mark.parametrize("private", [False, True])
+def test_slots_that_a_crash_left_unwritten_neither_doom_nor_spare_a_block(monkeypatch, private):
+    monkeypatch.setattr(catalog, "_CAPACITY", 8 * KIB)
+    fd, copy = os.memfd_create("pool"), os.memfd_create("pool at the crash")
+    os.ftruncate(fd, usual_parts(4 * MIB).end)
+    crashing, models = Rig(4 * MIB, fd=fd), [named(0), *(model_of(8, f"{n}") for n in range(40))]
+    crashing.put(models[0], [b"k"])
+    *_, end = crashing.start_write(models[0], numbered(100), private=private)
+    os.sendfile(copy, fd, 0, os.fstat(fd).st_size)
+    end()
+    rig = Rig(4 * MIB, fd=copy)
+    for model in models[1:]:
+        rig.put(model, [b"k"])
+    there = [rig.lookup(model, [b"k"]) for model in models]
+    assert there == sorted(there) and 20 < sum(there) < 40
+    os.close(fd)
+    os.close(copy)
+
+
 def test_names_that_are_all_leased_refuse_another_and_stay(small_catalog):
     rig = Rig(64 * MIB)
     with pytest.raises(kvd.PoolFull, match="release leases"):
