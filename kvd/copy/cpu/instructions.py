@@ -13,6 +13,15 @@ _INT = ir.IntType(32)
 _CLOCK_MONOTONIC = 1
 
 
+def call_libc(builder: Any, name: str, *arguments: Any) -> Any:
+    """Call a function that returns an int, and widen that."""
+    from numba.core import cgutils
+
+    kind = ir.FunctionType(_INT, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    return builder.sext(builder.call(function, arguments), ir.IntType(64))
+
+
 def _store(builder: Any, value: Any, pointer: Any, alignment: int) -> None:
     """An aligned store goes around the cache, so the destination is not read first."""
     store = builder.store(value, pointer, align=alignment or 1)
@@ -115,17 +124,13 @@ def offer_core(typing_context: Any) -> Any:
         long = ir.IntType(64)
         timespec = cgutils.alloca_once(builder, ir.ArrayType(long, 2))
 
-        def call(name: str, *values: Any) -> None:
-            kind = ir.FunctionType(_INT, [value.type for value in values])
-            builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
-
         def now() -> Any:
-            call("clock_gettime", _INT(_CLOCK_MONOTONIC), timespec)
+            call_libc(builder, "clock_gettime", _INT(_CLOCK_MONOTONIC), timespec)
             seconds, nanoseconds = cgutils.unpack_tuple(builder, builder.load(timespec), 2)
             return builder.add(builder.mul(seconds, long(10**9)), nanoseconds)
 
         before = now()
-        call("sched_yield")
+        call_libc(builder, "sched_yield")
         return builder.sub(now(), before)
 
     return types.int64(), generate

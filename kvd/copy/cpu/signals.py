@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from kvd.copy.cpu.instructions import call_libc
 from kvd.system.native import intrinsic
 
 _INT, _LONG = ir.IntType(32), ir.IntType(64)
@@ -20,14 +21,6 @@ def _of_two_numbers(emit: Callable[[Any, Any, Any], Any]) -> Any:
         return types.int64(types.int64, types.int64), generate
 
     return intrinsic(define)
-
-
-def _call(builder: Any, name: str, *arguments: Any) -> Any:
-    from numba.core import cgutils
-
-    kind = ir.FunctionType(_INT, [argument.type for argument in arguments])
-    function = cgutils.get_or_insert_function(builder.module, kind, name)
-    return builder.sext(builder.call(function, arguments), _LONG)
 
 
 def _word(builder: Any, address: Any) -> Any:
@@ -48,12 +41,12 @@ def swap(builder: Any, address: Any, value: Any) -> Any:
 @_of_two_numbers
 def listen(builder: Any, eventfd: Any, address: Any) -> Any:
     """Waits for a `ring`, and leaves its value at the address. A signal may end it early."""
-    return _call(builder, "eventfd_read", builder.trunc(eventfd, _INT), _word(builder, address))
+    return call_libc(builder, "eventfd_read", builder.trunc(eventfd, _INT), _word(builder, address))
 
 
 @_of_two_numbers
 def ring(builder: Any, eventfd: Any, value: Any) -> Any:
-    return _call(builder, "eventfd_write", builder.trunc(eventfd, _INT), value)
+    return call_libc(builder, "eventfd_write", builder.trunc(eventfd, _INT), value)
 
 
 @intrinsic
