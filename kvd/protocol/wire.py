@@ -193,6 +193,10 @@ def unpack_layers(packed: bytes) -> tuple[int, ...]:
     return struct.unpack(f"<{len(packed) // 4}I", packed)
 
 
+def reply_packet(reply: pb.TransferReply) -> bytes:
+    return FD_SOCKET_REPLY + reply.SerializeToString()
+
+
 def done_packet(request_id: int) -> bytes:
     """The reply to a request on the fd socket that has ended well."""
-    return FD_SOCKET_REPLY + pb.TransferReply(id=request_id).SerializeToString()
+    return reply_packet(pb.TransferReply(id=request_id))

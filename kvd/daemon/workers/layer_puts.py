@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvd.copy.cpu.mover import CpuMover
-from kvd.daemon.observe import metrics
 from kvd.daemon.workers.planning import is_intricate
-from kvd.daemon.workers.transfers import Endpoint, Transfers
+from kvd.daemon.workers.transfers import Endpoint, Transfers, record
 from kvd.geometry.layout import Layout
 from kvd.geometry.piece import PIECE_LAYERS, Frame, layers_to_word
 from kvd.geometry.plan import Move, Plan, plan_of
@@ -99,8 +98,7 @@ class LayerPuts:
             write.commit(layers.word)
         done(is_stored)
         if is_stored:
-            size = layers.plan.size * len(write.addresses)
-            metrics.transferred("put", worker.path, size, time.perf_counter() - started)
+            record("put", worker, layers.plan.size * len(write.addresses), started)
         if not is_stored or not self._blocks or write.is_whole():
             self._let_go()
 

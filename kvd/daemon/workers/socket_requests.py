@@ -85,7 +85,7 @@ class SocketRequests:
         packet = self._layers_done
         if not is_stored:
             message = pb.TransferRequest(id=self._layers_id, op=pb.TransferRequest.PUT)
-            packet = _packet(refusal(message, Unavailable(LEFT)))
+            packet = wire.reply_packet(refusal(message, Unavailable(LEFT)))
         try:
             self._connection.send(packet)
         except OSError:  # if the socket is only full, the reply waits
@@ -121,7 +121,7 @@ class SocketRequests:
             self.refuse(_GARBLED)
             return self._hang_up()
         reply = await self._attachment.answer(request, lambda: self._is_last(origin))
-        await self._send(_packet(reply))
+        await self._send(wire.reply_packet(reply))
 
     def _is_last(self, origin: bytes | None) -> bool:
         return origin is not None and origin is self._last
@@ -137,7 +137,3 @@ class SocketRequests:
         """The worker must not wait for a reply. This leads to the socket's close."""
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RD)
-
-
-def _packet(reply: pb.TransferReply) -> bytes:
-    return wire.FD_SOCKET_REPLY + reply.SerializeToString()

@@ -105,7 +105,7 @@ class Transfers:
                 raise Unavailable(LEFT)
             write.commit(slots)
             stored = write.count
-        _record("put", worker, moves, started)
+        record("put", worker, sum(move.size for move in moves), started)
         if stored < len(keys):
             raise no_room(stored if first is None else int(first[stored]), total)
 
@@ -126,14 +126,15 @@ class Transfers:
                 slots = store.addresses(run.extents[:, index])
                 moves.append(Move(plan, slots, request.pages[run.start : run.stop]))
             loaded = run.stop
+        size = sum(move.size for move in moves)
         with store.hold(layout.space, rows[:loaded]) as hold:
             if chain is None:
                 store.use(hold.rows, Use.GET)
             else:
                 await self._add_to_chain(chain, hold, False)
-            with store.short_gets.copying(sum(move.size for move in moves)):
+            with store.short_gets.copying(size):
                 await worker.mover.run(moves, False, layout.space.tenant)
-        _record("get", worker, moves, started)
+        record("get", worker, size, started)
         if loaded < len(keys):
             raise missing(loaded, len(keys))
 
@@ -222,6 +223,5 @@ def _missing_layers(frames: tuple[Frame, ...], shape: Shape, request: Request, l
     return layers
 
 
-def _record(op: str, worker: Endpoint, moves: list[Move], started: float) -> None:
-    size = sum(move.size for move in moves)
+def record(op: str, worker: Endpoint, size: int, started: float) -> None:
     metrics.transferred(op, worker.path, size, time.perf_counter() - started)
